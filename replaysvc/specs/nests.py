@@ -70,6 +70,10 @@ class Leaf:
         axis = None if self.frame_stack_axis is None else self.frame_stack_axis + 1
         return dataclasses.replace(self, shape=(size, *self.shape), frame_stack_axis=axis)
 
+    def without_leading(self) -> Leaf:
+        axis = None if self.frame_stack_axis is None else self.frame_stack_axis - 1
+        return dataclasses.replace(self, shape=self.shape[1:], frame_stack_axis=axis)
+
     def __str__(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
         return f"{dtype_name(self.dtype)}[{sizes}]"
