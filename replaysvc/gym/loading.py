@@ -1,0 +1,73 @@
+"""Makes the environment that `--env NAME` names."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import os
+import sys
+from typing import Any
+
+import dm_env
+
+from replaysvc.errors import SpecError
+from replaysvc.gym.timesteps import DmEnvironment
+
+
+def load_environment(name: str, seed: int | None = None) -> dm_env.Environment:
+    """Makes an environment from a Gymnasium id or from `module:factory`.
+
+    A factory returns a dm_env or a Gymnasium environment. `seed` goes to a factory that has a
+    parameter of that name, and to a Gymnasium environment's first reset. Modules are also looked
+    for in the current folder. Every failure is a `SpecError`.
+    """
+    try:
+        return _as_dm_env(_make(name, seed), seed)
+    except SpecError as error:
+        raise SpecError(f"environment {name!r}: {error}") from None
+    except Exception as error:  # The user's code may raise anything.
+        raise SpecError(f"environment {name!r}: {type(error).__name__}: {error}") from error
+
+
+def _make(name: str, seed: int | None) -> Any:
+    module_name, _, path = name.rpartition(":")
+    if not module_name:
+        return _make_registered(name)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    factory: Any = importlib.import_module(module_name)
+    if not path.replace(".", "_").isidentifier():
+        return _make_registered(path)  # Gymnasium's own `module:Id-v0`
+    for attribute in path.split("."):
+        factory = getattr(factory, attribute)
+    if not callable(factory):
+        raise SpecError(f"{path} is a {type(factory).__name__}: name a function or a class")
+    if seed is not None and "seed" in inspect.signature(factory).parameters:
+        return factory(seed=seed)
+    return factory()
+
+
+def _make_registered(name: str) -> Any:
+    try:
+        import gymnasium
+    except ImportError:
+        raise SpecError(
+            "a Gymnasium id needs `pip install gymnasium`; name others as module:factory"
+        ) from None
+    if name not in gymnasium.registry:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("ale_py")  # registers the Atari games
+    # Gymnasium's checker would only warn of what `replaysvc check` reports.
+    return gymnasium.make(name, disable_env_checker=True)
+
+
+def _as_dm_env(env: Any, seed: int | None) -> Any:
+    if hasattr(env, "observation_spec"):
+        return env
+    if hasattr(env, "single_observation_space"):
+        env.close()
+        raise SpecError("this is a vector environment: name a factory for one of its members")
+    if hasattr(env, "observation_space"):
+        return DmEnvironment(env, seed)
+    raise SpecError(f"expected a dm_env or Gymnasium environment, got a {type(env).__name__}")

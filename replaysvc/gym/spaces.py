@@ -1,0 +1,45 @@
+"""Gymnasium's spaces as dm_env specs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from dm_env import specs
+
+from replaysvc.errors import SpecError
+from replaysvc.specs.nests import Nest
+
+
+def spec_from_space(space: Any, name: str = "space") -> Nest:
+    """The nest of dm_env specs for a Gymnasium space. `name` is what errors call it."""
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Dict):
+        return {key: spec_from_space(part, f"{name}[{key!r}]") for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(spec_from_space(part, f"{name}[{i}]") for i, part in enumerate(space))
+    if isinstance(space, spaces.Discrete) and space.start == 0:
+        return specs.DiscreteArray(int(space.n), space.dtype)
+    if isinstance(space, spaces.Discrete):
+        low, high = space.start, space.start + (space.n - 1)
+    elif isinstance(space, spaces.MultiDiscrete):
+        low, high = space.start, space.start + (space.nvec - 1)
+    elif isinstance(space, spaces.MultiBinary):
+        low, high = 0, 1
+    elif isinstance(space, spaces.Box):
+        low, high = space.low, space.high
+        if np.all(low == -np.inf) and np.all(high == np.inf):
+            return specs.Array(space.shape, space.dtype)
+    else:
+        raise SpecError(
+            f"{name} is a {type(space).__name__} space, which has no fixed shape and dtype: "
+            "use Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those"
+        )
+    return specs.BoundedArray(space.shape, space.dtype, _compact(low), _compact(high))
+
+
+def _compact(bound: Any) -> Any:
+    """One number where all are the same, as for an image."""
+    values = np.unique(bound)
+    return values[0] if len(values) == 1 else bound
