@@ -1,0 +1,40 @@
+"""Finds the images in a batch, for each framework to scale on its device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tree
+
+from replaysvc.errors import SpecError
+from replaysvc.specs import nests
+from replaysvc.specs.nests import Path
+from replaysvc.specs.samples import ReplaySample
+
+_OBSERVATIONS = ("observation", "next_observation")
+
+
+def map_images(function: Callable[[Any], Any], sample: ReplaySample, uint8: Any) -> ReplaySample:
+    """Applies `function` to the uint8 leaves of observations that have a height and a width.
+
+    `uint8` is the framework's own name for that dtype.
+    """
+    has_time = "start_of_episode" in dict(nests.children(sample.data) or ())
+    image_rank = 4 if has_time else 3
+    found = []
+
+    def visit(path: Path, leaf: Any) -> Any:
+        in_observation = bool(path) and path[0] in _OBSERVATIONS
+        is_bytes = getattr(leaf, "dtype", None) == uint8
+        if in_observation and is_bytes and len(leaf.shape) >= image_rank:
+            found.append(path)
+            return function(leaf)
+        return leaf
+
+    data = tree.map_structure_with_path(visit, sample.data)
+    if not found:
+        raise SpecError(
+            "there is no image to scale: no observation is uint8 with two or more dimensions"
+        )
+    return sample._replace(data=data)

@@ -1,0 +1,87 @@
+"""Batches as PyTorch tensors."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from replaysvc.datasets.images import map_images
+from replaysvc.errors import SpecError
+from replaysvc.specs import nests
+from replaysvc.specs.samples import ReplaySample
+
+
+class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
+    """Whole batches: iterate over it, or give it to a `DataLoader` with `batch_size=None`.
+
+    Copies to a CUDA device go through pinned memory and do not block. `info.key` is int64, with
+    the key's own bits. With `image_dtype`, images are cast to it and scaled to [0, 1] on the
+    device.
+    """
+
+    def __init__(
+        self, open_batches: Callable[[], Any], *, device: Any = None, image_dtype: Any = None
+    ) -> None:
+        if image_dtype is not None and not getattr(image_dtype, "is_floating_point", False):
+            raise SpecError(f"image_dtype must be a torch floating-point type, not {image_dtype!r}")
+        self._open_batches = open_batches
+        self._device = torch.device("cpu" if device is None else device)
+        self._image_dtype = image_dtype
+
+    def __iter__(self) -> Iterator[ReplaySample]:
+        in_worker = torch.utils.data.get_worker_info() is not None
+        if in_worker and self._device.type != "cpu":
+            raise SpecError(
+                f"a DataLoader worker should not copy to {self._device}: "
+                "use num_workers=0, or leave out device and pass pin_memory=True"
+            )
+        batches = self._open_batches()
+        if in_worker and batches.consumes:
+            warnings.warn(
+                "DataLoader workers read ahead, and sampling consumes this table's items: "
+                "what they hold is lost when the loader stops. num_workers=0 loses nothing",
+                stacklevel=2,
+            )
+        return _Converted(batches, self._convert)
+
+    def _convert(self, sample: ReplaySample) -> ReplaySample:
+        info = sample.info._replace(key=sample.info.key.view(np.int64))
+        sample = nests.map_leaves(self._to_device, sample._replace(info=info))
+        if self._image_dtype is None:
+            return sample
+        return map_images(lambda image: image.to(self._image_dtype) / 255, sample, torch.uint8)
+
+    def _to_device(self, array: np.ndarray[Any, Any]) -> Any:
+        if array.dtype == nests.STRING:
+            return array.tolist()
+        array = np.require(array, requirements="CW")
+        if array.dtype.name == "bfloat16":  # PyTorch does not know NumPy's.
+            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = torch.from_numpy(array)
+        if self._device.type == "cuda":
+            return tensor.pin_memory().to(self._device, non_blocking=True)
+        if self._device.type == "mps" and tensor.dtype == torch.float64:
+            tensor = tensor.float()  # Apple's GPUs have no float64.
+        return tensor.to(self._device)
+
+
+class _Converted:
+    """Unlike a generator, it still works after a timeout has passed through it."""
+
+    def __init__(self, batches: Any, convert: Callable[[ReplaySample], ReplaySample]) -> None:
+        self._batches = batches
+        self._convert = convert
+
+    def __iter__(self) -> _Converted:
+        return self
+
+    def __next__(self) -> ReplaySample:
+        return self._convert(next(self._batches))
+
+    def close(self) -> None:
+        self._batches.close()
