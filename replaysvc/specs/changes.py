@@ -114,6 +114,7 @@ def compare_signature(name: str, signature: Nest | None, table: Table) -> list[C
 def _item_changes(old: Table, new: Table) -> Iterator[_Finding]:
     old_spec, new_spec = items.item_spec(old), items.item_spec(new)
     same_items = not any(nest_differences(old_spec or (), new_spec or ()))
+    breaks: tuple[Party, ...]
     if _form(old) != _form(new):
         if new_spec is None:
             breaks = _CLIENTS if old.kind else _LEARNERS
@@ -140,10 +141,7 @@ def _item_changes(old: Table, new: Table) -> Iterator[_Finding]:
 
 
 def _form(table: Table) -> str:
-    for key in ("n_step", "sequence", "episode"):
-        if getattr(table, key):
-            return key
-    return "unchecked" if table.signature == "unchecked" else "signature"
+    return "unchecked" if table.signature == "unchecked" else table.kind_key
 
 
 def _inputs(table: Table) -> dict[str, Nest]:

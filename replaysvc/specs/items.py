@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.errors import SpecError
-from replaysvc.specs import nests
+from replaysvc.specs import limits, nests
+from replaysvc.specs.faults import Faults, FieldError, likely_fix
 from replaysvc.specs.model import Environment, Episode, Kind, NStep, Sequence, Table
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Step, Transition
@@ -22,7 +22,7 @@ def item_spec(table: Table) -> Nest | None:
     if table.kind is None:
         return None if table.signature == "unchecked" else table.signature
     assert table.environment is not None
-    return spec_of(table.kind, table.environment, table.extras)
+    return spec_of(table.kind, table.environment, () if table.extras is None else table.extras)
 
 
 def spec_of(kind: Kind, environment: Environment, extras: Nest) -> Transition | Step:
@@ -43,7 +43,9 @@ def spec_of(kind: Kind, environment: Environment, extras: Nest) -> Transition | 
     if isinstance(kind, Sequence) and kind.first_row_only:
         for name in kind.first_row_only:
             if not isinstance(extras, Mapping) or name not in extras:
-                raise SpecError(f"first_row_only names {name!r}, which is not a key of extras")
+                keys = list(extras) if isinstance(extras, Mapping) else []
+                fix = likely_fix(name, keys) if keys else "declare extras as a mapping that has it"
+                raise FieldError(f"{name!r} is not a key of extras: {fix}", ("first_row_only",))
         untimed = {name: extras[name] for name in kind.first_row_only}
         return step._replace(extras={**step.extras, **untimed})
     return step
@@ -52,11 +54,11 @@ def spec_of(kind: Kind, environment: Environment, extras: Nest) -> Transition | 
 def with_mask(extras: Nest, mask: Any, is_last: Any) -> dict[str, Any]:
     if not isinstance(extras, Mapping):
         if nests.children(extras) != []:
-            raise SpecError("a mask is kept in extras, so extras must be a mapping or absent")
+            raise FieldError("is kept in extras, so extras must be a mapping or absent", ("mask",))
         extras = {}
     for key in MASK_KEYS:
         if key in extras:
-            raise SpecError(f"the mask needs the key {key!r} of extras: rename that field")
+            raise FieldError(f"needs the key {key!r} of extras: rename that field", ("mask",))
     return {**extras, "is_last": is_last, "mask": mask}
 
 
@@ -70,7 +72,10 @@ def return_terms(reward: Nest, discount: Nest, agent_discount: Any) -> list[Nest
             return {k: as_arrays(v, [p.get(k) for p in parts]) for k, v in value.items()}
         if isinstance(value, tuple) and parts:
             return tuple(as_arrays(v, [p.get(i) for p in parts]) for i, v in enumerate(value))
-        return np.asarray(value, np.float64)
+        try:
+            return np.asarray(value, np.float64)
+        except (TypeError, ValueError):
+            raise FieldError("must be nested like the rewards", ("discount",)) from None
 
     return nests.broadcast_structures(
         {
@@ -87,8 +92,9 @@ def _return_specs(environment: Environment, agent_discount: Any) -> tuple[Nest, 
         try:
             shape = np.broadcast_shapes(*(term.shape for term in terms))
         except ValueError:
-            shapes = ", ".join(str(term.shape) for term in terms)
-            raise SpecError(f"reward and discount shapes do not broadcast: {shapes}") from None
+            shapes = ", ".join(str(list(term.shape)) for term in terms)
+            message = f"the shapes of the reward and the discounts do not broadcast: {shapes}"
+            raise FieldError(message, ("discount",)) from None
         try:
             dtype = np.result_type(*(leaf.dtype for leaf in typed))
         except TypeError:  # bfloat16 has no common type with some
@@ -120,3 +126,23 @@ def stored_spec(item: Nest) -> Nest:
         return Leaf(shape, leaf.dtype)
 
     return nests.map_leaves(stored, item)
+
+
+def check_items(table: Table) -> None:
+    """Raises FieldError unless the table's parts make an item that is within the limits."""
+    faults = Faults()
+    with faults.under(table.kind_key):
+        spec = item_spec(table)
+    faults.raise_any()
+    if spec is None:
+        return
+    leaves = nests.leaves(spec)
+    if not leaves:
+        faults.add("holds no leaf: declare one, or write `signature: unchecked`", "signature")
+    if len(leaves) > limits.MAX_LEAVES:
+        faults.add(f"an item has more than {limits.MAX_LEAVES} leaves: join some into one array")
+    rows = table.sequence.length if table.sequence else 1
+    size = sum(leaf.nbytes * (rows if None in leaf.shape else 1) for leaf in leaves)
+    if size > limits.MAX_ITEM_BYTES:
+        faults.add(f"an item of {size:,} bytes is over the limit of 1 GiB", table.kind_key)
+    faults.raise_any()

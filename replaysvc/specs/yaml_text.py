@@ -13,10 +13,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from replaysvc.specs.limits import MAX_DOCUMENT_DEPTH, MAX_DOCUMENT_VALUES
 from replaysvc.specs.nests import Path
-
-MAX_DEPTH = 32
-MAX_VALUES = 200_000
 
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,99}")
 _HEXADECIMAL = re.compile(r"0x[0-9a-fA-F]{1,32}")
@@ -69,6 +67,7 @@ def decode(content: bytes) -> str:
 
 def parse(text: str) -> tuple[Node, list[Mistake]]:
     """The document, and the mistakes that did not stop the reading."""
+    text = "".join(map(_with_plain_spaces, text.splitlines(keepends=True)))
     builder = _Builder(yaml.parse(text, Loader=yaml.SafeLoader))
     try:
         return builder.document(), builder.mistakes
@@ -77,6 +76,15 @@ def parse(text: str) -> tuple[Node, list[Mistake]]:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UnreadableYaml(line, f"remove the control character {error.character:#04x}") from None
+
+
+def _with_plain_spaces(line: str) -> str:
+    """Only a tab that indents is ambiguous. No-break spaces come with text pasted from a page."""
+    line = line.replace("\N{NO-BREAK SPACE}", " ")
+    content = line.lstrip(" \t")
+    if not content.strip() or content.startswith("#"):
+        return line.replace("\t", " ")
+    return line.removesuffix(content) + content.replace("\t", " ")
 
 
 def _syntax_mistake(error: yaml.MarkedYAMLError, text: str) -> UnreadableYaml:
@@ -96,7 +104,30 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, text: str) -> UnreadableYaml:
     return UnreadableYaml(mark.line + 1, f"not valid YAML ({error.problem}): {fix}")
 
 
-def scalar_value(text: str) -> Any:
+def write(document: Any) -> str:
+    """YAML that `parse` reads back equal, with each leaf and list of numbers on one line."""
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_data(self, data: Any) -> yaml.Node:
+        node = super().represent_data(data)
+        if isinstance(node, yaml.CollectionNode):
+            node.flow_style = not _holds_mapping(data)
+        elif isinstance(node, yaml.ScalarNode) and isinstance(data, str):
+            node.style = None if _scalar_value(data) == data != _MERGE_KEY else '"'
+        return node
+
+
+def _holds_mapping(data: Any) -> bool:
+    parts = data.values() if isinstance(data, dict) else data
+    return any(isinstance(x, dict) or (isinstance(x, list) and _holds_mapping(x)) for x in parts)
+
+
+def _scalar_value(text: str) -> Any:
     """What an unquoted scalar stands for."""
     if _INTEGER.fullmatch(text):
         return int(text.replace("_", ""))
@@ -144,7 +175,7 @@ class _Builder:
         value: Any
         if isinstance(event, yaml.ScalarEvent):
             is_text = event.tag == _TEXT_TAG or (event.style and not event.tag)
-            value, children = event.value if is_text else scalar_value(event.value), {}
+            value, children = event.value if is_text else _scalar_value(event.value), {}
         elif isinstance(event, yaml.SequenceStartEvent):
             children = self._elements(depth + 1)
             value = [child.value for child in children.values()]
@@ -187,10 +218,11 @@ class _Builder:
 
     def _count(self, line: int, values: int, depth: int) -> None:
         self._values += values
-        if depth > MAX_DEPTH:
-            raise UnreadableYaml(line, f"nested more than {MAX_DEPTH} levels deep: flatten it")
-        if self._values > MAX_VALUES:
-            message = f"more than {MAX_VALUES:,} values, with aliases expanded: use fewer"
+        if depth > MAX_DOCUMENT_DEPTH:
+            message = f"nested more than {MAX_DOCUMENT_DEPTH} levels deep: flatten it"
+            raise UnreadableYaml(line, message)
+        if self._values > MAX_DOCUMENT_VALUES:
+            message = f"more than {MAX_DOCUMENT_VALUES:,} values, with aliases expanded: use fewer"
             raise UnreadableYaml(line, message)
 
 

@@ -1,0 +1,18 @@
+"""How large a configuration may be. docs/configuration.md lists these."""
+
+MAX_FILE_BYTES = 1 << 20
+# Levels of YAML, and values once aliases are expanded.
+MAX_DOCUMENT_DEPTH = 48
+MAX_DOCUMENT_VALUES = 200_000
+
+MAX_TABLES = 1000
+MAX_NAME_LENGTH = 200
+# Each level of a signature is three levels of a protobuf message, which may have 100.
+MAX_NEST_DEPTH = 16
+MAX_LEAVES = 4096
+MAX_DIMENSIONS = 16
+MAX_ITEM_BYTES = 1 << 30
+
+# Reverb counts rows and uses in 32 bits, and items in 64.
+MAX_INT32 = 2**31 - 1
+MAX_INT64 = 2**63 - 1
