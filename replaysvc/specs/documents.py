@@ -90,7 +90,8 @@ def _is_leaf_document(node: Mapping[Any, Any]) -> bool:
 
 
 def _is_named_tuple_document(node: Mapping[Any, Any]) -> bool:
-    return any(isinstance(name, str) and closest(key, ["namedtuple"]) for key, name in node.items())
+    named = (key for key, name in node.items() if name is None or isinstance(name, str))
+    return any(closest(key, ["namedtuple"]) for key in named)
 
 
 def _check_named_tuple_keys(node: Mapping[Any, Any]) -> None:
@@ -100,6 +101,8 @@ def _check_named_tuple_keys(node: Mapping[Any, Any]) -> None:
             fix = unknown_key(key, keys) if closest(key, keys) else "move this under 'fields'"
             faults.add(fix, key)
     faults.raise_any()
+    if not node.get("namedtuple"):
+        raise FieldError("give the name of the class, such as LSTMState", ("namedtuple",))
     if not isinstance(node.get("fields"), Mapping):
         raise FieldError("a named tuple needs 'fields', a mapping of names to nests", ("fields",))
 

@@ -6,6 +6,7 @@ import contextlib
 import math
 import numbers
 import re
+import unicodedata
 from collections.abc import Collection
 from typing import Any
 
@@ -64,7 +65,7 @@ def choice(value: Any, known: Collection[str]) -> str:
     """One of `known`, in any case and with hyphens or spaces for underscores."""
     if not isinstance(value, str):
         raise FieldError(f"must be one of {', '.join(known)}, not {shown(value)}")
-    word = re.sub("[- ]", "_", value.strip().lower())
+    word = re.sub("[- ]", "_", unicodedata.normalize("NFKC", value).strip().lower())
     if word not in known:
         raise FieldError(f"{shown(value)} is unknown: {likely_fix(word, known)}")
     return word

@@ -93,6 +93,8 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, text: str) -> UnreadableYaml:
         return UnreadableYaml(1, f"not valid YAML: {error.problem}")
     if text[mark.index : mark.index + 1] == "\t":
         fix = "use spaces in place of the tab"
+    elif text.startswith("```", mark.index):
+        fix = "remove the Markdown fence"
     elif error.context_mark and re.search("flow (mapping|sequence)|quoted|simple key", context):
         mark = error.context_mark
         if "simple key" in context:
