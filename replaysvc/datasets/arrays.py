@@ -1,0 +1,78 @@
+"""The few array operations that NumPy, JAX and TensorFlow spell differently."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from replaysvc.errors import SpecError
+
+_Result = TypeVar("_Result")
+
+
+class Arrays:
+    """Operations on arrays of [batch, time, ...], by NumPy or by `jax.numpy`."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self.where = module.where
+        self.zeros_like = module.zeros_like
+
+    def run(self, function: Callable[[], _Result]) -> _Result:
+        return function()
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        # Without x64, JAX answers float64 with float32.
+        return self._module.asarray(array, self._module.result_type(dtype))
+
+    def join(self, earlier: Any, later: Any) -> Any:
+        return self._module.concatenate([earlier, later], axis=1)
+
+    def is_zero(self, array: Any) -> Any:
+        """Whether each row is all zeros, as [batch, time]."""
+        return ~self._module.any(array, axis=tuple(range(2, array.ndim)))
+
+    def row_numbers(self, like: Any) -> Any:
+        return self._module.broadcast_to(self._module.arange(like.shape[1]), like.shape)
+
+    def take_rows(self, array: Any, rows: Any) -> Any:
+        return array[self._module.arange(len(array))[:, None], rows]
+
+
+class _TensorFlowArrays(Arrays):
+    def run(self, function: Callable[[], _Result]) -> _Result:
+        # Nothing branches on a tensor, so AutoGraph would only spend time and print warnings.
+        result: _Result = self._module.autograph.experimental.do_not_convert(function)()
+        return result
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return self._module.cast(array, dtype)
+
+    def join(self, earlier: Any, later: Any) -> Any:
+        return self._module.concat([earlier, later], axis=1)
+
+    def is_zero(self, array: Any) -> Any:
+        zero = array == self.zeros_like(array)
+        return self._module.reduce_all(zero, axis=tuple(range(2, len(array.shape))))
+
+    def row_numbers(self, like: Any) -> Any:
+        return self._module.cumsum(self._module.ones_like(like, "int32"), axis=1, exclusive=True)
+
+    def take_rows(self, array: Any, rows: Any) -> Any:
+        return self._module.gather(array, rows, batch_dims=1)
+
+
+def arrays_for(array: Any) -> Arrays:
+    """The operations of the library that made `array`, which is therefore imported already."""
+    if isinstance(array, np.ndarray):
+        return Arrays(np)
+    tf, jax = sys.modules.get("tensorflow"), sys.modules.get("jax")
+    if tf is not None and tf.is_tensor(array):
+        return _TensorFlowArrays(tf)
+    if jax is not None and isinstance(array, jax.Array):
+        return Arrays(jax.numpy)
+    kind = f"{type(array).__module__}.{type(array).__name__}"
+    raise SpecError(f"expected NumPy, TensorFlow or JAX arrays, got a {kind}")

@@ -1,0 +1,240 @@
+"""Transitions from a batch of sequences: pure functions for NumPy, TensorFlow and JAX.
+
+`sequences` is a sample's `data`: a `Step` of [B, T, ...] arrays. Row t holds the observation o[t],
+the action a[t] taken from it, and the reward r[t] and discount d[t] that followed. T rows give
+T - 1 transitions, some of which are padding or span two episodes, so each function also returns
+`valid`, a boolean [B, T - 1] to weight the loss with.
+
+`first_row_only` repeats the table's setting: the extras that have no time dimension.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+import pydantic
+
+from replaysvc.datasets.arrays import arrays_for
+from replaysvc.errors import SpecError
+from replaysvc.specs import items, nests
+from replaysvc.specs.model import Environment, NStep
+from replaysvc.specs.nests import Leaf, Nest
+from replaysvc.specs.samples import Step, Transition
+
+_Options = ParamSpec("_Options")
+_Result = TypeVar("_Result")
+
+
+class SarsaTransition(NamedTuple):
+    """A one-step transition, with the action that followed it."""
+
+    observation: Any
+    action: Any
+    reward: Any
+    discount: Any
+    next_observation: Any
+    next_action: Any
+    extras: Any = ()
+
+
+def _on_sequences(
+    function: Callable[Concatenate[Step, _Options], _Result],
+) -> Callable[Concatenate[Step, _Options], _Result]:
+    @functools.wraps(function)
+    def checked(sequences: Step, /, *args: _Options.args, **kwargs: _Options.kwargs) -> _Result:
+        if not hasattr(sequences, "start_of_episode"):
+            got = type(sequences).__name__
+            raise SpecError(f"expected the `data` of a sample of sequences, got a {got}")
+        arrays = arrays_for(sequences.start_of_episode)
+        if len(sequences.start_of_episode.shape) != 2:
+            shape = tuple(sequences.start_of_episode.shape)
+            raise SpecError(f"start_of_episode has shape {shape}, expected (batch, time)")
+        return arrays.run(functools.partial(function, sequences, *args, **kwargs))
+
+    return checked
+
+
+@_on_sequences
+def valid_transitions(sequences: Step) -> Any:
+    """Whether row t + 1 holds the outcome of a real action in row t, as a boolean [B, T - 1].
+
+    With a mask in `extras` this is exact. Without one, a row with zero action, reward and discount
+    before a row of zeros counts as an episode's end or as padding. That also leaves out a real
+    last step whose action, reward and final observation are all zero.
+    """
+    return _has_action(sequences)[:, :-1]
+
+
+@_on_sequences
+def one_step_transitions(
+    sequences: Step, *, first_row_only: Collection[str] = ()
+) -> tuple[Transition, Any]:
+    """(o[t], a[t], r[t], d[t], o[t+1]) for each t, and `valid`."""
+    timed = sequences._replace(extras=_timed_extras(sequences, first_row_only))
+    now = _rows(timed, slice(None, -1))
+    after = _rows(sequences.observation, slice(1, None))
+    extras = now.extras
+    if isinstance(extras, Mapping):
+        extras = {key: value for key, value in extras.items() if key not in items.MASK_KEYS} or ()
+    transitions = Transition(now.observation, now.action, now.reward, now.discount, after, extras)
+    return transitions, valid_transitions(sequences)
+
+
+@_on_sequences
+def sarsa_transitions(
+    sequences: Step, *, first_row_only: Collection[str] = ()
+) -> tuple[SarsaTransition, Any]:
+    """(o[t], a[t], r[t], d[t], o[t+1], a[t+1]) for each t, and `valid`.
+
+    No action follows an episode's last step. After a termination the target does not need one, as
+    d[t] = 0. After a truncation it does, so that step is not valid.
+    """
+    transitions, valid = one_step_transitions(sequences, first_row_only=first_row_only)
+    next_action = _rows(sequences.action, slice(1, None))
+    has_target = _has_action(sequences)[:, 1:] | _is_zero(sequences, sequences.discount)[:, :-1]
+    return SarsaTransition(**transitions._asdict(), next_action=next_action), valid & has_target
+
+
+@_on_sequences
+def n_step_transitions(
+    sequences: Step, steps: int, discount: Any, *, first_row_only: Collection[str] = ()
+) -> tuple[Transition, Any]:
+    """What an n-step table would hold for each t, and `valid`.
+
+    With the agent's discount g, and m = `steps` or as many as the episode and the window have left:
+
+        reward           = r[t] + g d[t] r[t+1] + ... + g^(m-1) d[t]...d[t+m-2] r[t+m-1]
+        discount         = g^(m-1) d[t]...d[t+m-1]      (the learner applies g once more)
+        next_observation = o[t+m]
+
+    Rewards 1, 10, 100 with g = 0.5 give 31, and a discount of 0.25. Rewards, discounts and g may
+    be nests, and broadcast.
+    """
+    spec, kind = _n_step_spec(sequences, steps, discount)
+    first, valid = one_step_transitions(sequences, first_row_only=first_row_only)
+    arrays = arrays_for(valid)
+    goes_on = valid & _following(valid)
+
+    def fold(alone: Any, extend: Callable[[Any], Any]) -> Any:
+        """The value over k + 1 steps from t extends the value over k steps from t + 1."""
+        value, where = alone, _with_row_rank(goes_on, len(alone.shape) - 2)
+        for _ in range(kind.steps - 1):
+            value = arrays.where(where, extend(_following(value)), alone)
+        return value
+
+    def spread(leaf: Leaf, array: Any) -> Any:
+        """Broadcasts each row of `array` to the type of `leaf`."""
+        rows = _with_row_rank(arrays.cast(array, leaf.dtype), len(leaf.shape))
+        return rows * arrays.cast(np.ones(leaf.fixed_shape), leaf.dtype)
+
+    def total_reward(leaf: Leaf, r: Any, d: Any, g: Any) -> Any:
+        r, decay = spread(leaf, r), arrays.cast(g, leaf.dtype) * spread(leaf, d)
+        return fold(r, lambda rest: r + decay * rest)
+
+    def total_discount(leaf: Leaf, d: Any, g: Any) -> Any:
+        d = spread(leaf, d)
+        return fold(d, lambda rest: arrays.cast(g, leaf.dtype) * d * rest)
+
+    r, d, g = items.return_terms(first.reward, first.discount, kind.discount)
+    end_rows = fold(arrays.row_numbers(valid) + 1, lambda rest: rest)
+    return first._replace(
+        reward=nests.map_leaves(total_reward, spec.reward, r, d, g),
+        discount=nests.map_leaves(total_discount, spec.discount, d, g),
+        next_observation=nests.map_leaves(
+            lambda array: arrays.take_rows(array, end_rows), sequences.observation
+        ),
+    ), valid
+
+
+@_on_sequences
+def split_burn_in(
+    sequences: Step, length: int, state: str, *, first_row_only: Collection[str] = ()
+) -> tuple[Nest, Step, Step]:
+    """The recurrent state at row 0, rows [0, length) to warm it up on, and the rows to learn from.
+
+    `state` is the key of `extras` that holds it. Neither part keeps the extras without time.
+    """
+    rows = sequences.start_of_episode.shape[1]
+    if length < 0 or (rows is not None and length >= rows):
+        raise SpecError(f"a burn-in must leave some of the {rows} rows, and {length} does not")
+    _check_extra(sequences, state)
+    initial = sequences.extras[state]
+    timed = sequences._replace(extras=_timed_extras(sequences, first_row_only))
+    return (
+        initial if state in first_row_only else _rows(initial, 0),
+        _rows(timed, slice(None, length)),
+        _rows(timed, slice(length, None)),
+    )
+
+
+def _has_action(sequences: Step) -> Any:
+    """Whether each row holds a real action, as [B, T]. Final observations and padding do not."""
+    extras = sequences.extras if isinstance(sequences.extras, Mapping) else {}
+    if "mask" in extras and "is_last" in extras:
+        return extras["mask"] & ~extras["is_last"]
+    filler = _is_zero(sequences, (sequences.action, sequences.reward, sequences.discount))
+    if "mask" in extras:
+        padding = ~extras["mask"]
+    else:
+        padding = filler & _is_zero(sequences, sequences.observation)
+    ends = filler[:, :-1] & (padding | sequences.start_of_episode)[:, 1:]
+    return ~arrays_for(filler).join(ends, filler[:, -1:])
+
+
+def _is_zero(sequences: Step, nest: Nest) -> Any:
+    arrays = arrays_for(sequences.start_of_episode)
+    everywhere = ~arrays.zeros_like(sequences.start_of_episode)
+    return functools.reduce(operator.and_, map(arrays.is_zero, nests.leaves(nest)), everywhere)
+
+
+def _rows(nest: Nest, rows: int | slice) -> Nest:
+    return nests.map_leaves(lambda array: array[:, rows], nest)
+
+
+def _following(array: Any) -> Any:
+    """Row t + 1 in place of row t, and zeros at the end."""
+    arrays = arrays_for(array)
+    return arrays.join(array[:, 1:], arrays.zeros_like(array[:, :1]))
+
+
+def _with_row_rank(array: Any, rank: int) -> Any:
+    """Adds dimensions after batch and time, so that rows broadcast as they would alone."""
+    return array[(slice(None), slice(None), *[None] * (rank + 2 - len(array.shape)))]
+
+
+def _check_extra(sequences: Step, key: str) -> None:
+    keys = list(sequences.extras) if isinstance(sequences.extras, Mapping) else []
+    if key not in keys:
+        raise SpecError(f"{key!r} is not a key of extras, which has {keys}")
+
+
+def _timed_extras(sequences: Step, first_row_only: Collection[str]) -> Nest:
+    extras = sequences.extras
+    for key in first_row_only:
+        _check_extra(sequences, key)
+    if first_row_only:
+        extras = {key: value for key, value in extras.items() if key not in first_row_only}
+    rows = sequences.start_of_episode.shape[1]
+    for label, array in nests.labelled_leaves(extras, "extras"):
+        if len(array.shape) < 2 or array.shape[1] != rows:
+            raise SpecError(f"{label} has no time dimension: name its key in first_row_only")
+    return extras
+
+
+def _n_step_spec(sequences: Step, steps: int, discount: Any) -> tuple[Any, NStep]:
+    """The item type and the settings of the n-step table that these sequences could have fed."""
+    try:
+        kind = NStep(steps=steps, discount=discount)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise SpecError(f"{problem['loc'][0]}: {problem['msg']}") from None
+    reward, discount = nests.map_leaves(
+        lambda leaf: Leaf(leaf.shape[2:], leaf.dtype),
+        nests.leaves_from((sequences.reward, sequences.discount)),
+    )
+    environment = Environment(observation=(), action=(), reward=reward, discount=discount)
+    return items.spec_of(kind, environment, ()), kind
