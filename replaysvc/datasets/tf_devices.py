@@ -15,7 +15,7 @@ from replaysvc.specs.samples import ReplaySample
 def stage(dataset: Any, device: str | None, scale_images: bool, *, read_ahead: bool = False) -> Any:
     """Copies batches to `device` and scales images there. `read_ahead` keeps one batch ready."""
     if device is None:
-        return dataset.map(_image_scaler()) if scale_images else dataset
+        return _unhurried(dataset.map(_image_scaler())) if scale_images else dataset
     device_type = _type_of(device)
     dataset = dataset.apply(tf.data.experimental.copy_to_device(device))
     with tf.device(device):
@@ -26,7 +26,7 @@ def stage(dataset: Any, device: str | None, scale_images: bool, *, read_ahead: b
             dataset = dataset.apply(map_on_gpu(_image_scaler()))
         elif scale_images:
             dataset = dataset.map(_image_scaler())
-        return dataset.prefetch(1) if read_ahead else dataset
+        return _unhurried(dataset.prefetch(1) if read_ahead else dataset)
 
 
 def distribute(
@@ -64,6 +64,15 @@ def distribute(
         return strategy.distribute_datasets_from_function(for_replica, options)
     options = tf.distribute.InputOptions(experimental_per_replica_buffer_size=int(read_ahead))
     return strategy.distribute_datasets_from_function(for_worker, options)
+
+
+def _unhurried(dataset: Any) -> Any:
+    """Stops tf.data from adding buffers of its own, which would take items from a queue."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.map_parallelization = False
+    options.experimental_optimization.inject_prefetch = False
+    return dataset.with_options(options)
 
 
 def _type_of(device: str) -> str:
