@@ -1,0 +1,102 @@
+"""The commented replay.yaml that `replaysvc init` writes."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import textwrap
+from typing import Any
+
+import numpy as np
+import yaml
+
+from replaysvc.specs import documents, memory, nests
+from replaysvc.specs.model import Config, Environment
+from replaysvc.specs.nests import Leaf
+
+_MAX_LISTED_BOUNDS = 32
+_MEMORY_BYTES = 8 * 2**30
+_SIZES = (1_000_000, 100_000, 10_000, 1_000, 100)
+
+_TEMPLATE = """\
+# Replay for {name}. `replaysvc check` tests this file, and `replaysvc serve` runs it.
+version: 1
+
+# Each field is a leaf, or a nest of leaves. A list means a tuple.
+# Reward and discount are float32 scalars unless they are given here.
+# Add `frame_stack_axis: N` to an observation that is a stack of frames, to store each frame once.
+environment:
+{environment}
+# What the actor stores with each step, besides the above.
+# extras:
+#   log_prob: {{shape: [], dtype: float32}}
+
+tables:
+  # For DQN, SAC and their like.
+  transitions:
+    n_step: {{steps: 3, discount: 0.99}}
+    max_size: {max_size:_}
+    sampler: uniform  # or {{prioritized: 0.6}}, fifo, lifo, max_heap, min_heap
+    rate_limit:
+      min_size: {min_size:_}  # sampling waits for this many items
+      # samples_per_insert: 32  # keeps the actors and the learner in step
+
+  # For recurrent learners, such as R2D2.
+  # sequences:
+  #   sequence: {{length: 80, period: 40, end_of_episode: zero_pad, mask: true}}
+  #   max_size: 10_000
+
+  # For on-policy learners, such as IMPALA: first in, first out, each item once.
+  # rollouts:
+  #   sequence: {{length: 21, period: 20, mask: true}}
+  #   max_size: 64
+  #   queue: true
+"""
+
+
+def starter_file(name: str, environment: Environment) -> str:
+    """The text of a replay.yaml for the environment called `name`."""
+    fields = {
+        field: documents.nest_to_document(nests.map_leaves(_with_short_bounds, nest))
+        for field, nest in environment
+        if nest != Environment.model_fields[field].default
+    }
+    text = yaml.dump(fields, Dumper=_Dumper, sort_keys=False, width=sys.maxsize)
+    max_size = next((size for size in _SIZES if _fits(environment, size)), _SIZES[-1])
+    return _TEMPLATE.format(
+        name=ascii(name),
+        environment=textwrap.indent(text, "  "),
+        max_size=max_size,
+        min_size=min(1000, max_size // 10),
+    )
+
+
+def _fits(environment: Environment, max_size: int) -> bool:
+    table = {"n_step": {"steps": 3, "discount": 0.99}, "max_size": max_size}
+    config = Config.model_validate({"environment": environment, "tables": {"transitions": table}})
+    return memory.estimate_bytes(config.tables["transitions"]) <= _MEMORY_BYTES
+
+
+def _with_short_bounds(leaf: Leaf) -> Leaf:
+    """A long list of bounds gives way to the widest of them."""
+
+    def short(bound: Any, widest: Any) -> Any:
+        return widest(bound).item() if np.size(bound) > _MAX_LISTED_BOUNDS else bound
+
+    return dataclasses.replace(
+        leaf, minimum=short(leaf.minimum, np.min), maximum=short(leaf.maximum, np.max)
+    )
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes a leaf on one line, unless it lists its bounds."""
+
+    def represent_mapping(self, tag: str, mapping: Any, flow_style: Any = None) -> Any:
+        bounds = (mapping.get("minimum"), mapping.get("maximum"))
+        is_leaf = isinstance(mapping.get("dtype"), str)
+        one_line = is_leaf and not any(isinstance(bound, list) for bound in bounds)
+        return super().represent_mapping(tag, mapping, one_line)
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: Any = None) -> Any:
+        one_line = not any(isinstance(entry, dict) for entry in sequence)
+        return super().represent_sequence(tag, sequence, one_line)
