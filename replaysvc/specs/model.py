@@ -18,12 +18,9 @@ from replaysvc.specs.nests import Leaf
 
 FORMAT_VERSION = 1
 RESERVED_PREFIX = "__replaysvc"
-_KIND_KEYS = ("n_step", "sequence", "episode", "signature")
+_FLOAT_SCALAR = Leaf((), np.dtype("float32"))
+KIND_KEYS = ("n_step", "sequence", "episode", "signature")
 _ENVIRONMENT_KEYS = ("observation", "action", "reward", "discount")
-
-
-def _float_scalar() -> Leaf:
-    return Leaf((), np.dtype("float32"))
 
 
 class Environment(Model):
@@ -31,8 +28,8 @@ class Environment(Model):
 
     observation: fields.Observation
     action: fields.Arrays
-    reward: fields.Arrays = Field(default_factory=_float_scalar)
-    discount: fields.Arrays = Field(default_factory=_float_scalar)
+    reward: fields.Arrays = _FLOAT_SCALAR
+    discount: fields.Arrays = _FLOAT_SCALAR
 
     @classmethod
     def from_specs(cls, source: Any) -> Environment:
@@ -206,7 +203,7 @@ class Table(Model):
     @property
     def kind_key(self) -> str:
         """Which of `n_step`, `sequence`, `episode` and `signature` the table has."""
-        return next(key for key in _KIND_KEYS if getattr(self, key) is not None)
+        return next(key for key in KIND_KEYS if getattr(self, key) is not None)
 
     @property
     def effective_sampler(self) -> Selector:
@@ -225,7 +222,7 @@ class Table(Model):
     @pydantic.model_validator(mode="after")
     def _is_consistent(self) -> Table:
         faults = Faults()
-        kinds = [key for key in _KIND_KEYS if getattr(self, key) is not None]
+        kinds = [key for key in KIND_KEYS if getattr(self, key) is not None]
         if not kinds:
             faults.add("needs one of n_step, sequence, episode and signature")
         for key in kinds[1:]:

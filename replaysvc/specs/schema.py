@@ -4,20 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
+from pydantic.json_schema import GenerateJsonSchema
+
 from replaysvc.specs import fields, nests
 from replaysvc.specs.loading import ANCHOR_PREFIX
-from replaysvc.specs.model import FORMAT_VERSION, SELECTOR_NAMES, Config
+from replaysvc.specs.model import FORMAT_VERSION, KIND_KEYS, SELECTOR_NAMES, Config
 
 _PREFIX = "#/definitions/"
 
 
+class _Generator(GenerateJsonSchema):
+    # The default reward and discount are leaves, which the schema does without.
+    ignored_warning_kinds = {"non-serializable-default"}  # noqa: RUF012
+
+
 def json_schema() -> dict[str, Any]:
-    schema = _tidied(Config.model_json_schema(ref_template=_PREFIX + "{model}"))
+    template = _PREFIX + "{model}"
+    schema = _tidied(Config.model_json_schema(ref_template=template, schema_generator=_Generator))
     definitions = schema.pop("$defs") | _value_definitions() | _nest_definitions()
     schema["properties"]["version"] = {"const": FORMAT_VERSION}
     schema["properties"]["tables"]["minProperties"] = 1
-    kinds = ("n_step", "sequence", "episode", "signature")
-    definitions["Table"]["oneOf"] = [{"required": [key]} for key in kinds]
+    definitions["Table"]["oneOf"] = [{"required": [key]} for key in KIND_KEYS]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "replay.yaml",
