@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 import textwrap
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from replaysvc.gym.loading import load_environment
 from replaysvc.specs import documents, memory, nests
 from replaysvc.specs.model import Config, Environment
 from replaysvc.specs.nests import Leaf
@@ -54,8 +56,10 @@ tables:
 """
 
 
-def starter_file(name: str, environment: Environment) -> str:
-    """The text of a replay.yaml for the environment called `name`."""
+def starter_file(name: str) -> str:
+    """The text of a replay.yaml for the environment that `load_environment` makes of `name`."""
+    with contextlib.closing(load_environment(name)) as env:
+        environment = Environment.from_specs(env)
     fields = {
         field: documents.nest_to_document(nests.map_leaves(_with_short_bounds, nest))
         for field, nest in environment

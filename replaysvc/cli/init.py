@@ -1,0 +1,39 @@
+"""replaysvc init"""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from replaysvc.cli import output
+from replaysvc.errors import SpecError
+
+
+def command(
+    env: Annotated[str, typer.Option(metavar="NAME", help="A Gymnasium id, or module:factory.")],
+    file: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="Where to write. - prints it.")
+    ] = "replay.yaml",
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+) -> None:
+    """Write a commented replay.yaml for an environment."""
+    from replaysvc.gym.starter import starter_file
+
+    with contextlib.redirect_stdout(sys.stderr):  # Some environments print as they start.
+        text = starter_file(env)
+    if file == "-":
+        print(text, end="")
+        return
+    try:
+        with open(file, "w" if force else "x", encoding="utf-8") as stream:
+            stream.write(text)
+    except FileExistsError:
+        raise SpecError(f"{file} exists: replace it with --force, or use --output") from None
+    except OSError as error:
+        raise SpecError(f"cannot write {file}: {error.strerror}") from None
+    message = f"Wrote {file}. Run it with: replaysvc serve {shlex.quote(file)}"
+    output.console().print(output.text(message), soft_wrap=True)
