@@ -5,13 +5,13 @@ from __future__ import annotations
 import enum
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from replaysvc.specs import items, nests
 from replaysvc.specs.differences import nest_differences
-from replaysvc.specs.model import Config, Episode, Prioritized, RateLimit, Table
+from replaysvc.specs.model import Config, Episode, Limiter, Prioritized, RateLimit, Selector, Table
 from replaysvc.specs.nests import Leaf, Nest
 
 
@@ -66,6 +66,21 @@ class Change(NamedTuple):
         return f"{subject} was {self.old}, is now {self.new} ({self.verdict})"
 
 
+class Settings(Protocol):
+    """What Reverb itself reports of a table."""
+
+    @property
+    def max_size(self) -> int: ...
+    @property
+    def sampler(self) -> Selector: ...
+    @property
+    def remover(self) -> Selector: ...
+    @property
+    def max_times_sampled(self) -> int: ...
+    @property
+    def limiter(self) -> Limiter: ...
+
+
 # A change without its table.
 _Finding = tuple[str, str, str, tuple[Party, ...]]
 
@@ -109,6 +124,19 @@ def compare_signature(name: str, signature: Nest | None, table: Table) -> list[C
         Change(name, field or "the item", was, now, _EVERYONE)
         for field, was, now in nest_differences(signature, items.stored_spec(spec))
     ]
+
+
+def compare_settings(name: str, settings: Settings, table: Table) -> list[Change]:
+    """How `table` differs from the bare settings of a stock server. Each such change is safe."""
+    pairs = {
+        "max_size": (settings.max_size, table.max_size),
+        "sampler": (settings.sampler, table.effective_sampler),
+        "remover": (settings.remover, table.remover),
+        "max_times_sampled": (settings.max_times_sampled, table.effective_max_times_sampled),
+        "rate_limit": (settings.limiter, table.limiter),
+    }
+    shown = {key: (_show(was), _show(now)) for key, (was, now) in pairs.items()}
+    return [Change(name, key, was, now, _NOBODY) for key, (was, now) in shown.items() if was != now]
 
 
 def _item_changes(old: Table, new: Table) -> Iterator[_Finding]:
@@ -187,6 +215,11 @@ def _policy(table: Table) -> dict[str, Any]:
 def _show(value: Any) -> str:
     if isinstance(value, Prioritized):
         return f"prioritized {value.prioritized:g}"
+    if isinstance(value, Limiter):
+        ratio = (
+            f", ratio {value.samples_per_insert:g} within [{value.min_diff:g}, {value.max_diff:g}]"
+        )
+        return f"min_size {value.min_size}{ratio if value.has_ratio else ''}"
     if value is None:
         return "unset"
     text = value if isinstance(value, str) else json.dumps(value)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from replaysvc.errors import SpecError
 from replaysvc.specs import limits
 from replaysvc.specs.faults import FieldError, listed
 from replaysvc.specs.model import Config
+from replaysvc.specs.nests import Path
 
 if TYPE_CHECKING:
     from replaysvc.specs.yaml_text import Node
 
 # Top-level keys that only hold anchors, as in a Compose file.
 ANCHOR_PREFIX = "x-"
+_FIELD_PART = re.compile(r"(\w+)|\['(.*?)'\]|\[(\d+)\]")
 
 
 class FileMistake(NamedTuple):
@@ -43,6 +46,19 @@ class Source(NamedTuple):
 
     config: Config
     document: Node
+
+    def line_of(self, table: str, field: str) -> int:
+        """The line that declares a field such as `observation['pixels']`, or else its table."""
+        path: Path = tuple(
+            int(index) if index else name or key for name, key, index in _FIELD_PART.findall(field)
+        )
+        path = ("observation", *path[1:]) if path[:1] == ("next_observation",) else path
+        own = self.document.children["tables"].children[table]
+        environment = own.children.get("environment") or self.document.children.get("environment")
+        for scope in (own, environment, self.document):
+            if path and scope and path[0] in scope.children:
+                return scope.line_of(path)
+        return own.line
 
 
 def load(path: str | os.PathLike[str]) -> Config:
