@@ -1,4 +1,5 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -6,8 +7,58 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Status(_message.Message):
-    __slots__ = ("version", "config_json", "published_at", "started_at", "restored_from", "restored_everything", "max_priorities", "replies")
+    __slots__ = ("version", "config_json", "published_at", "started_at", "restored_from", "restored_everything", "max_priorities", "replies", "start", "last_loss", "checkpoints", "memory_bytes", "memory_limit_bytes", "crashes", "repairs", "inserts_blocked_since", "samples_blocked_since")
+    class Start(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        FIRST: _ClassVar[Status.Start]
+        CLEAN: _ClassVar[Status.Start]
+        UNCLEAN: _ClassVar[Status.Start]
+    FIRST: Status.Start
+    CLEAN: Status.Start
+    UNCLEAN: Status.Start
     class MaxPrioritiesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class Loss(_message.Message):
+        __slots__ = ("after", "until")
+        AFTER_FIELD_NUMBER: _ClassVar[int]
+        UNTIL_FIELD_NUMBER: _ClassVar[int]
+        after: float
+        until: float
+        def __init__(self, after: _Optional[float] = ..., until: _Optional[float] = ...) -> None: ...
+    class Checkpoints(_message.Message):
+        __slots__ = ("every_seconds", "saving_since", "last_taken_at", "last_seconds", "last_bytes", "last_path", "saved", "failures", "last_error")
+        EVERY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        SAVING_SINCE_FIELD_NUMBER: _ClassVar[int]
+        LAST_TAKEN_AT_FIELD_NUMBER: _ClassVar[int]
+        LAST_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        LAST_BYTES_FIELD_NUMBER: _ClassVar[int]
+        LAST_PATH_FIELD_NUMBER: _ClassVar[int]
+        SAVED_FIELD_NUMBER: _ClassVar[int]
+        FAILURES_FIELD_NUMBER: _ClassVar[int]
+        LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
+        every_seconds: float
+        saving_since: float
+        last_taken_at: float
+        last_seconds: float
+        last_bytes: int
+        last_path: str
+        saved: int
+        failures: int
+        last_error: str
+        def __init__(self, every_seconds: _Optional[float] = ..., saving_since: _Optional[float] = ..., last_taken_at: _Optional[float] = ..., last_seconds: _Optional[float] = ..., last_bytes: _Optional[int] = ..., last_path: _Optional[str] = ..., saved: _Optional[int] = ..., failures: _Optional[int] = ..., last_error: _Optional[str] = ...) -> None: ...
+    class InsertsBlockedSinceEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class SamplesBlockedSinceEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +73,15 @@ class Status(_message.Message):
     RESTORED_EVERYTHING_FIELD_NUMBER: _ClassVar[int]
     MAX_PRIORITIES_FIELD_NUMBER: _ClassVar[int]
     REPLIES_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    LAST_LOSS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CRASHES_FIELD_NUMBER: _ClassVar[int]
+    REPAIRS_FIELD_NUMBER: _ClassVar[int]
+    INSERTS_BLOCKED_SINCE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_BLOCKED_SINCE_FIELD_NUMBER: _ClassVar[int]
     version: int
     config_json: str
     published_at: float
@@ -30,7 +90,16 @@ class Status(_message.Message):
     restored_everything: bool
     max_priorities: _containers.ScalarMap[str, float]
     replies: _containers.RepeatedCompositeFieldContainer[Reply]
-    def __init__(self, version: _Optional[int] = ..., config_json: _Optional[str] = ..., published_at: _Optional[float] = ..., started_at: _Optional[float] = ..., restored_from: _Optional[float] = ..., restored_everything: bool = ..., max_priorities: _Optional[_Mapping[str, float]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ...) -> None: ...
+    start: Status.Start
+    last_loss: Status.Loss
+    checkpoints: Status.Checkpoints
+    memory_bytes: int
+    memory_limit_bytes: int
+    crashes: int
+    repairs: int
+    inserts_blocked_since: _containers.ScalarMap[str, float]
+    samples_blocked_since: _containers.ScalarMap[str, float]
+    def __init__(self, version: _Optional[int] = ..., config_json: _Optional[str] = ..., published_at: _Optional[float] = ..., started_at: _Optional[float] = ..., restored_from: _Optional[float] = ..., restored_everything: bool = ..., max_priorities: _Optional[_Mapping[str, float]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., start: _Optional[_Union[Status.Start, str]] = ..., last_loss: _Optional[_Union[Status.Loss, _Mapping]] = ..., checkpoints: _Optional[_Union[Status.Checkpoints, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., crashes: _Optional[int] = ..., repairs: _Optional[int] = ..., inserts_blocked_since: _Optional[_Mapping[str, float]] = ..., samples_blocked_since: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("id", "checkpoint", "max_priority")

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: reading, verifying, rewriting and keeping them. Needs no TensorFlow."""

@@ -1,0 +1,143 @@
+"""Finding a checkpoint, ours or stock Reverb's, and streaming what it holds."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from replaysvc.checkpoints.manifest import FileDigest, Manifest
+from replaysvc.checkpoints.records import DamagedCheckpoint, Progress, content_of, read_frames
+from replaysvc.errors import SpecError
+from replaysvc.specs import changes
+from replaysvc.specs.model import RESERVED_PREFIX, Config
+from replaysvc.wire import signatures, table_records
+from replaysvc.wire.generated.reverb_pb2 import Chunk, Item, TableCheckpoint
+
+TABLES, ITEMS, CHUNKS = DATA_FILES = ("tables.tfrecord", "items.tfrecord", "chunks.tfrecord")
+DONE = "DONE"
+MANIFEST = "manifest.json"
+FILES = (*DATA_FILES, DONE, MANIFEST)
+GENERATION = re.compile(r"generation-([0-9]{8,})")
+
+_Record = TypeVar("_Record", TableCheckpoint, Item, Chunk)
+
+
+class Checkpoint:
+    """One checkpoint's folder. Reading raises DamagedCheckpoint, which names the file at fault."""
+
+    def __init__(self, path: Path, progress: Progress | None = None) -> None:
+        self.path = path
+        self._progress = progress
+
+    @functools.cached_property
+    def manifest(self) -> Manifest | None:
+        """None for a checkpoint of stock Reverb."""
+        path = self.path / MANIFEST
+        is_ours = GENERATION.match(self.path.name) or os.path.exists(path)
+        return Manifest.read(path) if is_ours else None
+
+    @property
+    def taken_at(self) -> float:
+        return self.manifest.taken_at if self.manifest else (self.path / TABLES).stat().st_mtime
+
+    def verify(self) -> None:
+        """Checks each file against the manifest, or with no manifest that each is whole."""
+        if not os.path.exists(self.path / DONE) and self.manifest is None:
+            raise DamagedCheckpoint(self.path / DONE, "is missing: the save never finished")
+        for name in DATA_FILES:
+            path = self.path / name
+            if self.manifest is None:
+                for _ in self.frames(name):
+                    pass
+                continue
+            found, expected = FileDigest.of(path, self._progress), self.manifest.files.get(name)
+            if expected and found.size != expected.size:
+                raise DamagedCheckpoint(path, f"has {found.size:,} bytes, not {expected.size:,}")
+            if found != expected:
+                raise DamagedCheckpoint(path, "does not match the hash in its manifest")
+
+    def tables(self) -> dict[str, TableCheckpoint]:
+        """Each table's settings and counts. Reserved tables are left out."""
+        tables = {table.table_name: table for table in self._records(TABLES, TableCheckpoint)}
+        if not tables:
+            raise DamagedCheckpoint(self.path / TABLES, "holds no table")
+        if any(table.deprecated_items for table in tables.values()):
+            raise SpecError(
+                f"{self.path} is in an old format of Reverb's: load and save it with Reverb 0.14"
+            )
+        return {name: tables[name] for name in tables if not name.startswith(RESERVED_PREFIX)}
+
+    def items(self) -> Iterator[Item]:
+        """Table by table, oldest first."""
+        return self._records(ITEMS, Item)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """In no order. Some may belong to no item."""
+        return self._records(CHUNKS, Chunk)
+
+    def frames(self, name: str) -> Iterator[bytes]:
+        return read_frames(self.path / name, self._progress)
+
+    def changes_to(self, config: Config) -> list[changes.Change]:
+        """How `config` differs from the declaration here, or else from the stored signatures."""
+        if self.manifest:
+            return changes.compare(self.manifest.config, config)
+        stored = self.tables()
+        found = [changes.table_added(name) for name in config.tables if name not in stored]
+        for name, table in stored.items():
+            if name not in config.tables:
+                found.append(changes.table_removed(name))
+            elif table.HasField("signature"):
+                signature = signatures.decode_signature(table.signature)
+                found += changes.compare_signature(name, signature, config.tables[name])
+        return found
+
+    def _records(self, name: str, kind: type[_Record]) -> Iterator[_Record]:
+        for number, frame in enumerate(self.frames(name), 1):
+            record = table_records.parse(kind, content_of(frame))
+            if record is None:
+                raise DamagedCheckpoint(self.path / name, f"has an unreadable record {number}")
+            yield record
+
+
+def generations(folder: Path) -> list[Path]:
+    """Our checkpoints in a data directory, newest first, whole or not."""
+    numbered = [
+        (int(match[1]), path)
+        for path in folder.iterdir()
+        if (match := GENERATION.fullmatch(path.name)) and _holds_any(path, FILES)
+    ]
+    return [path for _, path in sorted(numbered, reverse=True)]
+
+
+def stock_checkpoints(folder: Path) -> list[Path]:
+    """The checkpoints under a root folder of stock Reverb: finished ones first, newest first."""
+    found = [
+        path
+        for path in folder.iterdir()
+        if not GENERATION.match(path.name) and _holds_any(path, DATA_FILES)
+    ]
+    return sorted(found, key=lambda path: (_holds_any(path, (DONE,)), path.name), reverse=True)
+
+
+def find_checkpoint(folder: str | os.PathLike[str], progress: Progress | None = None) -> Checkpoint:
+    """The checkpoint that `folder` is, or else the newest one in it. It is not verified."""
+    path = Path(folder)
+    try:
+        found = [path] if _holds_any(path, DATA_FILES) else generations(path)
+        found = found or stock_checkpoints(path)
+    except OSError as error:
+        raise SpecError(f"{path}: {error.strerror}") from None
+    if not found:
+        raise SpecError(f"{path} is not a checkpoint and holds none")
+    return Checkpoint(found[0], progress)
+
+
+def _holds_any(folder: Path, names: tuple[str, ...]) -> bool:
+    if GENERATION.fullmatch(folder.name) and folder.is_dir() and not os.access(folder, os.X_OK):
+        return True  # one that we may not enter must not pass for none at all
+    return any(os.path.exists(folder / name) for name in names)

@@ -1,0 +1,131 @@
+"""Reverb's files: one zlib stream of TFRecords.
+
+A record is its length in 8 bytes, the length's checksum, the content and the content's checksum.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
+
+from replaysvc.errors import ReplayError
+
+# Called now and then with the file being read and the part of it that is done, from 0 to 1.
+Progress: TypeAlias = Callable[[Path, float], None]
+
+BLOCK_BYTES = 1 << 18
+_HEADER = struct.Struct("<QI")
+_FOOTER = struct.Struct("<I")
+_MAX_RECORD_BYTES = 1 << 31  # protobuf's own limit
+
+
+class DamagedCheckpoint(ReplayError):
+    """A file of a checkpoint is missing, or is not what was written."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(f"{path} {problem}")
+        self.path = path
+
+
+def read_blocks(path: Path, progress: Progress | None = None) -> Iterator[bytes]:
+    """The file's bytes, a block at a time."""
+    try:
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            while block := file.read(BLOCK_BYTES):
+                if progress:
+                    progress(path, file.tell() / max(size, 1))
+                yield block
+    except FileNotFoundError:
+        raise DamagedCheckpoint(path, "is missing") from None
+    except PermissionError:
+        # Not damage: falling back to older data would not be the remedy.
+        raise ReplayError(f"{path} cannot be read by this user") from None
+    except OSError as error:
+        raise DamagedCheckpoint(path, f"cannot be read: {error.strerror}") from None
+
+
+def read_frames(path: Path, progress: Progress | None = None) -> Iterator[bytes]:
+    """Each record with its length and checksums. The last step checks the whole file's checksum."""
+    stream = io.BufferedReader(_Inflater(path, read_blocks(path, progress)), BLOCK_BYTES)
+    while header := stream.read(_HEADER.size):
+        length = _length_in(header)
+        if length is None:
+            raise DamagedCheckpoint(path, "holds a record with a corrupt length")
+        rest = stream.read(length + _FOOTER.size)
+        if len(rest) < length + _FOOTER.size:
+            raise DamagedCheckpoint(path, "ends inside a record")
+        yield header + rest
+
+
+def content_of(frame: bytes) -> bytes:
+    return frame[_HEADER.size : -_FOOTER.size]
+
+
+def frame_of(content: bytes) -> bytes:
+    """Slow for each byte: pass a record that has not changed on as the frame that was read."""
+    header = _HEADER.pack(len(content), _checksum(len(content).to_bytes(8, "little")))
+    return header + content + _FOOTER.pack(_checksum(content))
+
+
+def write_frames(file: BinaryIO, frames: Iterable[bytes]) -> None:
+    deflater = zlib.compressobj(level=1)
+    for frame in frames:
+        file.write(deflater.compress(frame))
+    file.write(deflater.flush())
+
+
+class _Inflater(io.RawIOBase):
+    def __init__(self, path: Path, blocks: Iterator[bytes]) -> None:
+        self._path = path
+        self._blocks = blocks
+        self._zlib = zlib.decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._zlib.eof:
+            block = self._zlib.unconsumed_tail or next(self._blocks, b"")
+            try:
+                data = self._zlib.decompress(block, min(len(buffer), BLOCK_BYTES))
+            except zlib.error as error:
+                raise DamagedCheckpoint(self._path, f"is corrupt: {error}") from None
+            if data:
+                buffer[: len(data)] = data
+                return len(data)
+            if not block and not self._zlib.eof:
+                raise DamagedCheckpoint(self._path, "is cut short")
+        if self._zlib.unused_data or next(self._blocks, b""):
+            raise DamagedCheckpoint(self._path, "has bytes after its end")
+        return 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _length_in(header: bytes) -> int | None:
+    if len(header) < _HEADER.size:
+        return None
+    length, checksum = _HEADER.unpack(header)
+    return length if length < _MAX_RECORD_BYTES and checksum == _checksum(header[:8]) else None
+
+
+@functools.cache
+def _crc32c_table() -> list[int]:
+    table = list(range(256))
+    for _ in range(8):
+        table = [(entry >> 1) ^ (0x82F63B78 if entry & 1 else 0) for entry in table]
+    return table
+
+
+def _checksum(data: bytes) -> int:
+    """CRC-32C, masked as TFRecord masks it."""
+    table, crc = _crc32c_table(), 0xFFFFFFFF
+    for byte in data:
+        crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
+    crc ^= 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

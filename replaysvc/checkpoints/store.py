@@ -1,0 +1,124 @@
+"""A data directory, held by one server.
+
+    generation-00000007/           a published checkpoint
+    generation-00000006.damaged/   one that was set aside; it is the user's to delete
+    .replaysvc/                    the lock, how the last run ended, and work in progress
+
+Nothing else in the directory is touched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from replaysvc.checkpoints import reading
+from replaysvc.errors import ReplayError
+
+_DAMAGED = ".damaged"
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.own_folder = path / ".replaysvc"
+        self.scratch = self.own_folder / "scratch"
+        # Markers that are made empty or removed, so that a full disk stops no start.
+        self._has_served = self.own_folder / "has-served"
+        self._saved_all_in = self.own_folder / "saved-all-in"
+
+    @classmethod
+    @contextlib.contextmanager
+    def locked(cls, path: Path) -> Iterator[Store]:
+        import fcntl  # reading checkpoints works on any system; keeping them needs this one
+
+        store = cls(path)
+        with contextlib.ExitStack() as stack:
+            try:
+                store.own_folder.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context((store.own_folder / "lock").open("a"))
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                store.clear_scratch()
+            except BlockingIOError:
+                raise ReplayError(
+                    f"the data directory {path} is locked by another server"
+                ) from None
+            except OSError as error:
+                raise ReplayError(f"cannot keep data in {path}: {error.strerror}") from None
+            stack.callback(shutil.rmtree, store.scratch, ignore_errors=True)
+            yield store
+
+    def clear_scratch(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir(mode=0o700, exist_ok=True)
+
+    @contextlib.contextmanager
+    def workspace(self, name: str) -> Iterator[Path]:
+        """An empty folder on the same disk as the generations, removed afterwards."""
+        path = self.scratch / name
+        try:
+            path.mkdir(exist_ok=True)
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def generations(self) -> list[Path]:
+        return reading.generations(self.path)
+
+    def damaged(self) -> list[Path]:
+        return sorted(self.path.glob(f"generation-*{_DAMAGED}"))
+
+    def publish(self, folder: Path) -> Path:
+        """Makes a finished folder the newest generation, durably and all at once."""
+        for path in (*folder.iterdir(), folder):
+            _sync(path)
+        matches = map(reading.GENERATION.match, os.listdir(self.path))
+        number = 1 + max((int(match[1]) for match in matches if match), default=0)
+        published = folder.rename(self.path / f"generation-{number:08}")
+        _sync(self.path)
+        return published
+
+    def prune(self, keep: int) -> None:
+        for generation in self.generations()[keep:]:
+            if generation.is_symlink():
+                continue
+            for name in reading.FILES:
+                (generation / name).unlink(missing_ok=True)
+            if not any(generation.iterdir()):
+                generation.rmdir()
+
+    def set_aside(self, generation: Path) -> Path:
+        target = generation.with_name(generation.name + _DAMAGED)
+        while target.exists():
+            target = target.with_name(target.name + _DAMAGED)
+        return generation.rename(target)
+
+    @property
+    def has_served(self) -> bool:
+        return self._has_served.exists()
+
+    def holds_everything(self, generation: Path) -> bool:
+        """Whether the last run ended by saving all that it held into this generation."""
+        marker = self._saved_all_in
+        return marker.exists() and marker.read_bytes() == os.fsencode(generation.name)
+
+    def note_serving(self) -> None:
+        self._saved_all_in.unlink(missing_ok=True)
+        self._has_served.touch()
+        _sync(self.own_folder)
+
+    def note_saved_all(self, generation: Path) -> None:
+        self._saved_all_in.write_bytes(os.fsencode(generation.name))
+        _sync(self._saved_all_in)
+        _sync(self.own_folder)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

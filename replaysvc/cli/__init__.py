@@ -1,0 +1,50 @@
+"""The command line: each module here parses one command's arguments, calls and prints."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+import typer
+
+from replaysvc.cli import output
+from replaysvc.errors import ReplayError
+
+_COMMANDS = ("serve",)
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Fast, durable experience replay for reinforcement learning.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    app.callback()(_common_options)
+    for name in _COMMANDS:
+        app.command(name)(importlib.import_module(f"{__name__}.{name}").command)
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        print(f"replaysvc {metadata.version('replaysvc')}")
+        raise typer.Exit
+
+
+def _common_options(
+    version: bool = typer.Option(
+        False, "--version", help="Print the version.", callback=_print_version, is_eager=True
+    ),
+) -> None:
+    """Typer takes the options that come before a command from this signature."""
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="replaysvc")
+    except ReplayError as error:
+        output.print_error(str(error))
+        sys.exit(output.exit_status(error))

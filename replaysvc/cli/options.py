@@ -1,0 +1,29 @@
+"""Arguments of the commands that talk to a server."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated
+
+import typer
+
+from replaysvc.wire.channel import Tls
+
+
+def _positive(seconds: float) -> float:
+    if not 0 < seconds < math.inf:
+        raise typer.BadParameter("must be a number of seconds above 0")
+    return seconds
+
+
+Address = Annotated[str, typer.Argument(metavar="ADDRESS", help="The server, as HOST:PORT.")]
+Timeout = Annotated[
+    float, typer.Option(metavar="SECONDS", help="How long to wait.", callback=_positive)
+]
+Ca = Annotated[str | None, typer.Option(metavar="FILE", help="Use TLS and trust this authority.")]
+Cert = Annotated[str | None, typer.Option(metavar="FILE", help="This client's TLS certificate.")]
+Key = Annotated[str | None, typer.Option(metavar="FILE", help="The certificate's private key.")]
+
+
+def tls(ca: str | None, cert: str | None, key: str | None) -> Tls | None:
+    return Tls(ca, cert, key) if ca or cert or key else None

@@ -1,0 +1,82 @@
+"""What the server says as it starts, in its log and in its status."""
+
+from __future__ import annotations
+
+import time
+
+from replaysvc.checkpoints.store import Store
+from replaysvc.server import logs
+from replaysvc.server.board import Board
+from replaysvc.server.restoring import Restored
+from replaysvc.server.settings import Settings
+from replaysvc.specs.memory import estimate_bytes, format_bytes
+from replaysvc.specs.model import Config
+from replaysvc.wire.generated.control_pb2 import Status
+
+
+def announce_settings(config: Config, settings: Settings, board: Board) -> None:
+    if settings.listen == "all":
+        logs.warning(
+            "listening_on_all",
+            "listening on every network interface, with no authentication or encryption: "
+            "anyone who can reach the port can read, change and delete the data",
+        )
+    if settings.data_dir is None:
+        logs.info("nothing_kept", "no --data-dir: nothing is kept when the server stops or crashes")
+    sizes = {name: estimate_bytes(table) for name, table in config.tables.items()}
+    total, limit = sum(sizes.values()), board.read().memory_limit_bytes
+    estimate = f"when full, the tables take about {format_bytes(total)} before compression"
+    if total <= limit:
+        logs.info("memory_estimate", f"{estimate}; the memory limit is {format_bytes(limit)}")
+        return
+    largest = max(sizes, key=sizes.__getitem__)
+    logs.warning(
+        "memory_estimate",
+        f"{estimate}, which exceeds the {format_bytes(limit)} of memory here: lower max_size, "
+        f"first of {largest!r} ({format_bytes(sizes[largest])})",
+    )
+
+
+def announce_start(restored: Restored, store: Store, board: Board) -> None:
+    """Says what this engine has of its predecessor's data."""
+    checkpoint = restored.checkpoint
+    manifest = checkpoint and checkpoint.manifest
+    taken_at = checkpoint.taken_at if checkpoint else 0.0
+    is_own = checkpoint is not None and not restored.is_seed
+    if checkpoint and is_own and store.holds_everything(checkpoint.path):
+        start = Status.CLEAN
+    else:
+        start = Status.UNCLEAN if is_own or store.has_served else Status.FIRST
+    now = time.time()
+    with board.edit() as status:
+        status.start, status.started_at, status.restored_from = start, now, taken_at
+        status.restored_everything = start == Status.CLEAN
+        status.ClearField("inserts_blocked_since")
+        status.ClearField("samples_blocked_since")
+        for name, priority in manifest.max_priorities.items() if manifest else ():
+            if name not in restored.discarded:
+                status.max_priorities[name] = max(status.max_priorities[name], priority)
+        if start == Status.UNCLEAN:
+            status.last_loss.after, status.last_loss.until = taken_at, now
+        elif is_own and manifest and manifest.last_loss:
+            status.last_loss.after, status.last_loss.until = manifest.last_loss
+    if start == Status.UNCLEAN:
+        lost = (
+            f"what came after the checkpoint of {logs.timestamp(taken_at)} is lost"
+            if checkpoint
+            else "there is no checkpoint, so all that it held is lost"
+        )
+        logs.warning("data_lost", f"unclean start: the last engine's final state is gone; {lost}")
+    elif checkpoint is None:
+        logs.info("first_start", "first start: the tables are empty")
+
+
+def announce_serving(config: Config, port: int, admin_port: int, engine_pid: int) -> None:
+    logs.info(
+        "serving",
+        f"serving {', '.join(map(repr, config.tables))} at localhost:{port}; "
+        f"health and metrics at http://localhost:{admin_port}",
+        port=port,
+        admin_port=admin_port,
+        engine_pid=engine_pid,
+    )

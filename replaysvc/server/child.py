@@ -1,0 +1,37 @@
+"""The supervisor as the child of a program that called `serve`."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import time
+
+from replaysvc.errors import ReplayError
+from replaysvc.server import logs, supervisor
+from replaysvc.server.settings import Settings
+from replaysvc.specs.model import Config
+
+
+def main() -> None:
+    stop = supervisor.Stop()
+    plan = json.loads(sys.stdin.readline())
+    threading.Thread(target=_stop_with, args=(plan["parent_pid"], stop), daemon=True).start()
+    logs.write_to_stderr(as_json=True)
+    try:
+        supervisor.run(Config.model_validate(plan["config"]), Settings(**plan["settings"]), stop)
+    except ReplayError as error:
+        logs.failure(error)
+        sys.exit(1)
+
+
+def _stop_with(parent_pid: int, stop: supervisor.Stop) -> None:
+    # Polled: a pipe stays open in the parent's forks, and a death signal follows one thread.
+    while os.getppid() == parent_pid:
+        time.sleep(0.1)
+    stop.request()
+
+
+if __name__ == "__main__":
+    main()

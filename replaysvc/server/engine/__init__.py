@@ -1,0 +1,1 @@
+"""The process that runs Reverb, and the only code that loads it."""

@@ -1,0 +1,32 @@
+"""The engine's set-up as a process: its signals, scheduling and memory."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+
+from replaysvc.server.engine.native import libc
+from replaysvc.server.resources import return_freed_memory
+
+_PR_SET_PDEATHSIG = 1
+
+
+def set_up(supervisor_pid: int) -> None:
+    """Runs before Reverb is loaded, so that all its threads inherit what is set here."""
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != supervisor_pid:
+        os._exit(1)
+    # A terminal or systemd signals both processes. This one must live to make the final save.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_keep_returning_memory, daemon=True).start()
+
+
+def _keep_returning_memory() -> None:
+    while True:
+        began = time.monotonic()
+        return_freed_memory()
+        # Allocation waits meanwhile, so a large heap is trimmed less often.
+        time.sleep(min(max(2, 200 * (time.monotonic() - began)), 60))

@@ -1,0 +1,99 @@
+"""The board in Prometheus's text format."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from replaysvc.server.board import Board
+from replaysvc.wire.generated.control_pb2 import Status
+from replaysvc.wire.tables import TableInfo
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def render(board: Board) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_BoardCollector(board))
+    return generate_latest(registry)
+
+
+class _BoardCollector(Collector):
+    def __init__(self, board: Board) -> None:
+        self._board = board
+
+    def collect(self) -> Iterator[Metric]:
+        status, now = self._board.read(), time.time()
+        yield _gauge("ready", "1 while clients are served.", self._board.unavailable is None)
+        yield from _server_metrics(status)
+        yield from _table_metrics(self._board.tables, status, now)
+        if status.HasField("checkpoints"):
+            yield from _checkpoint_metrics(status.checkpoints, now, self._board.created_at)
+
+
+def _server_metrics(status: Status) -> Iterator[Metric]:
+    yield _gauge("memory_bytes", "Resident memory of engine and supervisor.", status.memory_bytes)
+    yield _gauge("memory_limit_bytes", "The container's or machine's.", status.memory_limit_bytes)
+    yield _gauge("engine_start_time_seconds", "When this engine began to serve.", status.started_at)
+    yield _gauge(
+        "last_loss_time_seconds",
+        "When the server last started without all its data; 0 if never.",
+        status.last_loss.until,
+    )
+    restarts = CounterMetricFamily(
+        "replaysvc_engine_restarts", "Engines that the supervisor replaced.", labels=["cause"]
+    )
+    restarts.add_metric(["crash"], status.crashes)
+    restarts.add_metric(["repair"], status.repairs)
+    yield restarts
+
+
+def _table_metrics(tables: dict[str, TableInfo], status: Status, now: float) -> Iterator[Metric]:
+    for kind, field, meaning in (
+        (GaugeMetricFamily, "size", "Items in the table."),
+        (GaugeMetricFamily, "max_size", "Items that the table can hold."),
+        (CounterMetricFamily, "inserts", "Items inserted."),
+        (CounterMetricFamily, "samples", "Items sampled."),
+    ):
+        family = kind(f"replaysvc_table_{field}", meaning, labels=["table"])
+        for name, table in tables.items():
+            family.add_metric([name], getattr(table, field))
+        yield family
+    blocked = GaugeMetricFamily(
+        "replaysvc_table_blocked_seconds",
+        "For how long the limiter has let no such operation through; 0 if it would.",
+        labels=["table", "operation"],
+    )
+    for operation, since in (
+        ("insert", status.inserts_blocked_since),
+        ("sample", status.samples_blocked_since),
+    ):
+        for name in tables:
+            blocked.add_metric([name, operation], max(0, now - since.get(name, now)))
+    yield blocked
+
+
+def _checkpoint_metrics(
+    checkpoints: Status.Checkpoints, now: float, started_at: float
+) -> Iterator[Metric]:
+    yield _gauge(
+        "checkpoint_age_seconds",
+        "Since the newest checkpoint was taken, or with none since the server started.",
+        now - (checkpoints.last_taken_at or started_at),
+    )
+    yield _gauge("checkpoint_interval_seconds", "0 with no timer.", checkpoints.every_seconds)
+    yield _gauge("checkpoint_duration_seconds", "Of the last save.", checkpoints.last_seconds)
+    yield _gauge("checkpoint_bytes", "Of the newest checkpoint.", checkpoints.last_bytes)
+    yield _gauge("checkpoint_in_progress", "1 during a save.", bool(checkpoints.saving_since))
+    yield CounterMetricFamily("replaysvc_checkpoints", "Saves published.", checkpoints.saved)
+    yield CounterMetricFamily(
+        "replaysvc_checkpoint_failures", "Saves that failed.", checkpoints.failures
+    )
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"replaysvc_{name}", meaning, float(value))

@@ -1,0 +1,113 @@
+"""Watches a serving engine, and publishes the status through it."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import MutableMapping
+
+from replaysvc.errors import ReplayError
+from replaysvc.server import logs, resources
+from replaysvc.server.board import Board
+from replaysvc.server.engine_handle import Engine
+from replaysvc.specs.memory import format_bytes
+from replaysvc.specs.model import RESERVED_PREFIX
+from replaysvc.wire import control
+from replaysvc.wire.channel import Channel
+from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
+from replaysvc.wire.tables import decode_table
+
+_PERIOD_SECONDS = 1.0
+_LEAST_PAUSE_SECONDS = 0.02
+_CALL_SECONDS = 2.0
+_NEARLY_FULL = 0.9
+_SILENT = "the engine does not answer"
+
+
+class Reporter:
+    def __init__(self, board: Board, engine: Engine, address: str, hang_timeout: float) -> None:
+        self.has_published = False
+        self._board = board
+        self._engine = engine
+        self._address = address
+        self._hang_timeout = hang_timeout
+        self._silent_seconds = 0.0
+        self._memory_was_high = False
+        self._closed = False
+        self._channel = Channel(address)
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._board.changed.set()
+        self._channel.close()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._closed:
+            began = time.monotonic()
+            self._board.changed.clear()
+            try:
+                self._publish()
+                self._look_at_tables()
+            except ReplayError:
+                self._note_silence(time.monotonic() - began)
+            else:
+                self.has_published, self._silent_seconds = True, 0.0
+            time.sleep(_LEAST_PAUSE_SECONDS)
+            if not self._closed:
+                self._board.changed.wait(began + _PERIOD_SECONDS - time.monotonic())
+        self._channel.close()
+
+    def _publish(self) -> None:
+        memory = sum(map(resources.resident_bytes, (self._engine.pid, os.getpid())))
+        with self._board.edit(announce=False) as status:
+            status.published_at, status.memory_bytes = time.time(), memory
+            message, limit = status.SerializeToString(), status.memory_limit_bytes
+        if memory > _NEARLY_FULL * limit and not self._memory_was_high:
+            self._memory_was_high = True
+            logs.warning(
+                "memory_high",
+                f"the server holds {format_bytes(memory)} of the {format_bytes(limit)} that it "
+                "may: lower a table's max_size, or the system will kill the engine",
+            )
+        control.post(self._channel, control.STATUS_TABLE, message, _CALL_SECONDS)
+
+    def _look_at_tables(self) -> None:
+        info = ServerInfoResponse.FromString(self._channel.call("ServerInfo", b"", _CALL_SECONDS))
+        own = (table for table in info.table_info if not table.name.startswith(RESERVED_PREFIX))
+        tables = {table.name: decode_table(table) for table in own}
+        with self._board.edit(announce=False) as status:
+            for name, now in tables.items():
+                was = self._board.tables.get(name, now)
+                inserts_stuck = not now.inserts_allowed and now.inserts == was.inserts
+                samples_stuck = not now.samples_allowed and now.samples == was.samples
+                _note_blocked(status.inserts_blocked_since, name, inserts_stuck)
+                _note_blocked(status.samples_blocked_since, name, samples_stuck)
+        self._board.tables = tables
+        if self._board.unavailable == _SILENT:
+            self._board.unavailable = None
+
+    def _note_silence(self, seconds: float) -> None:
+        if self._closed:
+            return
+        # A snapshot stalls the tables, and the save has a watch of its own.
+        if not self._board.engine_is_saving:
+            # Capped, so that waking a suspended machine does not count against the engine.
+            self._silent_seconds += min(max(seconds, _PERIOD_SECONDS), 2 * _CALL_SECONDS)
+        if self._silent_seconds > self._hang_timeout:
+            self._engine.kill(f"gave no answer for {self._hang_timeout:g} s and was killed")
+        elif self._silent_seconds > 2 * _CALL_SECONDS and self._board.unavailable is None:
+            self._board.unavailable = _SILENT
+            logs.warning("engine_silent", _SILENT)
+        self._channel.close()
+        self._channel = Channel(self._address)
+
+
+def _note_blocked(since: MutableMapping[str, float], table: str, blocked: bool) -> None:
+    if not blocked:
+        since.pop(table, None)
+    elif table not in since:
+        since[table] = time.time()

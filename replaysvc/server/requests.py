@@ -1,0 +1,67 @@
+"""Takes clients' requests out of their reserved table."""
+
+from __future__ import annotations
+
+import math
+import queue
+import threading
+import time
+from collections.abc import Collection, Iterable
+
+from replaysvc.errors import ReplayError
+from replaysvc.server.board import Board
+from replaysvc.wire import control, table_records
+from replaysvc.wire.channel import Channel
+from replaysvc.wire.generated.control_pb2 import Request
+
+_FETCH_SECONDS = 4.0
+_KEPT_REPLIES = 256
+
+
+class RequestReader:
+    """Raises maximum priorities itself, and queues the ids of requests for a checkpoint."""
+
+    def __init__(
+        self, board: Board, address: str, tables: Collection[str], wanted: queue.SimpleQueue[int]
+    ) -> None:
+        self._board = board
+        self._tables = tables
+        self._wanted = wanted
+        self._closed = False
+        self._channel = Channel(address)
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._closed:
+            try:
+                message = control.fetch(self._channel, control.REQUEST_TABLE, _FETCH_SECONDS)
+            except ReplayError:  # nearly always: nobody asked for anything
+                time.sleep(0.01)
+                continue
+            if request := table_records.parse(Request, message):
+                self._handle(request)
+
+    def _handle(self, request: Request) -> None:
+        match request.WhichOneof("kind"):
+            case "checkpoint":
+                self._wanted.put(request.id)
+            case "max_priority":
+                table, priority = request.max_priority.table, request.max_priority.priority
+                if table in self._tables and 0 <= priority < math.inf:
+                    with self._board.edit() as status:
+                        status.max_priorities[table] = max(status.max_priorities[table], priority)
+            case _:
+                reply(self._board, [request.id], error="this server is too old for that request")
+
+
+def reply(board: Board, ids: Iterable[int], *, result: str = "", error: str = "") -> None:
+    with board.edit() as status:
+        for request_id in ids:
+            status.replies.add(id=request_id, result=result, error=error)
+        del status.replies[:-_KEPT_REPLIES]

@@ -1,0 +1,188 @@
+"""Has the engine write a checkpoint, verifies it and publishes it."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import time
+from pathlib import Path
+
+from replaysvc.checkpoints import fitting
+from replaysvc.checkpoints.manifest import FileDigest, Manifest
+from replaysvc.checkpoints.reading import CHUNKS, DATA_FILES, DONE, MANIFEST, Checkpoint
+from replaysvc.checkpoints.records import DamagedCheckpoint
+from replaysvc.checkpoints.store import Store
+from replaysvc.errors import ReplayError
+from replaysvc.server import logs, resources
+from replaysvc.server.board import Board
+from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
+from replaysvc.server.settings import Settings
+from replaysvc.specs.memory import format_bytes
+from replaysvc.specs.model import Config
+
+# A stock client's save can delete ours while both are being written.
+_ATTEMPTS = 3
+
+
+class SaveFailed(ReplayError):
+    """No checkpoint was published. The earlier ones are as they were."""
+
+
+class Saver:
+    def __init__(self, config: Config, settings: Settings, store: Store, board: Board) -> None:
+        self._config = config
+        self._settings = settings
+        self._store = store
+        self._board = board
+
+    def save(self, engine: Engine, reason: str) -> Path:
+        """Returns the new generation."""
+        began, taken_at = time.monotonic(), time.time()
+        self._record(saving_since=taken_at)
+        try:
+            path, manifest = self._save_with_retries(engine, taken_at)
+        except (ReplayError, OSError) as error:
+            problem = logs.printable(self._explain(error))
+            self._record(failures=self._board.read().checkpoints.failures + 1, last_error=problem)
+            logs.error("checkpoint_failed", f"the checkpoint failed: {problem}", reason=reason)
+            if isinstance(error, EngineDied):
+                raise
+            raise SaveFailed(f"the checkpoint failed: {problem}") from None
+        finally:
+            self._record(saving_since=0)
+            resources.return_freed_memory()
+        seconds = time.monotonic() - began
+        self._record(saved=self._board.read().checkpoints.saved + 1, last_error="")
+        self._record(last_seconds=seconds)
+        self.note_newest(path, manifest)
+        items = sum(table.size for table in manifest.tables.values())
+        logs.info(
+            "checkpoint",
+            f"saved {items:,} items ({format_bytes(manifest.total_bytes)}) to {path} "
+            f"in {seconds:.1f} s, {reason}",
+            path=str(path),
+            items=items,
+            seconds=seconds,
+        )
+        try:
+            self._store.prune(self._settings.keep_checkpoints)
+        except OSError as error:
+            logs.warning("prune_failed", f"cannot remove an old checkpoint: {error}")
+        return path
+
+    def note_newest(self, path: Path, manifest: Manifest) -> None:
+        self._record(
+            last_taken_at=manifest.taken_at,
+            last_bytes=manifest.total_bytes,
+            last_path=logs.printable(str(path)),
+        )
+
+    def _record(self, **fields: object) -> None:
+        if self._settings.data_dir:
+            with self._board.edit() as status:
+                for name, value in fields.items():
+                    setattr(status.checkpoints, name, value)
+
+    def _explain(self, error: Exception) -> str:
+        with contextlib.suppress(OSError):
+            free = shutil.disk_usage(self._store.path).free
+            return f"{error} ({format_bytes(free)} free in {self._store.path})"
+        return str(error)
+
+    def _save_with_retries(self, engine: Engine, taken_at: float) -> tuple[Path, Manifest]:
+        for _ in range(_ATTEMPTS - 1):
+            with contextlib.suppress(EngineRefused, DamagedCheckpoint):
+                return self._save_once(engine, taken_at)
+        return self._save_once(engine, taken_at)
+
+    def _save_once(self, engine: Engine, taken_at: float) -> tuple[Path, Manifest]:
+        with self._store.workspace("written") as written, self._store.workspace("next") as folder:
+            self._snapshot(engine, written)
+            fitted = fitting.fit(Checkpoint(written), folder, self._config)
+            (written / CHUNKS).rename(folder / CHUNKS)
+            status = self._board.read()
+            loss = status.last_loss
+            manifest = Manifest(
+                taken_at=taken_at,
+                tables={name: table.counts for name, table in fitted.items()},
+                files={name: FileDigest.of(folder / name) for name in DATA_FILES},
+                declaration=self._config.to_document(),
+                max_priorities=dict(status.max_priorities),
+                last_loss=(loss.after, loss.until) if loss.until else None,
+            )
+            manifest.write(folder / MANIFEST)
+            path = self._store.publish(folder)
+        report_fitting(fitted)
+        if any(table.infinite_priorities for table in fitted.values()):
+            engine.fault = engine.fault or "a table holds an infinite priority"
+        return path, manifest
+
+    def _snapshot(self, engine: Engine, target: Path) -> None:
+        """Moves a checkpoint that was begun after this call to `target`."""
+        earlier = set(engine.saves.glob("*"))
+        watch = self.stall_watch(engine)
+        self._board.engine_is_saving = True
+        try:
+            engine.command("save", watch)
+            # Reverb keeps only the save that began last. If that is a stock client's, it will do.
+            while later := set(engine.saves.glob("*")) - earlier:
+                for path in filter(is_finished, later):
+                    with contextlib.suppress(FileNotFoundError):
+                        path.rename(target)
+                        return
+                if watch.quiet_seconds() > 5:
+                    break
+                time.sleep(0.002)
+            raise EngineRefused("a stock client's checkpoint() kept deleting it")
+        finally:
+            self._board.engine_is_saving = False
+            shutil.rmtree(engine.saves, ignore_errors=True)
+
+    def stall_watch(self, engine: Engine) -> _StallWatch:
+        return _StallWatch(engine, self._settings.hang_timeout)
+
+
+class _StallWatch:
+    """Called while waiting for the engine. Kills one whose files have stopped growing."""
+
+    def __init__(self, engine: Engine, timeout: float) -> None:
+        self._engine = engine
+        self._timeout = timeout
+        self._written = 0
+        self._quiet = 0.0
+        self._looked_at = time.monotonic()
+
+    def __call__(self) -> None:
+        if self.quiet_seconds() > self._timeout:
+            self._engine.kill(f"made no progress for {self._timeout:g} s and was killed")
+
+    def quiet_seconds(self) -> float:
+        now, written = time.monotonic(), -1
+        with contextlib.suppress(OSError):
+            written = sum(path.stat().st_size for path in self._engine.saves.glob("*/*"))
+        # Capped, so that waking a suspended machine does not count against the engine.
+        self._quiet = self._quiet + min(now - self._looked_at, 1) if written == self._written else 0
+        self._written, self._looked_at = written, now
+        return self._quiet
+
+
+def is_finished(save: Path) -> bool:
+    return (save / DONE).exists()
+
+
+def report_fitting(fitted: dict[str, fitting.Fitted]) -> None:
+    for name, table in fitted.items():
+        if table.mended_priorities:
+            logs.warning(
+                "priorities_mended",
+                f"table {name!r} held {table.mended_priorities:,} priorities that were NaN, "
+                "negative or infinite: each now has the table's largest sound one",
+                table=name,
+            )
+        if table.removed:
+            logs.warning(
+                "items_removed",
+                f"table {name!r}: {table.removed:,} items were beyond its max_size or "
+                "max_times_sampled, and are removed",
+                table=name,
+            )

@@ -1,0 +1,218 @@
+"""Keeps an engine serving: restores, saves, and replaces it when it crashes or breaks."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import queue
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from replaysvc.checkpoints.store import Store
+from replaysvc.errors import ReplayError
+from replaysvc.server import admin, announcements, logs, ports, requests
+from replaysvc.server.board import Board
+from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
+from replaysvc.server.reporter import Reporter
+from replaysvc.server.restoring import Restorer
+from replaysvc.server.saving import SaveFailed, Saver, is_finished
+from replaysvc.server.settings import Settings
+from replaysvc.specs.model import Config
+
+_TICK_SECONDS = 0.05
+# An engine that has run this long was not part of a loop.
+_STEADY_SECONDS = 60
+_CRASH_LOOP = 5
+_NOTHING_IS_KEPT = "this server keeps nothing: start it with --data-dir"
+
+
+class _Stopped(Exception):
+    """A stop came while there was nothing to save."""
+
+
+class Stop:
+    """Set by SIGTERM, SIGINT and SIGHUP. A second signal does not cut the final save short."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self.request)
+
+    def request(self, *_: object) -> None:
+        self.requested = True
+
+    def check(self) -> None:
+        if self.requested:
+            raise _Stopped
+
+
+def run(config: Config, settings: Settings, stop: Stop) -> None:
+    """Serves until a stop is requested. Must run in the main thread."""
+    board = Board(config, settings)
+    with contextlib.ExitStack() as stack:
+        port = stack.enter_context(ports.bind(settings.port, loopback=False)).getsockname()[1]
+        folder = settings.data_dir or stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="replaysvc-", ignore_cleanup_errors=True)
+        )
+        store = stack.enter_context(Store.locked(Path(folder).absolute()))
+        admin_port = stack.enter_context(admin.serving(board, settings))
+        announcements.announce_settings(config, settings, board)
+        try:
+            _Supervisor(config, settings, stop, board, store, port, admin_port).run()
+        except _Stopped:
+            pass
+        except OSError as error:
+            raise ReplayError(f"the server cannot go on: {error}") from None
+    logs.info("stopped", "stopped")
+
+
+class _Supervisor:
+    def __init__(
+        self,
+        config: Config,
+        settings: Settings,
+        stop: Stop,
+        board: Board,
+        store: Store,
+        port: int,
+        admin_port: int,
+    ) -> None:
+        self._config = config
+        self._settings = settings
+        self._stop = stop
+        self._board = board
+        self._store = store
+        self._port = port
+        self._admin_port = admin_port
+        self._restorer = Restorer(config, settings, store, port, stop.check)
+        self._saver = Saver(config, settings, store, board)
+        self._wanted_checkpoints: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._serving_since: float | None = None
+        self._has_served = False
+        self._crashes_in_a_row = 0
+        self._repairs_in_a_row = 0
+
+    def run(self) -> None:
+        while not self._stop.requested:
+            try:
+                self._run_one_engine()
+            except EngineDied as death:
+                self._after_crash(death)
+
+    def _run_one_engine(self) -> None:
+        self._serving_since, self._board.unavailable = None, "restoring"
+        restored = self._restorer.restore()
+        with contextlib.closing(restored.engine) as engine:
+            announcements.announce_start(restored, self._store, self._board)
+            if restored.checkpoint and restored.checkpoint.manifest and not restored.is_seed:
+                self._saver.note_newest(restored.checkpoint.path, restored.checkpoint.manifest)
+            self._store.note_serving()
+            try:
+                engine.command("open", self._saver.stall_watch(engine))
+            except EngineRefused as error:
+                raise ReplayError(f"cannot listen on port {self._port}: {error}") from None
+            self._serve(engine, save_at_once=restored.is_seed or bool(restored.discarded))
+            if not self._stop.requested:
+                self._repair(engine)
+            elif self._settings.data_dir:
+                self._board.unavailable = "stopping"
+                logs.info("stopping", "stopping: clients are cut off, and everything is saved")
+                self._save_everything(engine, "on stopping")
+
+    def _serve(self, engine: Engine, save_at_once: bool) -> None:
+        """Returns when it is time to stop, or to repair."""
+        address, board = f"127.0.0.1:{self._port}", self._board
+        reporter = Reporter(board, engine, address, self._settings.hang_timeout)
+        reader = requests.RequestReader(
+            board, address, self._config.tables, self._wanted_checkpoints
+        )
+        with contextlib.closing(reporter), contextlib.closing(reader):
+            while not reporter.has_published:
+                engine.require_alive()
+                time.sleep(0.005)
+            self._serving_since, self._has_served, board.unavailable = time.monotonic(), True, None
+            announcements.announce_serving(self._config, self._port, self._admin_port, engine.pid)
+            period = (self._settings.data_dir and self._settings.checkpoint_every) or math.inf
+            if save_at_once and self._settings.data_dir:
+                self._checkpoint(engine, "on starting")
+            next_save = time.monotonic() + period
+            while not (self._stop.requested or engine.fault):
+                engine.require_alive()
+                if reason := self._reason_to_save(engine, next_save):
+                    self._checkpoint(engine, reason)
+                    next_save = time.monotonic() + period
+                time.sleep(_TICK_SECONDS)
+
+    def _reason_to_save(self, engine: Engine, next_save: float) -> str | None:
+        if not self._wanted_checkpoints.empty():
+            return "on request"
+        if any(map(is_finished, engine.saves.glob("*"))):
+            return "for a stock client"
+        return "on the timer" if time.monotonic() >= next_save else None
+
+    def _checkpoint(self, engine: Engine, reason: str) -> None:
+        # Only those who asked before it began can be told that it holds their items.
+        askers = [self._wanted_checkpoints.get() for _ in range(self._wanted_checkpoints.qsize())]
+        if not self._settings.data_dir:
+            shutil.rmtree(engine.saves, ignore_errors=True)
+            logs.warning(
+                "checkpoint_refused", f"a checkpoint was asked for, but {_NOTHING_IS_KEPT}"
+            )
+            requests.reply(self._board, askers, error=_NOTHING_IS_KEPT)
+            return
+        try:
+            path = self._saver.save(engine, reason)
+        except (SaveFailed, EngineDied) as error:
+            requests.reply(self._board, askers, error=str(error))
+            if isinstance(error, EngineDied):
+                raise
+        else:
+            requests.reply(self._board, askers, result=logs.printable(str(path)))
+
+    def _save_everything(self, engine: Engine, reason: str) -> None:
+        engine.thaw()
+        engine.command("seal", self._saver.stall_watch(engine))
+        self._store.note_saved_all(self._saver.save(engine, reason))
+
+    def _repair(self, engine: Engine) -> None:
+        """Moves the data to a new engine: loading rebuilds what a bad priority has broken."""
+        fault = self._board.unavailable = f"repairing: {engine.fault}"
+        logs.error("repairing", f"{fault}. The engine is restarted with its data")
+        self._repairs_in_a_row = 1 + (0 if self._was_steady() else self._repairs_in_a_row)
+        with self._board.edit() as status:
+            status.repairs += 1
+        try:
+            self._save_everything(engine, "for the repair")
+        except (SaveFailed, EngineRefused, OSError):
+            logs.error("repair_failed", "its data cannot be saved: using the last checkpoint")
+
+    def _after_crash(self, death: EngineDied) -> None:
+        if not self._has_served:
+            raise ReplayError(f"{death} as it started")
+        if self._stop.requested:
+            if self._settings.data_dir:
+                raise ReplayError(f"{death} before the final checkpoint was made")
+            return
+        self._crashes_in_a_row = 1 + (0 if self._was_steady() else self._crashes_in_a_row)
+        if self._crashes_in_a_row >= _CRASH_LOOP:
+            raise ReplayError(f"{death}: giving up on a crash loop, {_CRASH_LOOP} crashes in a row")
+        delay = 0.25 * 2 ** (self._crashes_in_a_row - 1)
+        self._board.unavailable = "restarting after a crash"
+        with self._board.edit() as status:
+            status.crashes += 1
+        logs.error("crashed", f"{death}: restarting it in {delay:g} s", delay=delay)
+        self._wait(delay, lambda: False)
+
+    def _was_steady(self) -> bool:
+        since = self._serving_since
+        return since is not None and time.monotonic() - since > _STEADY_SECONDS
+
+    def _wait(self, seconds: float, until: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not (self._stop.requested or until()):
+            time.sleep(_TICK_SECONDS)
