@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from replaysvc.errors import SpecError
 from replaysvc.specs import limits
@@ -14,6 +15,8 @@ from replaysvc.specs.nests import Path
 
 if TYPE_CHECKING:
     from replaysvc.specs.yaml_text import Node
+
+ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 # Top-level keys that only hold anchors, as in a Compose file.
 ANCHOR_PREFIX = "x-"
@@ -64,6 +67,11 @@ class Source(NamedTuple):
 def load(path: str | os.PathLike[str]) -> Config:
     """Reads a replay.yaml. Raises SpecError with the file, line and likely fix of each mistake."""
     return load_source(path).config
+
+
+def config_from(source: ConfigSource) -> Config:
+    """Takes a Config, the path of a replay.yaml, or what one holds."""
+    return load(source) if isinstance(source, str | os.PathLike) else Config.model_validate(source)
 
 
 def load_source(path: str | os.PathLike[str]) -> Source:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from replaysvc.specs import items, nests
 from replaysvc.specs.model import Episode, NStep, Sequence, Table
-from replaysvc.specs.nests import Leaf
+from replaysvc.specs.nests import Leaf, Nest
 
-# A column of this many bytes a step is stored once, and shared by the items that use it.
-_SHARED_FROM_BYTES = 1024
-_TRANSITIONS_IN_A_CHUNK = 8
+# How the adders lay items out, roughly. Small columns travel inside each item, a few items to a
+# chunk. The others are stored once a step, in chunks that the items share.
+_LARGE_ROW_BYTES = 1024
+_MAX_REPEATED_BYTES = 4096
+_ITEMS_IN_A_CHUNK, _INLINE_CHUNK_BYTES, _INLINE_CHUNK_ROWS = 8, 8192, 128
+_TRANSITION_CHUNK_BYTES, _SEQUENCE_CHUNK_BYTES = 32 << 10, 144 << 10
 
 # What Reverb 0.14 spends on messages and indexes, fitted to measurements.
 _ITEM_OVERHEAD = 430
@@ -23,16 +26,14 @@ def estimate_bytes(table: Table) -> int:
     Episodes count at their longest. An open dimension of a `signature` counts as 1, and an
     unchecked table counts only Reverb's overhead.
     """
-    spec = items.item_spec(table)
-    kind = table.kind
+    spec, kind = items.item_spec(table), table.kind
     if kind is None:
-        leaves = [] if spec is None else nests.leaves(spec)
-        item = sum(_SLICE_OVERHEAD + _own_chunk(leaf.nbytes) for leaf in leaves)
+        item = _inline([] if spec is None else [leaf.nbytes for leaf in nests.leaves(spec)], 1)
     elif isinstance(kind, NStep):
         item = _transition_bytes(spec)
     else:
-        item = _rows_bytes(spec, kind)
-    return table.max_size * (_ITEM_OVERHEAD + item)
+        item = _window_bytes(spec, kind)
+    return round(table.max_size * (_ITEM_OVERHEAD + item))
 
 
 def format_bytes(count: float) -> str:
@@ -43,48 +44,52 @@ def format_bytes(count: float) -> str:
     return f"{count:,.0f} PB"
 
 
-def _transition_bytes(spec: nests.Nest) -> int:
-    def column(leaf: Leaf, *, stores_shared: bool) -> int:
-        if not _is_shared(leaf):
-            return _SLICE_OVERHEAD + leaf.nbytes + _TENSOR_OVERHEAD // _TRANSITIONS_IN_A_CHUNK
-        frames = _frames(leaf)
-        return frames * _SLICE_OVERHEAD + stores_shared * _own_chunk(leaf.nbytes // frames)
-
-    own = nests.leaves(spec._replace(next_observation=()))
+def _transition_bytes(spec: Nest) -> float:
+    leaves = nests.leaves(spec)
     # A large next observation is a later item's observation.
-    later = nests.leaves(spec.next_observation)
+    stored = filter(_is_large, nests.leaves(spec._replace(next_observation=())))
     return (
-        _CHUNK_OVERHEAD // _TRANSITIONS_IN_A_CHUNK
-        + sum(column(leaf, stores_shared=True) for leaf in own)
-        + sum(column(leaf, stores_shared=False) for leaf in later)
+        _inline([leaf.nbytes for leaf in leaves if not _is_large(leaf)], 1)
+        + _SLICE_OVERHEAD * sum(map(_is_large, leaves))
+        + sum(_shared(leaf, 1, _ITEMS_IN_A_CHUNK, _TRANSITION_CHUNK_BYTES) for leaf in stored)
     )
 
 
-def _rows_bytes(spec: nests.Nest, kind: Sequence | Episode) -> int:
+def _window_bytes(spec: Nest, kind: Sequence | Episode) -> float:
     rows = kind.length if isinstance(kind, Sequence) else kind.max_length
     new_rows = min(kind.period, rows) if isinstance(kind, Sequence) else rows
-    timed, once = spec, []
+    inline, shared = [], 0.0
     if isinstance(kind, Sequence) and kind.first_row_only:
         extras = dict(spec.extras)
         once = nests.leaves([extras.pop(name) for name in kind.first_row_only])
-        timed = spec._replace(extras=extras)
-    total = _CHUNK_OVERHEAD + sum(_SLICE_OVERHEAD + _TENSOR_OVERHEAD + x.nbytes for x in once)
-    for leaf in nests.leaves(timed):
-        row = leaf.without_leading()
-        if _is_shared(row):
-            total += rows * _SLICE_OVERHEAD + new_rows * _own_chunk(row.nbytes // _frames(row))
+        inline, spec = [leaf.nbytes for leaf in once], spec._replace(extras=extras)
+    for row in map(Leaf.without_leading, nests.leaves(spec)):
+        if _is_large(row) or row.nbytes * (rows - new_rows) > _MAX_REPEATED_BYTES:
+            shared += _shared(row, new_rows, max(new_rows, 16), _SEQUENCE_CHUNK_BYTES)
+            shared += _SLICE_OVERHEAD * (1 + rows / max(new_rows, 16))
         else:
-            total += _SLICE_OVERHEAD + _TENSOR_OVERHEAD + rows * row.nbytes
-    return int(total)
+            inline.append(rows * row.nbytes)
+    return shared + _inline(inline, rows)
 
 
-def _is_shared(leaf: Leaf) -> bool:
-    return leaf.frame_stack_axis is not None or leaf.nbytes >= _SHARED_FROM_BYTES
+def _inline(sizes: list[int], rows: int) -> float:
+    """One item's share, for columns of these sizes."""
+    fitting = min(_INLINE_CHUNK_BYTES // max(1, sum(sizes)), _INLINE_CHUNK_ROWS // rows)
+    chunk = _CHUNK_OVERHEAD + len(sizes) * _TENSOR_OVERHEAD
+    return sum(sizes) + len(sizes) * _SLICE_OVERHEAD + chunk / _clamped(fitting, _ITEMS_IN_A_CHUNK)
 
 
-def _frames(leaf: Leaf) -> int:
-    return 1 if leaf.frame_stack_axis is None else leaf.fixed_shape[leaf.frame_stack_axis]
+def _shared(row: Leaf, count: int, chunk_rows: int, chunk_bytes: int) -> float:
+    """`count` steps of one column. A frame stack adds one frame a step."""
+    axis = row.frame_stack_axis
+    size = row.nbytes if axis is None else row.nbytes // row.fixed_shape[axis]
+    rows_in_a_chunk = _clamped(chunk_bytes // max(1, size), chunk_rows)
+    return count * (size + (_CHUNK_OVERHEAD + _TENSOR_OVERHEAD) / rows_in_a_chunk)
 
 
-def _own_chunk(payload: int) -> int:
-    return _CHUNK_OVERHEAD + _TENSOR_OVERHEAD + payload
+def _is_large(leaf: Leaf) -> bool:
+    return leaf.frame_stack_axis is not None or leaf.nbytes >= _LARGE_ROW_BYTES
+
+
+def _clamped(count: int, most: int) -> int:
+    return max(1, min(count, most))
