@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from replaysvc.specs import items
 from replaysvc.specs.model import Limiter, Prioritized, Selector, Table
@@ -43,6 +45,11 @@ class TableInfo:
         return self.signature if self.declaration is None else items.item_spec(self.declaration)
 
     @property
+    def is_rationed(self) -> bool:
+        """Whether a sample uses something up: an item, or a ratio limiter's credit."""
+        return self.max_times_sampled > 0 or self.limiter.has_ratio
+
+    @property
     def samples_allowed(self) -> float:
         """How many samples the table would give before it needs another insert."""
         min_size, ratio, min_diff, _ = self.limiter
@@ -60,6 +67,13 @@ class TableInfo:
         """How many items the table would take before it needs another sample."""
         min_size, ratio, _, max_diff = self.limiter
         return max(min_size - self.size, _whole((max_diff + self.samples) / ratio - self.inserts))
+
+
+def combined(shards: Sequence[TableInfo]) -> TableInfo:
+    """One table's shards as a whole."""
+    counts = ("size", "max_size", "inserts", "samples", "episodes")
+    totals: dict[str, Any] = {key: sum(getattr(shard, key) for shard in shards) for key in counts}
+    return dataclasses.replace(shards[0], **totals)
 
 
 def _whole(count: float) -> float:

@@ -1,0 +1,27 @@
+"""Steps in, items out. The names and constructors are those of `acme.adders.reverb`."""
+
+from replaysvc.adders.base import AdderStats
+from replaysvc.adders.kinds import (
+    DEFAULT_PRIORITY_TABLE,
+    EndBehavior,
+    EpisodeAdder,
+    NStepTransitionAdder,
+    SequenceAdder,
+)
+from replaysvc.adders.prioritizing import BlockPriority
+from replaysvc.adders.single import Adder
+from replaysvc.adders.vector import VectorAdder
+from replaysvc.specs.samples import Step
+
+__all__ = [
+    "DEFAULT_PRIORITY_TABLE",
+    "Adder",
+    "AdderStats",
+    "BlockPriority",
+    "EndBehavior",
+    "EpisodeAdder",
+    "NStepTransitionAdder",
+    "SequenceAdder",
+    "Step",
+    "VectorAdder",
+]

@@ -1,0 +1,134 @@
+"""Checks nests of values against their spec and copies them into columns.
+
+The spec is walked once, into a tree of closures, since this runs for every step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaysvc.adders import casting
+from replaysvc.errors import SpecError
+from replaysvc.specs import nests
+from replaysvc.specs.nests import Leaf, Nest
+
+# Takes a value and the row, or the rows, that it goes to.
+Store: TypeAlias = Callable[[Any, Any], None]
+
+
+class Rules(NamedTuple):
+    batch: tuple[int, ...] = ()  # the leading dimension of a vector of environments
+    finite: bool = False
+    strict: bool = False
+
+
+def compile_store(spec: Nest, label: str, columns: Iterator[NDArray[Any]], rules: Rules) -> Store:
+    """Takes one of `columns` for each leaf, in flattening order."""
+    entries = nests.children(spec)
+    if entries is None:
+        return _leaf_store(spec, label, next(columns), rules)
+    keys = [key for key, _ in entries]
+    stores = [
+        compile_store(child, nests.child_label(label, spec, key), columns, rules)
+        for key, child in entries
+    ]
+    by_name = isinstance(spec, Mapping) or nests.is_named_tuple(spec)
+    keyed_stores, size = list(zip(keys, stores, strict=True)), len(keys)
+    key_set, fields = set(keys), tuple(keys)
+
+    def store_named(value: Any, row: Any) -> None:
+        if type(value) is not dict or value.keys() != key_set:
+            if getattr(value, "_fields", None) == fields:
+                return store_positional(value, row)
+            value = _named_parts(value, keys, label)
+        for key, store in keyed_stores:
+            store(value[key], row)
+
+    def store_positional(value: Any, row: Any) -> None:
+        if not isinstance(value, tuple | list) or len(value) != size:
+            raise SpecError(f"{label} is {_describe(value)}, expected a tuple of {size}")
+        for store, part in zip(stores, value):  # noqa: B905 (checked above, and strict is slow)
+            store(part, row)
+
+    def store_nothing(value: Any, row: Any) -> None:
+        if (
+            value is not None
+            and (type(value) is not tuple or value)
+            and nests.children(value) != []
+        ):
+            raise SpecError(f"{label} is {_describe(value)}, but none is declared")
+
+    return store_nothing if not keys else store_named if by_name else store_positional
+
+
+def _named_parts(value: Any, keys: list[str | int], label: str) -> Mapping[Any, Any]:
+    """Fields match by name. By position, two of one shape could swap in silence."""
+    parts = value._asdict() if nests.is_named_tuple(value) else value
+    if not isinstance(parts, Mapping):
+        raise SpecError(f"{label} is {_describe(value)}, expected the named fields {keys}")
+    problems = [f"lacks {key!r}" for key in keys if key not in parts]
+    problems += [f"has the undeclared key {key!r}" for key in parts if key not in keys]
+    if problems:
+        raise SpecError(f"{label} {' and '.join(problems[:10])}")
+    return parts
+
+
+def _describe(value: Any) -> str:
+    entries = nests.children(value)
+    if entries is None:
+        return "None" if value is None else f"a {type(value).__name__}"
+    if isinstance(value, Mapping) or nests.is_named_tuple(value):
+        return f"a nest with the keys {[key for key, _ in entries[:10]]}"
+    return f"a {type(value).__name__} of {len(entries)}" if entries else "empty"
+
+
+def _leaf_store(leaf: Leaf, label: str, column: NDArray[Any], rules: Rules) -> Store:
+    dtype, shape = leaf.dtype, (*rules.batch, *leaf.shape)
+    must_be_finite = rules.finite and dtype.kind not in "biu"
+
+    def store_anything(value: Any, row: Any) -> None:
+        array = casting.cast(value, dtype, shape, label)
+        if must_be_finite:
+            casting.require_finite(array, label)
+        if rules.strict:
+            casting.require_within_bounds(array, leaf, label)
+        column[row] = array
+
+    def store_array(value: Any, row: Any) -> None:
+        if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
+            column[row] = value
+        else:
+            store_anything(value, row)
+
+    if rules.strict or dtype.kind not in "biuf":
+        return store_anything
+    if shape:
+        return store_anything if must_be_finite else store_array
+    low, high, plain_types = _scalar_rule(dtype)
+
+    def store_scalar(value: Any, row: Any) -> None:
+        if type(value) is np.ndarray and not value.shape:
+            value = value[()]
+        as_python = plain_types.get(type(value))
+        # NaN fails the comparison too, and is judged by the general rule.
+        if as_python and low <= as_python(value) <= high:
+            column[row] = value
+        else:
+            store_anything(value, row)
+
+    return store_scalar
+
+
+def _scalar_rule(dtype: np.dtype[Any]) -> tuple[float, float, dict[type, Callable[[Any], Any]]]:
+    """The range of a dtype, and the types whose values it holds whenever they are in range."""
+    if dtype.kind == "b":
+        return 0, 1, {bool: bool, np.bool_: bool}
+    if dtype.kind == "f":
+        largest = float(np.finfo(dtype).max)
+        return -largest, largest, {float: float, np.float64: float, dtype.type: float, int: int}
+    integers = dict.fromkeys((int, np.int64, np.int32, dtype.type), int)
+    return np.iinfo(dtype).min, np.iinfo(dtype).max, {**integers}

@@ -1,0 +1,62 @@
+"""How an adder sends, and how much it may have in flight."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Literal, NamedTuple
+
+from replaysvc.adders.cutters import Cutter
+from replaysvc.errors import SpecError
+from replaysvc.specs.arguments import require_count
+from replaysvc.wire.tables import TableInfo
+
+_CONSUMED_ITEMS = 4
+_RATIO_STEPS = 256
+_FREE_ITEMS = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The keyword arguments that every adder takes; docs/adders.md describes them."""
+
+    max_in_flight_items: int | None = None
+    max_in_flight_bytes: int = 64 << 20
+    max_delay: float = 0.25
+    when_full: Literal["wait", "drop"] = "wait"
+    strict: bool = False
+    delta_encoded: bool = False
+    shard: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("max_in_flight_items", 0), ("max_in_flight_bytes", 1), ("shard", 0)):
+            if getattr(self, name) is not None:
+                require_count(getattr(self, name), name, least)
+        if not (isinstance(self.max_delay, int | float) and 0 <= self.max_delay < math.inf):
+            raise SpecError(f"max_delay is {self.max_delay!r}, expected seconds from 0")
+        if self.when_full not in ("wait", "drop"):
+            raise SpecError(f"when_full is {self.when_full!r}, expected 'wait' or 'drop'")
+
+
+class Window(NamedTuple):
+    # `add` waits once this many finished items are unacknowledged.
+    items: int
+    # A block is sent once it holds this many.
+    block_items: int
+
+
+def window_for(options: Options, feeds: list[tuple[TableInfo, Cutter]], num_envs: int) -> Window:
+    """The narrowest window that any of the tables asks for, unless the user set one."""
+    items = options.max_in_flight_items
+    if items is None:
+        items = min(_default_items(table, cutter, num_envs) for table, cutter in feeds) * len(feeds)
+    at_once = options.max_delay == 0 or any(table.max_times_sampled for table, _ in feeds)
+    return Window(items, 1 if at_once else max(1, items // 2))
+
+
+def _default_items(table: TableInfo, cutter: Cutter, num_envs: int) -> int:
+    if table.max_times_sampled:  # on-policy actors must not run ahead of their learner
+        return max(_CONSUMED_ITEMS, num_envs)
+    if table.limiter.has_ratio:
+        return max(_RATIO_STEPS // cutter.period, 2 * num_envs)
+    return max(_FREE_ITEMS, 4 * num_envs)

@@ -1,0 +1,213 @@
+"""Holds finished items, sends them in blocks, and holds `add` back when too many are in flight."""
+
+from __future__ import annotations
+
+import array
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from replaysvc.adders.cutters import Cutter
+from replaysvc.adders.history import ENV_SHIFT, FIRST_PLACE, History
+from replaysvc.adders.options import Options, window_for
+from replaysvc.adders.packing import Packer
+from replaysvc.adders.prioritizing import Prioritizer
+from replaysvc.adders.windows import Ints
+from replaysvc.errors import ReplayError, ReplayTimeout
+from replaysvc.wire import exits, local
+from replaysvc.wire.channel import is_forked, refuse_after_fork
+from replaysvc.wire.connection import ServerView
+from replaysvc.wire.tables import TableInfo
+from replaysvc.wire.waiting import log
+from replaysvc.wire.writer import Writer
+
+_STEP_NOT_TAKEN = ". This step was not recorded: repeat the call, or reset() the adder."
+
+
+@dataclasses.dataclass(frozen=True)
+class Feed:
+    """One table that an adder writes to."""
+
+    table: TableInfo
+    cutter: Cutter
+    prioritizer: Prioritizer
+
+
+class Outbox:
+    """Its owner holds `lock` around each change to the history, and around calls marked so."""
+
+    def __init__(
+        self,
+        history: History,
+        feeds: list[Feed],
+        options: Options,
+        timeout: float | None,
+        make_writer: Callable[[Callable[[], None]], Writer],
+    ) -> None:
+        self.lock = threading.Lock()
+        self.feeds = feeds
+        self.tables = frozenset(feed.table.name for feed in feeds)
+        # The places of rows that finished items not yet sent, and how many items that is.
+        self.arrivals = array.array("q")
+        self.unsent = 0
+        # For each environment: the place of its newest row, and of the first since a reset.
+        self.newest = (np.arange(history.num_envs, dtype=np.int64) << ENV_SHIFT) + FIRST_PLACE - 1
+        self.run_starts = self.newest + 1
+        self.sent = self.dropped = 0
+        self.seconds_waiting = 0.0
+        self.is_closed = False
+        self.window = window_for(options, [(f.table, f.cutter) for f in feeds], history.num_envs)
+        self.is_eager = any(feed.prioritizer.is_eager for feed in feeds)
+        self._options, self._timeout = options, timeout
+        self._packer = Packer(
+            history, {f.table.name: f.cutter for f in feeds}, options.delta_encoded
+        )
+        self._late_error: Exception | None = None
+        self.writer = make_writer(self.hurry)
+        self._ledger = self.writer.ledger
+        local.register(self)
+        exits.part_at_exit(self)
+
+    def admit(self) -> bool:
+        """Locked. Waits for room for a step's items, or returns False if they are to be dropped."""
+        if self._late_error or self.writer.failure:
+            self._raise_errors()
+        if self._has_room():
+            return True
+        self.send()
+        if self._options.when_full == "drop":
+            return False
+        self._wait_until(self._has_room, self._timeout, _STEP_NOT_TAKEN)
+        return True
+
+    def prioritize(self, arrivals: Ints) -> None:
+        """Locked. Runs the functions of single items. If one fails, nothing has changed."""
+        eager = [feed for feed in self.feeds if feed.prioritizer.is_eager]
+        results = [f.prioritizer.of_each(f.cutter.cut(arrivals, self.run_starts)) for f in eager]
+        for feed, priorities in zip(eager, results, strict=True):
+            feed.prioritizer.earlier += priorities
+
+    def note_items(self, count: int) -> None:
+        """Locked. Counts the items of the places just put in `arrivals`."""
+        self.unsent += count
+        if self.unsent >= self.window.block_items:
+            self.send()
+            self._honour_explicit_limit()
+        elif self.unsent == count:
+            # A little early, so that the block has left by the time promised.
+            self.writer.set_alarm(self._options.max_delay * 0.9)
+
+    def note_dropped(self, count: int) -> None:
+        if not self.dropped:
+            log.warning("the server is behind, so items are being dropped; see adder.stats()")
+        self.dropped += count
+
+    def send(self) -> None:
+        """Locked. Hands every finished item to the writer."""
+        if not self.unsent:
+            return
+        arrivals, cuts = np.array(self.arrivals, np.int64), {}
+        for feed in self.feeds:
+            cut = feed.cutter.cut(arrivals, self.run_starts)
+            if not len(cut.start):
+                continue
+            try:
+                priorities = feed.prioritizer.of_block(cut)
+            except Exception as error:
+                name = feed.table.name
+                log.error("items for %r get the largest priority instead: %s", name, error)
+                self._late_error, priorities = error, feed.prioritizer.largest(len(cut.start))
+            cuts[feed.table.name] = cut, priorities
+        self.writer.send(self._packer.pack(cuts, self.newest))
+        self.sent, self.unsent, self.arrivals = self.sent + self.unsent, 0, array.array("q")
+        for feed in self.feeds:
+            feed.prioritizer.earlier = []
+
+    def flush(self, timeout: float | None) -> None:
+        refuse_after_fork()
+        with self.lock:
+            self.send()
+        timeout = self._timeout if timeout is None else timeout
+        self._wait_until(lambda: not self._ledger.unacknowledged, timeout, "")
+        self._raise_late_error()
+
+    def close(self) -> None:
+        """Stops at once, and reports what is thereby lost."""
+        self.is_closed = True
+        self.writer.close()
+        if lost := self.unsent + len(self._ledger.unacknowledged):
+            self.dropped += lost
+            names = sorted(self.tables)
+            log.error("an adder for %s ended with %d items that the server never took", names, lost)
+
+    def part(self, timeout: float) -> None:
+        if self.is_closed or is_forked():
+            return
+        try:
+            # Another thread may be waiting in `add`; then it has sent everything already.
+            if self.lock.acquire(timeout=min(timeout, 1.0)):
+                try:
+                    self.send()
+                finally:
+                    self.lock.release()
+            self._wait_until(lambda: not self._ledger.unacknowledged, timeout, "")
+        except ReplayError as error:
+            log.error("the last flush failed: %s", error)
+        finally:
+            self.close()
+
+    def hurry(self) -> None:
+        if not self.lock.acquire(timeout=0.01):
+            self.writer.set_alarm(0.01)
+            return
+        try:
+            self.send()
+        finally:
+            self.lock.release()
+
+    def items_bound_for(self, server: ServerView | None, table: str) -> int:
+        feed = next((feed for feed in self.feeds if feed.table.name == table), None)
+        view = self.writer.view
+        if not feed or self.is_closed or (server and view and view.identity != server.identity):
+            return 0
+        unsent = self.unsent
+        if unsent and len(self.feeds) > 1:
+            with self.lock:
+                unsent = len(feed.cutter.cut(np.array(self.arrivals, np.int64), self.run_starts)[0])
+        return unsent + self.writer.waiting_for(table)
+
+    def _has_room(self) -> bool:
+        ledger = self._ledger
+        return (
+            self.unsent + len(ledger.unacknowledged) < (self.window.items or 1)
+            and ledger.unacknowledged_bytes < self._options.max_in_flight_bytes
+        )
+
+    def _honour_explicit_limit(self) -> None:
+        """One step can finish several items, and so overshoot the limit."""
+        limit, unacknowledged = self._options.max_in_flight_items, self._ledger.unacknowledged
+        if limit is not None and len(unacknowledged) > limit and self._options.when_full == "wait":
+            try:
+                self._wait_until(lambda: len(unacknowledged) <= limit, self._timeout, "")
+            except ReplayTimeout as error:
+                # The step is recorded, so this call succeeds. The next one finds no room.
+                log.warning("%s", error)
+
+    def _wait_until(self, is_done: Callable[[], bool], timeout: float | None, advice: str) -> None:
+        started = time.monotonic()
+        try:
+            self.writer.wait_until(is_done, timeout, advice)
+        finally:
+            self.seconds_waiting += time.monotonic() - started
+
+    def _raise_errors(self) -> None:
+        self._raise_late_error()
+        self.writer.raise_failure()
+
+    def _raise_late_error(self) -> None:
+        error, self._late_error = self._late_error, None
+        if error:
+            raise error

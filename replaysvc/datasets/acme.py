@@ -1,0 +1,77 @@
+"""Acme's dataset function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from replaysvc.datasets.iterator import Batches
+from replaysvc.datasets.reading import plan_reading
+from replaysvc.datasets.sources import shares_of
+from replaysvc.errors import SpecError
+from replaysvc.specs import nests
+from replaysvc.specs.samples import ReplaySample
+from replaysvc.wire.shards import shards_of
+
+# Single items cross into TensorFlow in groups, where that takes nothing from other readers.
+_ITEMS_A_CROSSING = 64
+
+
+def make_reverb_dataset(
+    server_address: Any,
+    batch_size: int | None = None,
+    prefetch_size: int | None = None,
+    table: str | Mapping[str, float] = "priority_table",
+    num_parallel_calls: int | None = 12,
+    max_in_flight_samples_per_worker: int | None = None,
+    postprocess: Callable[[Any], Any] | None = None,
+    environment_spec: Any = None,
+    extra_spec: Any = None,
+    transition_adder: bool = False,
+    convert_zero_size_to_none: bool = False,
+    using_deprecated_adder: bool = False,
+    sequence_length: int | None = None,
+) -> Any:
+    """A tf.data dataset of a table, or of a mixture of tables.
+
+    `postprocess` sees each item unpadded, before batching. There is one worker, so
+    `max_in_flight_samples_per_worker` bounds the read-ahead and `num_parallel_calls` has nothing
+    to do. The last four arguments have no effect, here as in Acme.
+    """
+    import tensorflow as tf
+
+    from replaysvc.datasets.tensorflow import explaining_timeouts, to_dataset
+
+    del num_parallel_calls, transition_adder, convert_zero_size_to_none
+    del using_deprecated_adder, sequence_length
+    if environment_spec or extra_spec:
+        raise SpecError("environment_spec and extra_spec are not taken: the table has the specs")
+    shards = shards_of(server_address)
+    by_item = bool(postprocess) or not batch_size
+    is_rationed = any(shards.table(name).is_rationed for name in shares_of(table))
+    size = batch_size or (1 if is_rationed else _ITEMS_A_CROSSING)
+    in_flight = max_in_flight_samples_per_worker
+    read_ahead = None if in_flight is None else in_flight // size
+    reading = plan_reading(shards, table, size, read_ahead=read_ahead, with_lengths=by_item)
+    dataset = to_dataset(functools.partial(Batches, reading), reading.batcher.spec(size))
+    if by_item:
+        dataset = dataset.unbatch().map(tf.autograph.experimental.do_not_convert(_unpadded))
+        if postprocess:
+            dataset = dataset.map(postprocess)
+        if batch_size:
+            shapes = [spec.shape for spec in tf.nest.flatten(dataset.element_spec)]
+            is_open = any(shape.rank and not shape.is_fully_defined() for shape in shapes)
+            batch = dataset.padded_batch if is_open else dataset.batch
+            dataset = batch(batch_size, drop_remainder=True)
+    return explaining_timeouts(dataset.prefetch(prefetch_size) if prefetch_size else dataset)
+
+
+def _unpadded(sample: ReplaySample) -> ReplaySample:
+    info, (data, lengths) = sample
+    remaining = iter(lengths)
+
+    def trimmed(column: Any) -> Any:
+        return column[: next(remaining)] if column.shape[:1].as_list() == [None] else column
+
+    return ReplaySample(info, nests.map_leaves(trimmed, data))

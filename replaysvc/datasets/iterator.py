@@ -1,0 +1,152 @@
+"""The iterator of NumPy batches that every framework's dataset builds on."""
+
+from __future__ import annotations
+
+import collections
+import threading
+import weakref
+
+from replaysvc.datasets.reading import Reading
+from replaysvc.datasets.sources import open_source
+from replaysvc.specs.samples import ReplaySample
+from replaysvc.wire import exits, local
+from replaysvc.wire.channel import is_forked, refuse_after_fork
+from replaysvc.wire.sampler import POLL_SECONDS
+from replaysvc.wire.waiting import Wait, log
+
+
+class Batches:
+    """An endless iterator of `ReplaySample`s. It still works after any error that it raises."""
+
+    def __init__(self, reading: Reading) -> None:
+        # A `ReplaySample` of each array's shape and dtype.
+        self.spec = reading.batcher.spec(reading.batch_size)
+        # Whether sampling removes items from the table.
+        self.consumes = reading.consumes
+        self._reader = _Reader(reading)
+        weakref.finalize(self, self._reader.close).atexit = False
+
+    def __iter__(self) -> Batches:
+        return self
+
+    def __next__(self) -> ReplaySample:
+        return self._reader.next_batch()
+
+    @property
+    def items_maybe_lost(self) -> int:
+        """An upper bound on consumed items that broken connections kept from this iterator."""
+        return self._reader.source.maybe_lost
+
+    def close(self) -> None:
+        """Ends the iteration, also for a thread that is waiting in it."""
+        self._reader.close()
+
+    def __enter__(self) -> Batches:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _Reader:
+    """Apart from `Batches`, so that the thread which reads ahead does not keep that alive."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._names = [table.name for table, _ in reading.shares]
+        self._label = f"{', '.join(map(repr, self._names))} at {reading.shards.name}"
+        self._is_rationed = any(table.is_rationed for table, _ in reading.shares)
+        self.source = open_source(reading.shards, reading.shares, reading.batcher.signature)
+        self._source_lock = threading.Lock()
+        self._ready: collections.deque[ReplaySample | Exception] = collections.deque()
+        self._changed = threading.Condition()
+        self._has_started = self._is_closed = False
+        exits.part_at_exit(self)
+
+    def next_batch(self) -> ReplaySample:
+        refuse_after_fork()
+        wait = None
+        while not self._is_closed:
+            # What is awaited may be sitting in an adder of this very thread.
+            may_starve = self._is_rationed or self.source.obstacle.healthy or not self._has_started
+            if may_starve and not self._ready:
+                local.hurry(self._names)
+            wait = wait or Wait(f"no batch from {self._label}", self._reading.shards.timeout)
+            sample = self._take_ready() if self._reading.read_ahead else self._draw(0)
+            self._has_started = True
+            if sample is not None:
+                return sample
+            if not self._is_closed:
+                wait.endure(self.source.obstacle)
+        raise StopIteration
+
+    def close(self) -> None:
+        if self._is_closed or is_forked():
+            return
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        # A draw in progress ends the source itself.
+        self._release_source()
+
+    def part(self, timeout: float) -> None:
+        self.close()
+        if self._source_lock.acquire(timeout=min(timeout, 1.0)):
+            self._source_lock.release()
+
+    def _draw(self, batches_ahead: int) -> ReplaySample | None:
+        size = self._reading.batch_size
+        try:
+            with self._source_lock:
+                if self._is_closed or not self.source.poll(size, batches_ahead * size):
+                    return None
+                return self._reading.batcher.assemble(self.source.take(size))
+        finally:
+            if self._is_closed:
+                self._release_source()
+
+    def _take_ready(self) -> ReplaySample | None:
+        with self._changed:
+            if not self._has_started:
+                self._has_started = True
+                threading.Thread(
+                    target=self._read_ahead, name="replaysvc-batches", daemon=True
+                ).start()
+            if not self._ready:
+                self._changed.wait(POLL_SECONDS)
+            if not self._ready:
+                return None
+            result = self._ready.popleft()
+            self._changed.notify_all()
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _read_ahead(self) -> None:
+        limit = self._reading.read_ahead
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._is_closed or len(self._ready) < limit)
+                if self._is_closed:
+                    return
+                room = limit - len(self._ready)
+            result: ReplaySample | Exception | None
+            try:
+                result = self._draw(room - 1)
+            except Exception as error:
+                result = error
+            if result is not None:
+                with self._changed:
+                    self._ready.append(result)
+                    self._changed.notify_all()
+
+    def _release_source(self) -> None:
+        if not self._source_lock.acquire(blocking=False):
+            return
+        try:
+            unused = self.source.close() + len(self._ready) * self._reading.batch_size
+            self._ready.clear()
+        finally:
+            self._source_lock.release()
+        if unused and self._reading.consumes:
+            log.warning("closing lost up to %d items already drawn from %s", unused, self._label)
