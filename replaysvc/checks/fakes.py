@@ -1,0 +1,80 @@
+"""Batches made up from a table's declaration."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replaysvc.checks.random_values import random_nest
+from replaysvc.specs import nests
+from replaysvc.specs.model import Episode, Sequence, Table
+from replaysvc.specs.nests import Leaf, Nest
+from replaysvc.specs.samples import ReplaySample, SampleInfo, Step
+
+# An open dimension is no longer than this, so that a table of long episodes gives small batches.
+_LONGEST_OPEN = 32
+
+
+def fake_sample(spec: ReplaySample, table: Table, generator: np.random.Generator) -> ReplaySample:
+    """One batch of the type `spec`, which is a batch's spec for `table`."""
+    (batch_size,) = spec.info.key.shape
+    data_spec, lengths = spec.data, _lengths(spec.data, table, batch_size, generator)
+    if table.kind:
+        data_spec = data_spec._replace(discount=nests.map_leaves(_as_discount, data_spec.discount))
+    data = random_nest(_closed(data_spec, int(lengths.max())), generator)
+    if table.kind and isinstance(data, Step):
+        data = _with_episodes(data, table, lengths, generator)
+    info = SampleInfo(
+        key=generator.integers(2**64, size=batch_size, dtype=np.uint64),
+        probability=np.full(batch_size, 1 / table.max_size),
+        table_size=np.full(batch_size, table.max_size, np.int64),
+        priority=np.ones(batch_size),
+        times_sampled=np.ones(batch_size, np.int32),
+    )
+    return ReplaySample(info, data)
+
+
+def _lengths(spec: Nest, table: Table, count: int, generator: np.random.Generator) -> Any:
+    """Each item's number of real rows."""
+    kind = table.kind
+    if not isinstance(kind, Sequence | Episode):
+        return generator.integers(1, _LONGEST_OPEN, count, endpoint=True)
+    padded = spec.start_of_episode.shape[1]
+    if isinstance(kind, Episode):
+        longest = min(kind.max_length, padded or _LONGEST_OPEN)
+        return generator.integers(min(2, longest), longest, count, endpoint=True)
+    longest = min(kind.length, padded or kind.length)
+    is_short = generator.random(count) < 0.5 * (kind.end_of_episode in ("zero_pad", "truncate"))
+    return np.where(is_short, generator.integers(1, longest, count, endpoint=True), longest)
+
+
+def _as_discount(leaf: Leaf) -> Leaf:
+    minimum, maximum = leaf.minimum, leaf.maximum
+    return dataclasses.replace(
+        leaf, minimum=0 if minimum is None else minimum, maximum=1 if maximum is None else maximum
+    )
+
+
+def _closed(spec: Nest, length: int) -> Nest:
+    def closed(leaf: Leaf) -> Leaf:
+        shape = tuple(length if size is None else size for size in leaf.shape)
+        return dataclasses.replace(leaf, shape=shape)
+
+    return nests.map_leaves(closed, spec)
+
+
+def _with_episodes(data: Step, table: Table, lengths: Any, generator: np.random.Generator) -> Step:
+    """Makes the flags tell one story: real rows come first, and a short item ends its episode."""
+    rows, lengths = np.arange(data.start_of_episode.shape[1]), lengths[:, None]
+    is_whole = table.sequence is None
+    starts = is_whole | (generator.random(lengths.shape) < 0.5)
+    ends = table.sequence is None or lengths < table.sequence.length
+    extras = data.extras
+    if isinstance(extras, Mapping):
+        flags = {"mask": rows < lengths, "is_last": ends & (rows == lengths - 1)}
+        own = table.extras if isinstance(table.extras, Mapping) else ()
+        extras = {key: extras[key] if key in own else flags[key] for key in extras}
+    return data._replace(start_of_episode=starts & (rows == 0), extras=extras)

@@ -1,0 +1,99 @@
+"""Runs the checks that were asked for, and gathers a report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+from typing import NamedTuple
+
+from replaysvc.checkpoints.records import Progress
+from replaysvc.checks.environment import check_environment
+from replaysvc.checks.findings import Finding, Outcome, Report
+from replaysvc.checks.server import check_server
+from replaysvc.checks.stored import check_against, check_checkpoint
+from replaysvc.errors import ReplayError, SpecError
+from replaysvc.gym.loading import load_environment
+from replaysvc.specs import loading
+from replaysvc.specs.faults import likely_fix
+from replaysvc.specs.model import Config
+from replaysvc.wire.connection import Connection
+
+
+class Play(NamedTuple):
+    """Which environment to play, how much, and for which tables. No tables means all."""
+
+    env: str
+    episodes: int
+    max_steps: int
+    seed: int
+    tables: tuple[str, ...] = ()
+
+
+def run_checks(
+    file: str,
+    *,
+    play: Play | None = None,
+    server: Connection | None = None,
+    timeout: float = 10.0,
+    checkpoint: str | None = None,
+    against: str | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """A replay.yaml that does not load gives a report without a configuration."""
+    sources, outcomes = {}, []
+    for path in dict.fromkeys([file, against or file]):
+        try:
+            sources[path] = loading.load_source(path)
+        except loading.FileError as error:
+            mistakes = [Finding(x.message, file=x.file, line=x.line) for x in error.mistakes]
+            outcomes.append(Outcome("file", path, mistakes))
+    if outcomes:
+        return Report(file, None, outcomes)
+    source = sources[file]
+    config = source.config
+
+    def add(check: str, subject: str, findings: list[Finding]) -> None:
+        outcomes.append(Outcome(check, subject, [_placed(x, file, source) for x in findings]))
+
+    add("file", file, [])
+    if play:
+        add("env", play.env, _play(config, play))
+    if server:
+        add("server", server.address, _look(config, server, timeout))
+    if checkpoint is not None:
+        add("checkpoint", checkpoint, check_checkpoint(config, checkpoint, progress))
+    if against:
+        add("against", against, check_against(config, sources[against].config))
+    return Report(file, config, outcomes)
+
+
+def _play(config: Config, play: Play) -> list[Finding]:
+    for name in play.tables:
+        if name not in config.tables:
+            raise SpecError(f"there is no table {name!r}: {likely_fix(name, config.tables)}")
+    tables = {name: config.tables[name] for name in play.tables or config.tables}
+    # What the environment prints must not end up in a report on standard output.
+    with contextlib.redirect_stdout(sys.stderr):
+        env = load_environment(play.env, play.seed)
+        try:
+            return check_environment(tables, env, play.episodes, play.max_steps, play.seed)
+        finally:
+            with contextlib.suppress(Exception):  # the findings matter more
+                env.close()
+
+
+def _look(config: Config, server: Connection, timeout: float) -> list[Finding]:
+    try:
+        with contextlib.closing(server):
+            return check_server(config, server.look(timeout).tables)
+    except ReplayError as error:
+        return [Finding(f"could not be compared: {error}")]
+
+
+def _placed(finding: Finding, file: str, source: loading.Source) -> Finding:
+    """Points a finding at the line that declares its field, or else its table."""
+    if finding.table not in source.config.tables:
+        return finding
+    line = source.line_of(finding.table, finding.field or "")
+    return dataclasses.replace(finding, file=file, line=line)
