@@ -15,6 +15,9 @@ from replaysvc.specs.samples import Step
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
+# Blocks are worked on as float64, so a long episode of images is taken in parts.
+_BLOCK_ELEMENTS = 1 << 19
+
 
 class Summary(NamedTuple):
     """A field's statistics over all its elements. None where it has no finite value."""
@@ -89,8 +92,25 @@ class Accumulator:
 
     def add(self, rows: Array) -> None:
         """Takes steps stacked along the first dimension. Complex numbers count by their size."""
-        if not len(rows):
-            return
+        step = max(1, _BLOCK_ELEMENTS // max(1, self._mean.size))
+        for start in range(0, len(rows), step):
+            self._add_block(rows[start : start + step])
+
+    def result(self) -> FieldStatistics:
+        def where_seen(values: Array) -> Array:
+            return np.where(self._count > 0, values, np.nan)
+
+        return FieldStatistics(
+            count=self._count,
+            minimum=where_seen(self._minimum),
+            maximum=where_seen(self._maximum),
+            mean=where_seen(self._mean),
+            deviation=where_seen(np.sqrt(self._squares / np.maximum(self._count, 1))),
+            nans=self._nans,
+            infinities=self._infinities,
+        )
+
+    def _add_block(self, rows: Array) -> None:
         values = (np.abs(rows) if rows.dtype.kind == "c" else rows).astype(np.float64)
         finite: Any = True if rows.dtype.kind in "biu" else np.isfinite(values)
         count: Any = len(values)
@@ -110,20 +130,6 @@ class Accumulator:
             self._squares += squares + shift**2 * self._count * share
             self._mean += shift * share
         self._count += count
-
-    def result(self) -> FieldStatistics:
-        def where_seen(values: Array) -> Array:
-            return np.where(self._count > 0, values, np.nan)
-
-        return FieldStatistics(
-            count=self._count,
-            minimum=where_seen(self._minimum),
-            maximum=where_seen(self._maximum),
-            mean=where_seen(self._mean),
-            deviation=where_seen(np.sqrt(self._squares / np.maximum(self._count, 1))),
-            nans=self._nans,
-            infinities=self._infinities,
-        )
 
 
 class FieldSurvey:

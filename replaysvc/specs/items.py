@@ -128,14 +128,14 @@ def stored_spec(item: Nest) -> Nest:
     return nests.map_leaves(stored, item)
 
 
-def check_items(table: Table) -> None:
+def checked_leaf_count(table: Table) -> int:
     """Raises FieldError unless the table's parts make an item that is within the limits."""
     faults = Faults()
     with faults.under(table.kind_key):
         spec = item_spec(table)
     faults.raise_any()
     if spec is None:
-        return
+        return 0
     leaves = nests.leaves(spec)
     if not leaves:
         faults.add("holds no leaf: declare one, or write `signature: unchecked`", "signature")
@@ -146,3 +146,4 @@ def check_items(table: Table) -> None:
     if size > limits.MAX_ITEM_BYTES:
         faults.add(f"an item of {size:,} bytes is over the limit of 1 GiB", table.kind_key)
     faults.raise_any()
+    return len(leaves)

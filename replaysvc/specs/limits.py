@@ -3,13 +3,14 @@
 MAX_FILE_BYTES = 1 << 20
 # Levels of YAML, and values once aliases are expanded.
 MAX_DOCUMENT_DEPTH = 48
-MAX_DOCUMENT_VALUES = 200_000
+MAX_DOCUMENT_VALUES = 50_000
 
 MAX_TABLES = 1000
 MAX_NAME_LENGTH = 200
 # Each level of a signature is three levels of a protobuf message, which may have 100.
 MAX_NEST_DEPTH = 16
 MAX_LEAVES = 4096
+MAX_LEAVES_OF_ALL_TABLES = 50_000
 MAX_DIMENSIONS = 16
 MAX_ITEM_BYTES = 1 << 30
 

@@ -15,7 +15,7 @@ _TRANSITION_CHUNK_BYTES, _SEQUENCE_CHUNK_BYTES = 32 << 10, 144 << 10
 
 # What Reverb 0.14 spends on messages and indexes, fitted to measurements.
 _ITEM_OVERHEAD = 430
-_SLICE_OVERHEAD = 140
+_SLICE_OVERHEAD = 170
 _CHUNK_OVERHEAD = 400
 _TENSOR_OVERHEAD = 550
 

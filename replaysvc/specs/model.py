@@ -267,15 +267,19 @@ class Config(Model):
 
     @pydantic.model_validator(mode="after")
     def _complete_tables(self) -> Config:
-        from replaysvc.specs.items import check_items  # which builds on this module
+        from replaysvc.specs.items import checked_leaf_count  # which builds on this module
 
-        faults = Faults()
+        faults, leaves_left = Faults(), limits.MAX_LEAVES_OF_ALL_TABLES
         for name, table in self.tables.items():
             with faults.under("tables", name):
                 if values.name(name).startswith(RESERVED_PREFIX):
                     raise FieldError(f"names that start with {RESERVED_PREFIX} are reserved")
                 self.tables[name] = self._completed(table)
-                check_items(self.tables[name])
+                leaves_left -= checked_leaf_count(self.tables[name])
+            if leaves_left < 0:
+                most = f"{limits.MAX_LEAVES_OF_ALL_TABLES:,} leaves"
+                faults.add(f"have more than {most} in all: join some into one array", "tables")
+                break
         faults.raise_any()
         return self
 

@@ -199,10 +199,16 @@ def alias_bomb(template):
         ("#" * (1 << 20) + "\n", "limit of 1 MiB"),
         ("tables: " + "[" * 100_000, "nested more than 48"),
         ("x-0: &a0 []\n" + "".join(f"x-{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(99)), "nested"),
-        (alias_bomb("[" + "{}, " * 9 + "]"), "more than 200,000 values"),
-        (alias_bomb("{{<<: [" + "{}, " * 9 + "]}}"), "more than 200,000 values"),
+        (alias_bomb("[" + "{}, " * 9 + "]"), "more than 50,000 values"),
+        (alias_bomb("{{<<: [" + "{}, " * 9 + "]}}"), "more than 50,000 values"),
         (TEXT + "extras: " + "[" * 17 + "{dtype: bool}" + "]" * 17, "nested more than 16"),
         (TEXT + "extras: [&x {dtype: bool}" + ", *x" * 4096 + "]", "more than 4096 leaves"),
+        (
+            TEXT
+            + "".join(f"  t{n}: {{episode: {{max_length: 2}}, max_size: 1}}\n" for n in range(99))
+            + f"extras: {{a: [&x {{dtype: bool}}{', *x' * 600}]}}",
+            "more than 50,000 leaves in all",
+        ),
     ],
     ids=lambda value: str(value)[:24],
 )
