@@ -141,7 +141,7 @@ def _survivors(priorities: NDArray[Any], times_sampled: NDArray[Any], table: Tab
             "max_heap": -priorities,
             "uniform": waits,
         }[table.remover]
-    return indices[np.argsort(order, kind="stable")[excess:]]
+    return np.delete(indices, np.argsort(order, kind="stable")[:excess])
 
 
 def _carry_counts(

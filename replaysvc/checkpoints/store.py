@@ -48,12 +48,13 @@ class Store:
                 ) from None
             except OSError as error:
                 raise ReplayError(f"cannot keep data in {path}: {error.strerror}") from None
-            stack.callback(shutil.rmtree, store.scratch, ignore_errors=True)
+            stack.callback(store.clear_scratch)
             yield store
 
     def clear_scratch(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
-        self.scratch.mkdir(mode=0o700, exist_ok=True)
+        self.scratch.mkdir(exist_ok=True)
+        for folder in self.scratch.iterdir():
+            shutil.rmtree(folder, ignore_errors=True)
 
     @contextlib.contextmanager
     def workspace(self, name: str) -> Iterator[Path]:

@@ -10,7 +10,7 @@ import typer
 from replaysvc.cli import output
 from replaysvc.errors import ReplayError
 
-_COMMANDS = ("serve",)
+_COMMANDS = ("demo", "serve", "status", "checkpoint", "check", "init", "inspect", "schema")
 
 
 def build_app() -> typer.Typer:

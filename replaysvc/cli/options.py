@@ -9,6 +9,9 @@ import typer
 
 from replaysvc.wire.channel import Tls
 
+# How long a command waits for a server to answer at all.
+ANSWER_SECONDS = 5.0
+
 
 def _positive(seconds: float) -> float:
     if not 0 < seconds < math.inf:

@@ -46,6 +46,7 @@ class Engine:
         self.saves = folder / _SAVES
         # What has gone wrong inside Reverb that only a new engine can mend.
         self.fault: str | None = None
+        self.table_died = False
         self.chunks_read = 0
         self._killed_because: str | None = None
         self._last_lines: collections.deque[str] = collections.deque(maxlen=8)
@@ -133,6 +134,7 @@ class Engine:
             self._last_lines.append(line.rstrip()[:500])
             if match := _CHUNKS_READ.search(line):
                 self.chunks_read = int(match[1])
+            self.table_died |= _WORKER_DIED in line
             self.fault = self.fault or self._fault_in(line)
 
     def _fault_in(self, line: str) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import shlex
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -62,7 +63,8 @@ class Restorer:
                 continue
             # Only now: had none loaded, the next start would have to refuse as this one does.
             for each in damaged:
-                logs.warning("set_aside", f"{each.name} is set aside as {self._set_aside(each)}")
+                aside = self._store.set_aside(each)
+                logs.warning("set_aside", f"{each.name} is set aside as {aside.name}")
             return restored
         if damaged := damaged or self._store.damaged():
             raise ReplayError(
@@ -73,9 +75,6 @@ class Restorer:
         if seed := self._find_seed():
             return dataclasses.replace(self._load(seed), is_seed=True)
         return Restored(self._start_engine(None))
-
-    def _set_aside(self, generation: Path) -> str:
-        return self._store.set_aside(generation).name
 
     def _find_seed(self) -> Checkpoint | None:
         if self._settings.seed_from:
@@ -91,11 +90,14 @@ class Restorer:
         manifest = checkpoint.manifest
         checkpoint.verify()
         discarded = self._tables_to_discard(checkpoint)
-        with self._store.workspace("restore") as folder:
+        with contextlib.ExitStack() as stack:
             if manifest and manifest.config == self._config:
+                # Only links, and not in the data directory, whose disk may be full.
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="replaysvc-")))
                 sizes = [table.size for table in manifest.tables.values()]
                 linked: tuple[str, ...] = reading.DATA_FILES
             else:
+                folder = stack.enter_context(self._store.workspace("restore"))
                 fitted = fitting.fit(checkpoint, folder, self._config, discarded)
                 report_fitting(fitted)
                 resources.return_freed_memory()

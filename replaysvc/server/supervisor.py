@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from replaysvc.checkpoints.store import Store
-from replaysvc.errors import ReplayError
+from replaysvc.errors import ReplayError, SpecError
 from replaysvc.server import admin, announcements, logs, ports, requests
 from replaysvc.server.board import Board
 from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
@@ -21,12 +21,15 @@ from replaysvc.server.reporter import Reporter
 from replaysvc.server.restoring import Restorer
 from replaysvc.server.saving import SaveFailed, Saver, is_finished
 from replaysvc.server.settings import Settings
-from replaysvc.specs.model import Config
+from replaysvc.specs.model import Config, Prioritized, Table
+from replaysvc.wire import refusals
 
 _TICK_SECONDS = 0.05
 # An engine that has run this long was not part of a loop.
 _STEADY_SECONDS = 60
 _CRASH_LOOP = 5
+_MAX_COUNT = 2**31 - 1
+_STOCK_RECONNECT_SECONDS = 15
 _NOTHING_IS_KEPT = "this server keeps nothing: start it with --data-dir"
 
 
@@ -53,6 +56,7 @@ class Stop:
 
 def run(config: Config, settings: Settings, stop: Stop) -> None:
     """Serves until a stop is requested. Must run in the main thread."""
+    _require_engine_can_count(config)
     board = Board(config, settings)
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(ports.bind(settings.port, loopback=False)).getsockname()[1]
@@ -69,6 +73,13 @@ def run(config: Config, settings: Settings, stop: Stop) -> None:
         except OSError as error:
             raise ReplayError(f"the server cannot go on: {error}") from None
     logs.info("stopped", "stopped")
+
+
+def _require_engine_can_count(config: Config) -> None:
+    for name, table in config.tables.items():
+        for key in ("max_size", "max_times_sampled"):
+            if getattr(table, key) > _MAX_COUNT:
+                raise SpecError(f"table {name!r}: Reverb takes a {key} of at most {_MAX_COUNT:,}")
 
 
 class _Supervisor:
@@ -94,6 +105,7 @@ class _Supervisor:
         self._wanted_checkpoints: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._serving_since: float | None = None
         self._has_served = False
+        self._last_save = time.monotonic()
         self._crashes_in_a_row = 0
         self._repairs_in_a_row = 0
 
@@ -123,6 +135,8 @@ class _Supervisor:
                 self._board.unavailable = "stopping"
                 logs.info("stopping", "stopping: clients are cut off, and everything is saved")
                 self._save_everything(engine, "on stopping")
+        if engine.table_died and self._repairs_in_a_row > 1 and not self._stop.requested:
+            self._turn_away_bad_writers()
 
     def _serve(self, engine: Engine, save_at_once: bool) -> None:
         """Returns when it is time to stop, or to repair."""
@@ -137,23 +151,26 @@ class _Supervisor:
                 time.sleep(0.005)
             self._serving_since, self._has_served, board.unavailable = time.monotonic(), True, None
             announcements.announce_serving(self._config, self._port, self._admin_port, engine.pid)
-            period = (self._settings.data_dir and self._settings.checkpoint_every) or math.inf
             if save_at_once and self._settings.data_dir:
                 self._checkpoint(engine, "on starting")
-            next_save = time.monotonic() + period
-            while not (self._stop.requested or engine.fault):
+            # A client that keeps sending bad priorities must not keep the server down.
+            next_repair = time.monotonic() + min(2 ** max(0, self._repairs_in_a_row - 1) - 1, 30)
+            while not self._stop.requested:
                 engine.require_alive()
-                if reason := self._reason_to_save(engine, next_save):
+                if engine.fault and time.monotonic() >= next_repair:
+                    return
+                if reason := self._reason_to_save(engine):
                     self._checkpoint(engine, reason)
-                    next_save = time.monotonic() + period
+                    self._last_save = time.monotonic()
                 time.sleep(_TICK_SECONDS)
 
-    def _reason_to_save(self, engine: Engine, next_save: float) -> str | None:
+    def _reason_to_save(self, engine: Engine) -> str | None:
         if not self._wanted_checkpoints.empty():
             return "on request"
         if any(map(is_finished, engine.saves.glob("*"))):
             return "for a stock client"
-        return "on the timer" if time.monotonic() >= next_save else None
+        period = (self._settings.data_dir and self._settings.checkpoint_every) or math.inf
+        return "on the timer" if time.monotonic() - self._last_save >= period else None
 
     def _checkpoint(self, engine: Engine, reason: str) -> None:
         # Only those who asked before it began can be told that it holds their items.
@@ -191,13 +208,27 @@ class _Supervisor:
         except (SaveFailed, EngineRefused, OSError):
             logs.error("repair_failed", "its data cannot be saved: using the last checkpoint")
 
+    def _turn_away_bad_writers(self) -> None:
+        deadline = time.monotonic() + _STOCK_RECONNECT_SECONDS
+
+        def refused(writer: str, problem: str) -> None:
+            nonlocal deadline
+            deadline = min(deadline, time.monotonic() + 1)
+            logs.error("writer_refused", f"refused the writer at {writer}: {problem}")
+
+        logs.warning("refusing", "a table died again: waiting for the writer that resends to it")
+        host = "127.0.0.1" if self._settings.listen == "loopback" else "[::]"
+        tables = [name for name, table in self._config.tables.items() if _is_prioritized(table)]
+        with refusals.refusing_bad_priorities(f"{host}:{self._port}", tables, refused):
+            self._wait_until(lambda: deadline)
+
     def _after_crash(self, death: EngineDied) -> None:
-        if not self._has_served:
-            raise ReplayError(f"{death} as it started")
         if self._stop.requested:
-            if self._settings.data_dir:
+            if self._settings.data_dir and self._serving_since is not None:
                 raise ReplayError(f"{death} before the final checkpoint was made")
             return
+        if not self._has_served:
+            raise ReplayError(f"{death} as it started")
         self._crashes_in_a_row = 1 + (0 if self._was_steady() else self._crashes_in_a_row)
         if self._crashes_in_a_row >= _CRASH_LOOP:
             raise ReplayError(f"{death}: giving up on a crash loop, {_CRASH_LOOP} crashes in a row")
@@ -206,13 +237,17 @@ class _Supervisor:
         with self._board.edit() as status:
             status.crashes += 1
         logs.error("crashed", f"{death}: restarting it in {delay:g} s", delay=delay)
-        self._wait(delay, lambda: False)
+        restart_at = time.monotonic() + delay
+        self._wait_until(lambda: restart_at)
 
     def _was_steady(self) -> bool:
         since = self._serving_since
         return since is not None and time.monotonic() - since > _STEADY_SECONDS
 
-    def _wait(self, seconds: float, until: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not (self._stop.requested or until()):
+    def _wait_until(self, deadline: Callable[[], float]) -> None:
+        while time.monotonic() < deadline() and not self._stop.requested:
             time.sleep(_TICK_SECONDS)
+
+
+def _is_prioritized(table: Table) -> bool:
+    return isinstance(table.sampler, Prioritized) or isinstance(table.remover, Prioritized)

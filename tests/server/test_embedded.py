@@ -1,0 +1,95 @@
+"""`serve` in a user's program."""
+
+import concurrent.futures
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from replaysvc.errors import ReplayError, SpecError
+from replaysvc.server import serve
+from replaysvc.wire.connection import Connection
+from tests.server.harness import PATIENCE, is_running, numbers, wait_for
+
+CONFIG = {"tables": {"numbers": numbers()}}
+
+# It has no __main__ guard, on purpose.
+SCRIPT = """
+import json, os, signal, sys, time
+from replaysvc.server import serve
+from replaysvc.wire.connection import Connection
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with serve(json.loads(sys.argv[1]), data_dir="data") as server:
+    if (child := os.fork()) == 0:
+        Connection(server.address).look(60)
+        sys.exit()  # leaves the block, which must not stop the server
+    assert os.waitpid(child, 0)[1] == 0
+    print(*Connection(server.address).look(60).tables, flush=True)
+    time.sleep(600)
+"""
+
+
+def table_names(server):
+    with contextlib.closing(Connection(server.address)) as connection:
+        return list(connection.look(PATIENCE).tables)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_the_server_saves_and_ends_with_its_parent(tmp_path, ending):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    with subprocess.Popen(
+        [sys.executable, "script.py", json.dumps(CONFIG)],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    ) as script:
+        try:
+            assert script.stdout.readline() == b"numbers\n"
+            family = psutil.Process(script.pid).children(recursive=True)
+        finally:
+            os.killpg(script.pid, ending)
+    assert len(family) == 2
+    wait_for(lambda: not any(is_running(member.pid) for member in family))
+    assert (tmp_path / "data/generation-00000001/manifest.json").exists()
+
+
+def test_the_server_outlives_the_thread_that_started_it(capfd):
+    with contextlib.ExitStack() as stack:
+        with concurrent.futures.ThreadPoolExecutor() as thread:
+            server = thread.submit(stack.enter_context, serve(CONFIG)).result()
+        assert table_names(server) == ["numbers"]
+    assert capfd.readouterr() == ("", "")
+
+
+def test_failures_to_start_keep_their_kind(tmp_path):
+    with serve(CONFIG, data_dir=tmp_path) as first:
+        with (
+            pytest.raises(ReplayError, match="locked by another"),
+            serve(CONFIG, data_dir=tmp_path),
+        ):
+            pass
+        assert table_names(first) == ["numbers"]
+    other = {"tables": {"other": numbers()}}
+    with pytest.raises(SpecError, match="--allow-discard numbers"), serve(other, data_dir=tmp_path):
+        pass
+
+
+def test_an_engine_that_cannot_start_shows_why(tmp_path, monkeypatch, caplog):
+    (tmp_path / "reverb").mkdir()
+    (tmp_path / "reverb/__init__.py").touch()
+    monkeypatch.setattr(sys, "path", [sys.path[0], str(tmp_path), *sys.path[1:]])
+    with pytest.raises(ReplayError, match="exited with status 1 as it started"), serve(CONFIG):
+        pass
+    assert "libpybind.so" in caplog.text
+
+
+def test_an_unsupported_system_is_pointed_to_the_container(monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    with pytest.raises(ReplayError, match="container"), serve(CONFIG):
+        pass
