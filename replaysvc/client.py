@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from replaysvc.adders import Adder, VectorAdder, inserting, kinds
 from replaysvc.adders.prioritizing import Priority, priorities_by_table
 from replaysvc.datasets.iterator import Batches
-from replaysvc.datasets.reading import Reading, plan_reading
+from replaysvc.datasets.reading import plan_reading
 from replaysvc.datasets.updates import Updates
 from replaysvc.wire import local
 from replaysvc.wire.channel import Tls, is_forked
@@ -111,12 +111,13 @@ class Client:
         **options: Any,
     ) -> Any:
         """`batches` as a `tf.data.Dataset`, staged on a device if one is named."""
-        from replaysvc.datasets import tensorflow, tf_devices
+        from replaysvc.datasets import tf_devices
+        from replaysvc.datasets.tensorflow import explaining_timeouts, reading_dataset
 
         reading = plan_reading(self._shards, table, batch_size, **options)
         ahead = reading.read_ahead > 0
-        staged = tf_devices.stage(_dataset(reading), device, scale_images, read_ahead=ahead)
-        return tensorflow.explaining_timeouts(staged)
+        staged = tf_devices.stage(reading_dataset(reading), device, scale_images, read_ahead=ahead)
+        return explaining_timeouts(staged)
 
     def distributed_dataset(
         self,
@@ -129,11 +130,12 @@ class Client:
     ) -> Any:
         """A dataset for a `tf.distribute` strategy, with the batch split over its replicas."""
         from replaysvc.datasets import tf_devices
+        from replaysvc.datasets.tensorflow import reading_dataset
 
         whole = plan_reading(self._shards, table, global_batch_size, **options)
 
         def part(size: int) -> Any:
-            return _dataset(dataclasses.replace(whole, batch_size=size))
+            return reading_dataset(dataclasses.replace(whole, batch_size=size))
 
         ahead = whole.read_ahead > 0
         return tf_devices.distribute(
@@ -153,7 +155,8 @@ class Client:
         from replaysvc.datasets.jax import JaxBatches
 
         batches = self.batches(table, batch_size, **options)
-        return JaxBatches(batches, sharding=sharding, image_dtype=image_dtype)
+        ahead = options.get("read_ahead") != 0
+        return JaxBatches(batches, sharding=sharding, image_dtype=image_dtype, read_ahead=ahead)
 
     def torch_dataset(
         self,
@@ -238,9 +241,3 @@ class Client:
 
     def __repr__(self) -> str:
         return f"<replaysvc.Client of {self.server_address}>"
-
-
-def _dataset(reading: Reading) -> Any:
-    from replaysvc.datasets.tensorflow import to_dataset
-
-    return to_dataset(functools.partial(Batches, reading), reading.batcher.spec(reading.batch_size))

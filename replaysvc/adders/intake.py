@@ -130,5 +130,5 @@ def _scalar_rule(dtype: np.dtype[Any]) -> tuple[float, float, dict[type, Callabl
     if dtype.kind == "f":
         largest = float(np.finfo(dtype).max)
         return -largest, largest, {float: float, np.float64: float, dtype.type: float, int: int}
-    integers = dict.fromkeys((int, np.int64, np.int32, dtype.type), int)
-    return np.iinfo(dtype).min, np.iinfo(dtype).max, {**integers}
+    integers: list[type] = [int, np.int64, np.int32, dtype.type]
+    return np.iinfo(dtype).min, np.iinfo(dtype).max, dict.fromkeys(integers, int)

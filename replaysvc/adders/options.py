@@ -14,6 +14,10 @@ from replaysvc.wire.tables import TableInfo
 _CONSUMED_ITEMS = 4
 _RATIO_STEPS = 256
 _FREE_ITEMS = 8192
+# A block's fixed cost is spread thin by this many rows, or bytes.
+_BLOCK_ROWS, _BLOCK_BYTES = 2048, 4 << 20
+# Chunks are cut where blocks are, so each environment should have several rows in one.
+_FEWEST_BLOCK_STEPS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +56,13 @@ def window_for(options: Options, feeds: list[tuple[TableInfo, Cutter]], num_envs
         items = min(_default_items(table, cutter, num_envs) for table, cutter in feeds) * len(feeds)
     at_once = options.max_delay == 0 or any(table.max_times_sampled for table, _ in feeds)
     return Window(items, 1 if at_once else max(1, items // 2))
+
+
+def block_steps(options: Options, row_bytes: int, num_envs: int) -> int:
+    """The most steps that pass before finished items are sent, however few those are."""
+    step_bytes = max(1, row_bytes) * num_envs
+    steps = max(min(_BLOCK_ROWS // num_envs, _BLOCK_BYTES // step_bytes), _FEWEST_BLOCK_STEPS)
+    return max(2, min(steps, options.max_in_flight_bytes // 4 // step_bytes))
 
 
 def _default_items(table: TableInfo, cutter: Cutter, num_envs: int) -> int:

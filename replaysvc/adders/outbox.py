@@ -19,7 +19,6 @@ from replaysvc.adders.windows import Ints
 from replaysvc.errors import ReplayError, ReplayTimeout
 from replaysvc.wire import exits, local
 from replaysvc.wire.channel import is_forked, refuse_after_fork
-from replaysvc.wire.connection import ServerView
 from replaysvc.wire.tables import TableInfo
 from replaysvc.wire.waiting import log
 from replaysvc.wire.writer import Writer
@@ -168,16 +167,10 @@ class Outbox:
         finally:
             self.lock.release()
 
-    def items_bound_for(self, server: ServerView | None, table: str) -> int:
-        feed = next((feed for feed in self.feeds if feed.table.name == table), None)
-        view = self.writer.view
-        if not feed or self.is_closed or (server and view and view.identity != server.identity):
+    def items_bound_for(self, table: str) -> int:
+        if self.is_closed or table not in self.tables:
             return 0
-        unsent = self.unsent
-        if unsent and len(self.feeds) > 1:
-            with self.lock:
-                unsent = len(feed.cutter.cut(np.array(self.arrivals, np.int64), self.run_starts)[0])
-        return unsent + self.writer.waiting_for(table)
+        return self.unsent + self.writer.waiting_for(table)
 
     def _has_room(self) -> bool:
         ledger = self._ledger

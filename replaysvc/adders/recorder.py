@@ -12,7 +12,7 @@ import numpy as np
 from replaysvc.adders import targets as targeting
 from replaysvc.adders.cutters import PaddingFn, make_cutter
 from replaysvc.adders.history import History, Row
-from replaysvc.adders.options import Options
+from replaysvc.adders.options import Options, block_steps
 from replaysvc.adders.outbox import Feed, Outbox
 from replaysvc.adders.prioritizing import Prioritizer, Priority
 from replaysvc.adders.targets import Target
@@ -22,9 +22,6 @@ from replaysvc.wire.priorities import largest_priority
 from replaysvc.wire.shards import Shards
 from replaysvc.wire.waiting import log
 from replaysvc.wire.writer import Writer
-
-# A block is sent after at most this many rows or bytes. Its fixed cost is spread thin by then.
-_BLOCK_ROWS, _BLOCK_BYTES, _FEWEST_BLOCK_STEPS = 2048, 4 << 20, 8
 
 
 class Plan(NamedTuple):
@@ -58,8 +55,7 @@ class Recorder:
         self._spans_episodes = any(cutter.spans_episodes for cutter in self.cutters)
         self._reach = max(cutter.reach for cutter in self.cutters)
         self._older_frames = history.most_frames - 1
-        rows = min(_BLOCK_ROWS, _BLOCK_BYTES // max(1, history.row_bytes))
-        self._block_steps = max(rows // history.num_envs, _FEWEST_BLOCK_STEPS)
+        self._block_steps = block_steps(plan.options, history.row_bytes, history.num_envs)
         # Rows that an environment may add before `make_room` is due.
         self.room = 0
         self.stores = self.single_stores = history.stores(batch, self._strict)

@@ -63,10 +63,7 @@ def _same_setting(ours: Any, theirs: Any) -> bool:
 def declared_row(targets: list[Target]) -> Row | None:
     for table, _ in targets:
         if table.declaration and table.declaration.kind and table.declaration.environment:
-            environment = table.declaration.environment
-            return Row(
-                *(getattr(environment, n) for n in Row._fields[:4]), table.declaration.extras
-            )
+            return Row(**dict(table.declaration.environment), extras=table.declaration.extras)
     return None
 
 
@@ -129,7 +126,7 @@ def _signature_row(target: Target) -> Row:
         untimed = {name: extras[name] for name in names if name in extras}
         skipped = (*untimed, *(items.MASK_KEYS if kind.mask else ()))
         extras = {key: value for key, value in extras.items() if key not in skipped}
-    row = nests.map_leaves(_without_time, row._replace(extras=extras))
+    row = Row(*nests.map_leaves(_without_time, row._replace(extras=extras)))
     return row._replace(extras={**row.extras, **untimed}) if untimed else row
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from replaysvc.datasets.iterator import Batches
 from replaysvc.datasets.reading import plan_reading
 from replaysvc.datasets.sources import shares_of
 from replaysvc.errors import SpecError
@@ -41,7 +39,7 @@ def make_reverb_dataset(
     """
     import tensorflow as tf
 
-    from replaysvc.datasets.tensorflow import explaining_timeouts, to_dataset
+    from replaysvc.datasets.tensorflow import explaining_timeouts, reading_dataset
 
     del num_parallel_calls, transition_adder, convert_zero_size_to_none
     del using_deprecated_adder, sequence_length
@@ -54,7 +52,7 @@ def make_reverb_dataset(
     in_flight = max_in_flight_samples_per_worker
     read_ahead = None if in_flight is None else in_flight // size
     reading = plan_reading(shards, table, size, read_ahead=read_ahead, with_lengths=by_item)
-    dataset = to_dataset(functools.partial(Batches, reading), reading.batcher.spec(size))
+    dataset = reading_dataset(reading)
     if by_item:
         dataset = dataset.unbatch().map(tf.autograph.experimental.do_not_convert(_unpadded))
         if postprocess:

@@ -126,7 +126,8 @@ class Sharded:
         # What each shard last showed; None while it is unreachable.
         self._seen: dict[Connection, TableInfo | None] = {}
         for connection in shards.connections:
-            self._seen[connection] = connection.latest and connection.latest.tables.get(table.name)
+            latest = connection.latest
+            self._seen[connection] = latest.tables.get(table.name) if latest else None
         self._records: list[Record] = []
         self._apportioner = Apportioner(len(self._samplers))
         # The draw in progress: what each shard still owes, the shares, and the whole's size.

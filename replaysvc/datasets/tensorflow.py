@@ -5,12 +5,16 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
+from replaysvc.datasets.iterator import Batches
+from replaysvc.datasets.reading import Reading
 from replaysvc.errors import ReplayTimeout
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
@@ -25,29 +29,29 @@ def tensor_spec(leaf: Leaf) -> Any:
     return tf.TensorSpec(leaf.shape, tf.string if leaf.dtype.hasobject else tf.as_dtype(leaf.dtype))
 
 
-def to_dataset(open_batches: Callable[[], Iterator[Any]], spec: Nest) -> Any:
-    """A dataset whose every iterator reads a new `open_batches()`, and closes it when dropped.
+def reading_dataset(reading: Reading) -> Any:
+    spec = reading.batcher.spec(reading.batch_size)
+    return to_dataset(functools.partial(Batches, reading), spec, reading.read_ahead == 0)
 
-    An exception would end a generator for good. So the generator only owns the batches, and they
-    come through a `map`, which goes on after an error.
+
+def to_dataset(
+    open_batches: Callable[[], Iterator[Any]], spec: Nest, on_demand: bool = False
+) -> Any:
+    """An endless dataset whose every iterator reads its own `open_batches()`.
+
+    It is built on `map`, not on a generator: an exception ends a generator for good, and one that
+    is alive at exit makes TensorFlow print an error. `on_demand` keeps tf.data from reading ahead.
     """
     specs = [tensor_spec(leaf) for leaf in nests.leaves(spec)]
     blanks = [np.zeros(0, leaf.dtype) for leaf in nests.leaves(spec)]
     build = nests.builder(spec)
 
-    def own_batches() -> Iterator[int]:
-        token = next(_tokens)
-        batches = _open_iterators[token] = open_batches()
-        try:
-            yield token
-        finally:
-            del _open_iterators[token]
-            getattr(batches, "close", lambda: None)()
-
     def fetch(token: Any) -> list[Any]:
+        number = int(token[0])
+        if number not in _open_iterators:
+            _open_iterators[number] = open_batches()
         try:
-            # TensorFlow takes a StopIteration for the end of the data.
-            return [False, *nests.leaves(next(_open_iterators[int(token)]))]
+            return [False, *nests.leaves(next(_open_iterators[number]))]
         except ReplayTimeout as error:
             log.warning("%s", error)
             _latest_timeout.append(str(error))
@@ -58,24 +62,34 @@ def to_dataset(open_batches: Callable[[], Iterator[Any]], spec: Nest) -> Any:
         with tf.control_dependencies([_raise_deadline_exceeded_if(tf.reshape(is_late, []))]):
             return build([tf.ensure_shape(c, s.shape) for c, s in zip(columns, specs, strict=True)])
 
-    def batches_of(token: Any) -> Any:
+    def batches(_: Any) -> Any:
+        token = tf.ensure_shape(tf.numpy_function(_new_token, [], tf.int64), [1])
         return tf.data.Dataset.from_tensors(token).repeat().map(_as_written(next_batch))
 
-    owner = tf.data.Dataset.from_generator(
-        own_batches, output_signature=tf.TensorSpec((), tf.int64)
-    )
     options = tf.data.Options()
-    # How far to read ahead is the iterator's choice: on a queue, any further would lose items.
-    options.experimental_optimization.inject_prefetch = False
-    options.experimental_optimization.map_parallelization = False
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
-    return owner.flat_map(_as_written(batches_of)).with_options(options)
+    # How far to read ahead is the iterator's choice.
+    options.experimental_optimization.inject_prefetch = False
+    if on_demand:
+        options.experimental_optimization.apply_default_optimizations = False
+    return tf.data.Dataset.range(1).flat_map(_as_written(batches)).with_options(options)
+
+
+def _new_token() -> NDArray[np.int64]:
+    """Names one iterator's batches, which are dropped when TensorFlow lets go of the token.
+
+    TensorFlow keeps the array itself, and no copy, if it starts on a boundary of 64 bytes.
+    """
+    room = np.full(9, next(_tokens), np.int64)
+    weakref.finalize(room, _open_iterators.pop, int(room[0]), None).atexit = False
+    start = -room.ctypes.data % 64 // room.itemsize
+    return room[start : start + 1]
 
 
 def explaining_timeouts(dataset: Any) -> Any:
     """Makes eager iteration of this dataset say why it timed out. In a graph only the log can."""
-    dataset.__class__ = _explaining_dataset(type(dataset))
+    dataset.__class__ = _explaining_dataset(dataset.__class__)
     return dataset
 
 
@@ -83,7 +97,7 @@ def explaining_timeouts(dataset: Any) -> Any:
 def _explaining_dataset(plain: Any) -> type:
     def iterate(dataset: Any) -> Any:
         iterator = plain.__iter__(dataset)
-        iterator.__class__ = _explaining_iterator(type(iterator))
+        iterator.__class__ = _explaining_iterator(iterator.__class__)
         return iterator
 
     return type(plain.__name__, (plain,), {"__iter__": iterate})

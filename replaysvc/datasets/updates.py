@@ -32,12 +32,8 @@ class Updates:
     def update(self, tables: str | Iterable[str], keys: Any, priorities: Any) -> Any:
         tf = sys.modules.get("tensorflow")
         if tf is not None and hasattr(tf, "executing_eagerly") and not tf.executing_eagerly():
-            self._named(tables)
-
-            def update_now(*arrays: NDArray[Any]) -> None:
-                self._submit(tables, *arrays)
-
-            return tf.numpy_function(update_now, [keys, priorities], [], name="update_priorities")
+            as_written = tf.autograph.experimental.do_not_convert
+            return as_written(self._update_op)(tf, tables, keys, priorities)
         return self._submit(tables, keys, priorities)
 
     def delete(self, tables: str | Iterable[str], keys: Any) -> None:
@@ -56,6 +52,11 @@ class Updates:
         except ReplayError as error:
             log.error("the last priority updates failed: %s", error)
         self._discard(self._mutators)
+
+    def _update_op(self, tf: Any, tables: str | Iterable[str], keys: Any, priorities: Any) -> Any:
+        names = [table.name for table in self._named(tables)]
+        submit = functools.partial(self._submit, names)
+        return tf.numpy_function(submit, [keys, priorities], [], name="update_priorities")
 
     def _submit(self, tables: str | Iterable[str], keys: Any, priorities: Any) -> None:
         named = self._named(tables)

@@ -36,7 +36,8 @@ def frames_of(stacks: NDArray[Any], start_of_episode: NDArray[np.bool_]) -> NDAr
             return None
         else:
             break
-    return np.concatenate(runs)
+    run: NDArray[Any] = np.concatenate(runs)
+    return run
 
 
 def stacked(layers: Any, axis: int) -> NDArray[Any]:

@@ -85,7 +85,8 @@ class Decoder:
         tensors: dict[tuple[int, int], _Tensor] = {}
         columns, budget = [], MAX_ITEM_BYTES
         for column, (label, leaf) in zip(trajectory.columns, self._columns, strict=True):
-            pieces, rows, tensor = [], 0, None
+            pieces, rows = [], 0
+            tensor: _Tensor | None = None
             for part in column.chunk_slices:
                 place, previous = (part.chunk_key, part.index), tensor
                 tensor = tensors.get(place)
@@ -139,7 +140,7 @@ def _unpack(chunks: Mapping[int, Chunk], key: int, index: int) -> _Tensor:
             raise _Damage(f"chunk {key} does not hold the {size} bytes that its shape needs")
         array = np.empty(size, np.uint8)
         if size:
-            cramjam.snappy.decompress_raw_into(content, array)
+            cramjam.snappy.decompress_raw_into(content, array.data)
     except cramjam.DecompressionError as error:
         raise _Damage(f"chunk {key} does not decompress: {error}") from None
     if size and chunk.delta_encoded and encoding.is_delta_encodable(dtype, 1 + len(row_shape)):
@@ -164,7 +165,8 @@ def tensor_layout(code: int, shape: bytes) -> tuple[np.dtype[Any], int, tuple[in
 
 def _strings(content: bytes, count: int) -> list[bytes]:
     """TensorFlow's encoding: every length as a varint, then every string."""
-    lengths, position, length, shift = [], 0, 0, 0
+    lengths: list[int] = []
+    position = length = shift = 0
     while len(lengths) < count:
         if position == len(content) or shift > 63:
             raise _Damage("a tensor of strings is cut short")

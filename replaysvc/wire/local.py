@@ -7,20 +7,23 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+import time
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Protocol
 
-from replaysvc.wire.connection import ServerView
 from replaysvc.wire.shards import Shards
+from replaysvc.wire.tables import TableInfo
+
+_SETTLE_SECONDS = 0.5
 
 
 class Outbox(Protocol):
     tables: frozenset[str]
     unsent: int
 
-    def items_bound_for(self, server: ServerView | None, table: str) -> int:
-        """Finished items that the server has not acknowledged."""
+    def items_bound_for(self, table: str) -> int:
+        """An upper bound on the finished items that the server has not acknowledged."""
 
     def hurry(self) -> None:
         """Sends what is finished, without waiting."""
@@ -47,28 +50,38 @@ def hurry(tables: Collection[str]) -> None:
 
 
 def can_sample(shards: Shards, name: str, count: int) -> bool:
-    """Counts this process's own items too: an iterator would hurry them in."""
-    allowed = 0.0
-    # Looking first, an item that lands in between goes uncounted rather than counted twice.
-    for view in shards.look():
-        table, own = view.table(name), _items_bound_for(view, name)
-        own = int(min(own, table.inserts_allowed))
-        size = min(table.size + own, table.max_size)
-        allowed += dataclasses.replace(
-            table, size=size, inserts=table.inserts + own
-        ).samples_allowed
-    return allowed >= count
+    def allowed(tables: list[TableInfo], own: int) -> bool:
+        # At best, whichever shard is short gets all of this process's items.
+        return sum(_after(table, own).samples_allowed for table in tables) >= count
+
+    return _settle(shards, name, allowed)
 
 
 def can_insert(shards: Shards, name: str, count: int) -> bool:
-    """Whether every shard has room for `count` items after this process's own."""
+    def allowed(tables: list[TableInfo], own: int) -> bool:
+        return all(table.inserts_allowed - own >= count for table in tables)
+
+    return _settle(shards, name, allowed)
+
+
+def _settle(shards: Shards, name: str, allowed: Callable[[list[TableInfo], int], bool]) -> bool:
+    """Where the answer hangs on this process's own items, sends them and lets them land first.
+
+    Whether the server already counts an unacknowledged item cannot be known, and a wrong yes
+    would leave a single thread waiting for itself.
+    """
+    deadline = time.monotonic() + _SETTLE_SECONDS
     while True:
-        before = _items_bound_for(None, name)
-        rooms = [view.table(name).inserts_allowed for view in shards.look()]
-        # An item that landed meanwhile would be counted twice.
-        if min(rooms) - before >= count or _items_bound_for(None, name) >= before:
-            return min(rooms) - before >= count
+        own = sum(outbox.items_bound_for(name) for outbox in outboxes())
+        tables = [view.table(name) for view in shards.look()]
+        answers = {allowed(tables, 0), allowed(tables, own)}
+        if len(answers) == 1 or time.monotonic() > deadline:
+            return all(answers)
+        hurry([name])
+        time.sleep(0.0005)
 
 
-def _items_bound_for(server: ServerView | None, table: str) -> int:
-    return sum(outbox.items_bound_for(server, table) for outbox in outboxes())
+def _after(table: TableInfo, items: int) -> TableInfo:
+    items = int(min(items, table.inserts_allowed))
+    size = min(table.size + items, table.max_size)
+    return dataclasses.replace(table, size=size, inserts=table.inserts + items)

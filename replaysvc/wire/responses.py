@@ -96,7 +96,7 @@ class ResponseReader:
                 return None
             columns.append(plan.columns(data))
         keys, probabilities, sizes, priorities, uses = (field[:] for field in fields)
-        return list(zip(keys, probabilities, sizes, priorities, uses, columns, strict=True))  # type: ignore[arg-type]
+        return list(zip(keys, probabilities, sizes, priorities, uses, columns, strict=True))
 
     def _make_plan(self, layout: tuple[bytes, int], data: bytes) -> _Plan | None:
         trajectory, parsed = Trajectory.FromString(layout[0]), Chunk.Data.FromString(data)
