@@ -64,9 +64,9 @@ def announce_start(restored: Restored, store: Store, board: Board) -> None:
         lost = (
             f"what came after the checkpoint of {logs.timestamp(taken_at)} is lost"
             if checkpoint
-            else "there is no checkpoint, so all that it held is lost"
+            else "there is no checkpoint, so all that the server held is lost"
         )
-        logs.warning("data_lost", f"unclean start: the last engine's final state is gone; {lost}")
+        logs.warning("data_lost", f"unclean start: {lost}", after=taken_at, until=now)
     elif checkpoint is None:
         logs.info("first_start", "first start: the tables are empty")
 

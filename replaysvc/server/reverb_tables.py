@@ -93,8 +93,7 @@ def _signature(specs: Any) -> Nest:
     for label, spec in nests.labelled_leaves(specs, "signature"):
         if spec.shape.rank is None:
             raise FieldError(f"{label} has an unknown rank: give it a shape, with None where open")
-        try:
-            leaves.append(Leaf(tuple(spec.shape.as_list()), nests.dtype_named(spec.dtype.name)))
-        except SpecError as error:
-            raise FieldError(f"{label}: {error}") from None
+        if spec.dtype.name not in (*nests.DTYPE_NAMES, "string"):
+            raise FieldError(f"{label} is {spec.dtype.name}, which replaysvc does not store")
+        leaves.append(Leaf(tuple(spec.shape.as_list()), nests.dtype_named(spec.dtype.name)))
     return nests.builder(specs)(leaves)

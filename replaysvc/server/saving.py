@@ -42,7 +42,7 @@ class Saver:
         try:
             path, manifest = self._save_with_retries(engine, taken_at)
         except (ReplayError, OSError) as error:
-            problem = logs.printable(self._explain(error))
+            problem = logs.printable(str(error))
             self._record(failures=self._board.read().checkpoints.failures + 1, last_error=problem)
             logs.error("checkpoint_failed", f"the checkpoint failed: {problem}", reason=reason)
             if isinstance(error, EngineDied):
@@ -82,12 +82,6 @@ class Saver:
             with self._board.edit() as status:
                 for name, value in fields.items():
                     setattr(status.checkpoints, name, value)
-
-    def _explain(self, error: Exception) -> str:
-        with contextlib.suppress(OSError):
-            free = shutil.disk_usage(self._store.path).free
-            return f"{error} ({format_bytes(free)} free in {self._store.path})"
-        return str(error)
 
     def _save_with_retries(self, engine: Engine, taken_at: float) -> tuple[Path, Manifest]:
         for _ in range(_ATTEMPTS - 1):

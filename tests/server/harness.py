@@ -161,6 +161,15 @@ class ServerProcess:
         request = insert_request(table, values, priority, padding)
         self._exchange("InsertStream", request, timeout, len(request.items), _keys_in)
 
+    def insert_copy(self, table, priority):
+        """Inserts one of the table's items again, under a new key."""
+        request = reverb_pb2.SampleRequest(table=table, num_samples=1)
+        (entry,) = self._exchange("SampleStream", request, PATIENCE, 1, _entries_in)
+        item = entry.info.item
+        item.key, item.priority = item.key ^ 1 << 40, priority
+        request = reverb_pb2.InsertRequest(chunks=entry.data, items=[item])
+        self._exchange("InsertStream", request, PATIENCE, 1, _keys_in)
+
     def sample(self, table, count):
         """The `Info` of each sample. Each item's data is checked against its key."""
         request = reverb_pb2.SampleRequest(table=table, num_samples=count)
@@ -231,8 +240,12 @@ def _keys_in(response):
     return reverb_pb2.InsertResponse.FromString(response).keys
 
 
+def _entries_in(response):
+    return reverb_pb2.SampleResponse.FromString(response).entries
+
+
 def _samples_in(response):
-    for entry in reverb_pb2.SampleResponse.FromString(response).entries:
+    for entry in _entries_in(response):
         content = cramjam.snappy.decompress_raw(entry.data[0].data.tensors[0].tensor_content)
         assert int.from_bytes(content, "little") == entry.info.item.key
         yield entry.info

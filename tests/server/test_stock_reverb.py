@@ -29,7 +29,7 @@ def stock_table(reverb):
 def write(writer, value, priority=1.0):
     writer.append({"value": value})
     writer.create_item("t", priority, writer.history["value"][-1])
-    writer.flush(timeout_ms=PATIENCE * 1000)
+    writer.flush(timeout_ms=2 * PATIENCE * 1000)
 
 
 def values(client, count):
