@@ -1,0 +1,49 @@
+groups:
+  - name: replaysvc
+    rules:
+      # The interval is the pause between saves, so a save's own length counts too.
+      - alert: ReplayCheckpointStale
+        expr: |
+          replaysvc_checkpoint_age_seconds
+            > 3 * (replaysvc_checkpoint_interval_seconds + replaysvc_checkpoint_duration_seconds)
+          and replaysvc_checkpoint_interval_seconds > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no checkpoint from the last {{ humanizeDuration $value }}"
+          description: A crash would lose all that came since. Look at the log and the free disk space.
+
+      # The start time is 0 until an engine serves. It moves when the supervisor replaces the
+      # engine and also when the whole container restarts, which resets every counter.
+      - alert: ReplayRestarted
+        expr: |
+          replaysvc_engine_start_time_seconds
+            > min_over_time((replaysvc_engine_start_time_seconds > 0)[1h:15s])
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} restarted in the last hour"
+          description: "`replaysvc status` shows whether anything was lost."
+
+      - alert: ReplayMemoryNearLimit
+        expr: replaysvc_memory_bytes / replaysvc_memory_limit_bytes > 0.9
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} holds {{ humanizePercentage $value }} of its memory limit"
+          description: Raise the limit or lower a table's max_size, or the system will kill the engine.
+
+      - alert: ReplayTableBlocked
+        expr: replaysvc_table_blocked_seconds > 1800
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.table }} on {{ $labels.instance }} has allowed no {{ $labels.operation }} for {{ humanizeDuration $value }}"
+          description: Inserts wait for a learner, and samples for actors. A long warm-up looks the same.
+
+      # The rules above are silent about a server that is gone.
+      - alert: ReplayDown
+        expr: up{job="replaysvc"} == 0 or replaysvc_ready == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is not serving"
+          description: /readyz gives the reason, if the process runs. A long restore looks the same.

@@ -1,0 +1,90 @@
+# For `promtool test rules`.
+rule_files: [../../docker/prometheus/alerts.yaml]
+
+tests:
+  - name: a checkpoint is stale after three rounds, unless the timer is off
+    interval: 1m
+    input_series:
+      - {series: 'replaysvc_checkpoint_age_seconds{instance="stuck"}', values: 0+60x60}
+      - {series: 'replaysvc_checkpoint_interval_seconds{instance="stuck"}', values: 600x60}
+      - {series: 'replaysvc_checkpoint_duration_seconds{instance="stuck"}', values: 0x60}
+      - {series: 'replaysvc_checkpoint_age_seconds{instance="large"}', values: 0+60x60}
+      - {series: 'replaysvc_checkpoint_interval_seconds{instance="large"}', values: 600x60}
+      - {series: 'replaysvc_checkpoint_duration_seconds{instance="large"}', values: 900x60}
+      - {series: 'replaysvc_checkpoint_age_seconds{instance="no timer"}', values: 0+60x60}
+      - {series: 'replaysvc_checkpoint_interval_seconds{instance="no timer"}', values: 0x60}
+      - {series: 'replaysvc_checkpoint_duration_seconds{instance="no timer"}', values: 0x60}
+    alert_rule_test:
+      - {eval_time: 35m, alertname: ReplayCheckpointStale}
+      - eval_time: 40m
+        alertname: ReplayCheckpointStale
+        exp_alerts:
+          - exp_labels: {instance: stuck, severity: critical}
+            exp_annotations:
+              summary: stuck has no checkpoint from the last 40m 0s
+              description: A crash would lose all that came since. Look at the log and the free disk space.
+
+  - name: a restart is reported for an hour, and a first start is not one
+    interval: 1m
+    input_series:
+      - {series: 'replaysvc_engine_start_time_seconds{instance="first"}', values: 0 0 100x90}
+      - {series: 'replaysvc_engine_start_time_seconds{instance="again"}', values: 100x9 stale _ 0 800x80}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: ReplayRestarted}
+      - eval_time: 60m
+        alertname: ReplayRestarted
+        exp_alerts:
+          - exp_labels: {instance: again, severity: warning}
+            exp_annotations:
+              summary: again restarted in the last hour
+              description: "`replaysvc status` shows whether anything was lost."
+      - {eval_time: 75m, alertname: ReplayRestarted}
+
+  - name: memory stays above nine tenths of the limit
+    interval: 1m
+    input_series:
+      - {series: 'replaysvc_memory_bytes{instance="full"}', values: 95x5}
+      - {series: 'replaysvc_memory_limit_bytes{instance="full"}', values: 100x5}
+      - {series: 'replaysvc_memory_bytes{instance="spike"}', values: 89 89 89 89 99 99}
+      - {series: 'replaysvc_memory_limit_bytes{instance="spike"}', values: 100x5}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: ReplayMemoryNearLimit
+        exp_alerts:
+          - exp_labels: {instance: full, severity: critical}
+            exp_annotations:
+              summary: full holds 95% of its memory limit
+              description: Raise the limit or lower a table's max_size, or the system will kill the engine.
+
+  - name: a table is blocked for over half an hour
+    interval: 1m
+    input_series:
+      - {series: 'replaysvc_table_blocked_seconds{instance="a", table="queue", operation="insert"}', values: 0+60x40}
+      - {series: 'replaysvc_table_blocked_seconds{instance="a", table="queue", operation="sample"}', values: 0x40}
+    alert_rule_test:
+      - {eval_time: 30m, alertname: ReplayTableBlocked}
+      - eval_time: 31m
+        alertname: ReplayTableBlocked
+        exp_alerts:
+          - exp_labels: {instance: a, table: queue, operation: insert, severity: warning}
+            exp_annotations:
+              summary: queue on a has allowed no insert for 31m 0s
+              description: Inserts wait for a learner, and samples for actors. A long warm-up looks the same.
+
+  - name: a server is gone or not ready, for longer than a short restart
+    interval: 1m
+    input_series:
+      - {series: 'up{job="replaysvc", instance="gone"}', values: 0x10}
+      - {series: 'up{job="another", instance="not ours"}', values: 0x10}
+      - {series: 'replaysvc_ready{instance="stuck"}', values: 0x10}
+      - {series: 'replaysvc_ready{instance="restarting"}', values: 1x8 0 0}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: ReplayDown
+        exp_alerts:
+          - exp_labels: {job: replaysvc, instance: gone, severity: critical}
+            exp_annotations:
+              summary: gone is not serving
+              description: &down /readyz gives the reason, if the process runs. A long restore looks the same.
+          - exp_labels: {instance: stuck, severity: critical}
+            exp_annotations: {summary: stuck is not serving, description: *down}
