@@ -9,9 +9,25 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import reverb
 
-# Acme imports Launchpad, which has no wheel here. Only its distributed programs call it.
-if "launchpad" not in sys.modules and importlib.util.find_spec("launchpad") is None:
-    sys.modules["launchpad"] = types.ModuleType("launchpad")
+
+class _Gym(types.ModuleType):
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module("gymnasium"), name)
+
+
+class _Launchpad(types.ModuleType):
+    def register_stop_handler(self, handler):
+        """EnvironmentLoop.run asks to be told when its program stops. There is no program."""
+
+    unregister_stop_handler = register_stop_handler
+
+
+# Acme imports both. Launchpad has no wheel for Python 3.11, and Gym has become Gymnasium.
+for _stand_in in (_Launchpad("launchpad"), _Gym("gym")):
+    if _stand_in.__name__ not in sys.modules and not importlib.util.find_spec(_stand_in.__name__):
+        sys.modules[_stand_in.__name__] = _stand_in
 
 
 class _Client(reverb.Client):
