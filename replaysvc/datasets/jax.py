@@ -28,11 +28,18 @@ class JaxBatches:
     key short. With `image_dtype`, images are cast to it and scaled to [0, 1] on the device.
     """
 
-    def __init__(self, batches: Any, *, sharding: Any = None, image_dtype: Any = None) -> None:
+    def __init__(
+        self,
+        batches: Any,
+        *,
+        sharding: Any = None,
+        image_dtype: Any = None,
+        read_ahead: bool = True,
+    ) -> None:
         if image_dtype is not None and not jax.numpy.issubdtype(image_dtype, jax.numpy.floating):
             batches.close()
             raise SpecError(f"image_dtype must be a floating-point type, not {image_dtype!r}")
-        self._batches = batches
+        self._reads_ahead = read_ahead and not batches.consumes
         self._ahead = _OneAhead(lambda: _to_device(next(batches), sharding, image_dtype))
         self._close = weakref.finalize(self, _close, batches, self._ahead)
 
@@ -40,9 +47,9 @@ class JaxBatches:
         return self
 
     def __next__(self) -> ReplaySample:
-        if self._batches.consumes or not self._close.alive:
-            return self._ahead.fetch()
-        return self._ahead.take()
+        if self._reads_ahead and self._close.alive:
+            return self._ahead.take()
+        return self._ahead.fetch()
 
     def close(self) -> None:
         self._close()

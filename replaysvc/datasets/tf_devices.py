@@ -46,7 +46,7 @@ def distribute(
     batch_size = global_batch_size // replicas
 
     def for_worker(context: Any) -> Any:
-        return stage(make_dataset(batch_size), None, scale_images)
+        return _unhurried(stage(make_dataset(batch_size), None, scale_images))
 
     def for_replica(context: Any) -> Any:
         with tf.device("CPU:0"):

@@ -50,7 +50,7 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
     def _convert(self, sample: ReplaySample) -> ReplaySample:
         info = sample.info._replace(key=sample.info.key.view(np.int64))
-        sample = nests.map_leaves(self._to_device, sample._replace(info=info))
+        sample = ReplaySample(*nests.map_leaves(self._to_device, (info, sample.data)))
         if self._image_dtype is None:
             return sample
         return map_images(lambda image: image.to(self._image_dtype) / 255, sample, torch.uint8)
@@ -58,7 +58,7 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
     def _to_device(self, array: np.ndarray[Any, Any]) -> Any:
         if array.dtype == nests.STRING:
             return array.tolist()
-        array = np.require(array, requirements="CW")
+        array = np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"])
         if array.dtype.name == "bfloat16":  # PyTorch does not know NumPy's.
             tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         else:
