@@ -1,9 +1,15 @@
-"""Sequences to transitions, on numbers that a reader can work out."""
+"""Sequences to transitions: numbers that a reader can work out, and the n-step adder's."""
 
+import itertools
+
+import dm_env
 import numpy as np
 import pytest
 import tree
+from hypothesis import given
+from hypothesis import strategies as st
 
+import replaysvc
 from replaysvc import SpecError
 from replaysvc.datasets.transitions import (
     n_step_transitions,
@@ -12,7 +18,9 @@ from replaysvc.datasets.transitions import (
     split_burn_in,
     valid_transitions,
 )
+from replaysvc.specs.model import Config
 from replaysvc.specs.samples import Step
+from tests.support import running_server
 
 MASKS = [("mask", "is_last"), ("mask",), ()]
 
@@ -162,3 +170,90 @@ def test_jax_agrees_with_numpy():
     results = jax.jit(everything)(batch)
     for got, expected in zip(tree.flatten(results), tree.flatten(everything(batch)), strict=True):
         np.testing.assert_array_equal(got, expected)
+
+
+def leaf(dtype, *shape):
+    return {"shape": shape, "dtype": dtype}
+
+
+# An environment's reward and discount, and the agent's discount.
+TERMS = {
+    "scalar": (leaf("float32"), leaf("float32"), 0.9),
+    "vector": (leaf("float32", 2, 3), leaf("float64"), [0.5, 0.9, 1.0]),
+    "agents": ({"a": leaf("int16"), "b": leaf("float32", 2)}, leaf("float32"), {"a": 0.5, "b": 1}),
+}
+STEPS = (1, 2, 4)
+WINDOWS = {
+    "masked": {"length": 8, "period": 2, "mask": True},
+    "bare": {"length": 8, "period": 2},
+    "short": {"length": 8, "period": 2, "end_of_episode": "truncate"},
+    "joined": {"length": 5, "period": 1, "end_of_episode": "continue"},
+}
+
+
+@pytest.fixture(scope="module")
+def replay():
+    tables = {}
+    for name, (reward, discount, agent_discount) in TERMS.items():
+        numbers = {"observation": leaf("int32"), "action": leaf("int32")}
+        common = {"environment": {**numbers, "reward": reward, "discount": discount}}
+        common |= {"max_size": 999, "queue": True}
+        for steps in STEPS:
+            kind = {"steps": steps, "discount": agent_discount, "short_starts": False}
+            tables[f"{name}/{steps}"] = {"n_step": kind, **common}
+        for windows, kind in WINDOWS.items():
+            tables[f"{name}/{windows}"] = {"sequence": kind, **common}
+    config = Config(extras={"note": leaf("int32")}, tables=tables)
+    with running_server(config) as server, replaysvc.connect(server.address, timeout=60) as client:
+        yield client
+
+
+def add_episodes(adder, environment, episodes, random):
+    """Observations are numbered from 1, so that each names its row."""
+
+    def draw(spec, choices):
+        return tree.map_structure(lambda part: random.choice(choices, part.shape), spec)
+
+    numbers = itertools.count(1)
+    for length, terminates in episodes:
+        adder.add_first(dm_env.restart(next(numbers)))
+        for left in reversed(range(length)):
+            discount = draw(
+                environment.discount, [0] if terminates and not left else [0, 0.5, 1, 1]
+            )
+            step_type = dm_env.StepType.MID if left else dm_env.StepType.LAST
+            reward = draw(environment.reward, [0, 1, -3, 8])
+            timestep = dm_env.TimeStep(step_type, reward, discount, next(numbers))
+            adder.add(random.integers(2), timestep, {"note": random.integers(9)})
+
+
+@given(
+    terms=st.sampled_from(list(TERMS)),
+    steps=st.sampled_from(STEPS),
+    windows=st.sampled_from(list(WINDOWS)),
+    episodes=st.lists(st.tuples(st.integers(1, 10), st.booleans()), min_size=3, max_size=4),
+    seed=st.integers(0, 99),
+)
+def test_n_step_agrees_with_the_n_step_adder(replay, terms, steps, windows, episodes, seed):
+    def drain(table, **options):
+        with replay.batches(table, replay.tables()[table].size, **options) as batches:
+            return next(batches).data
+
+    tables = [f"{terms}/{steps}", f"{terms}/{windows}"]
+    environment = replay.tables()[tables[0]].declaration.environment
+    with replay.adder(tables, max_in_flight_items=999) as adder:
+        add_episodes(adder, environment, episodes, np.random.default_rng(seed))
+    stored, sequences = drain(tables[0]), drain(tables[1], mask=windows == "short")
+
+    made, valid = n_step_transitions(sequences, steps, TERMS[terms][2])
+    assert np.array_equal(valid, np.isin(made.observation, stored.observation))
+    items = np.searchsorted(stored.observation, made.observation[valid])
+    # Only the end of the window may cut a return shorter than the adder's.
+    window_ends = np.broadcast_to(sequences.observation.max(1, keepdims=True), valid.shape)[valid]
+    ends = np.minimum(stored.next_observation[items], window_ends)
+    assert np.array_equal(made.next_observation[valid], ends)
+    whole = ends == stored.next_observation[items]
+    tree.assert_same_structure(made, stored)
+    for got, expected in zip(tree.flatten(made), tree.flatten(stored), strict=True):
+        assert (got.dtype, got.shape[2:]) == (expected.dtype, expected.shape[1:])
+        np.testing.assert_allclose(got[valid][whole], expected[items][whole], atol=1e-5)
