@@ -9,7 +9,7 @@ import numpy as np
 
 from replaysvc.demo.catch import ACTIONS, COLUMNS, ROWS
 
-_LAYERS = list(itertools.pairwise((ROWS * COLUMNS, 128, 64, ACTIONS)))
+_LAYERS = list(itertools.pairwise((ROWS * COLUMNS, 96, 96, ACTIONS)))
 
 
 def initial_weights(seed: int) -> np.ndarray[Any, Any]:

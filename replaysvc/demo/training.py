@@ -37,7 +37,7 @@ class Report:
 def train(steps: int, on_report: Callable[[Report], None]) -> None:
     """Reports before the first step, and then every few steps."""
     table = Table(
-        n_step=NStep(steps=3, discount=_DISCOUNT),
+        n_step=NStep(steps=2, discount=_DISCOUNT),
         max_size=1_000_000,
         rate_limit=RateLimit(min_size=1000, samples_per_insert=8, error_buffer=4000),
     )
