@@ -61,12 +61,15 @@ def run(server, size, turnovers):
     print("turnover", *(f"{name:>11}" for name in pids), "(MB)")
     readings = {name: [] for name in pids}
     for turnover in range(turnovers + 1):  # the first round only fills the table
-        while server.view().tables["replay"].inserts < (turnover + 1) * size:
+        seen = []
+        while not seen or server.view().tables["replay"].inserts < (turnover + 1) * size:
             if not all(client.is_alive() for client in clients):
                 sys.exit("a client died")
             time.sleep(0.25)
-        for name, pid in pids.items():
-            readings[name].append(resident_bytes(pid) / 1e6)
+            seen.append([resident_bytes(pid) / 1e6 for pid in pids.values()])
+        # The least of each round: a save raises memory for a while, and a leak raises its floor.
+        for name, least in zip(pids, np.min(seen, axis=0), strict=True):
+            readings[name].append(least)
         print(f"{turnover:8}", *(f"{each[-1]:11.0f}" for each in readings.values()), flush=True)
     for client in clients:
         client.kill()

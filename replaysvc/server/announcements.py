@@ -13,6 +13,9 @@ from replaysvc.specs.memory import estimate_bytes, format_bytes
 from replaysvc.specs.model import Config
 from replaysvc.wire.generated.control_pb2 import Status
 
+# Reverb copies every item's index before it writes. Measured on n-step transitions.
+_SAVE_BYTES_AN_ITEM = 1100
+
 
 def announce_settings(config: Config, settings: Settings, board: Board) -> None:
     if settings.listen == "all":
@@ -26,6 +29,10 @@ def announce_settings(config: Config, settings: Settings, board: Board) -> None:
     sizes = {name: estimate_bytes(table) for name, table in config.tables.items()}
     total, limit = sum(sizes.values()), board.read().memory_limit_bytes
     estimate = f"when full, the tables take about {format_bytes(total)} before compression"
+    if settings.data_dir:
+        extra = _SAVE_BYTES_AN_ITEM * sum(table.max_size for table in config.tables.values())
+        total += extra
+        estimate += f", and a save {format_bytes(extra)} more"
     if total <= limit:
         logs.info("memory_estimate", f"{estimate}; the memory limit is {format_bytes(limit)}")
         return

@@ -10,9 +10,9 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.server import children, logs
@@ -31,7 +31,7 @@ class Server:
 
 @contextlib.contextmanager
 def serve(
-    config: Config | Mapping[str, Any] | str | os.PathLike[str],
+    config: loading.ConfigSource,
     *,
     port: int = 0,
     admin_port: int = 0,
@@ -60,7 +60,7 @@ def serve(
         allow_discard=(allow_discard,) if isinstance(allow_discard, str) else tuple(allow_discard),
         hang_timeout=hang_timeout,
     )
-    model = _as_config(config)
+    model = loading.config_from(config)
     require_server_support()
     child = _Child(model, settings)
     try:
@@ -68,17 +68,6 @@ def serve(
     finally:
         child.stop()
     child.raise_if_failed()
-
-
-def _as_config(config: Config | Mapping[str, Any] | str | os.PathLike[str]) -> Config:
-    if isinstance(config, Config):
-        return config
-    if not isinstance(config, Mapping):
-        return loading.load(config)
-    try:
-        return Config.model_validate(config)
-    except ValueError as error:
-        raise SpecError(str(error)) from None
 
 
 class _Child:
