@@ -12,6 +12,7 @@ from replaysvc.specs.samples import ReplaySample, SampleInfo, Step, Transition
 if TYPE_CHECKING:
     from replaysvc.datasets.offline import open_checkpoint
     from replaysvc.server import serve
+    from replaysvc.server.reverb_tables import config_from_tables
     from replaysvc.specs.loading import dump as dump_config
     from replaysvc.specs.loading import load as load_config
 
@@ -26,6 +27,7 @@ __all__ = [
     "Step",
     "Transition",
     "adders",
+    "config_from_tables",
     "connect",
     "datasets",
     "dump_config",
@@ -36,6 +38,7 @@ __all__ = [
 
 # What an actor has no use for is imported on first use.
 _ON_USE = {
+    "config_from_tables": ("replaysvc.server.reverb_tables", "config_from_tables"),
     "dump_config": ("replaysvc.specs.loading", "dump"),
     "load_config": ("replaysvc.specs.loading", "load"),
     "open_checkpoint": ("replaysvc.datasets.offline", "open_checkpoint"),

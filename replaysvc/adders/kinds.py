@@ -94,10 +94,11 @@ class SequenceAdder(Adder):
         pad_end_of_episode: bool | None = None,
         break_end_of_episode: bool | None = None,
         validate_items: bool = True,
+        get_signature_timeout_ms: int | None = None,
         **options: Any,
     ) -> None:
-        # Neither changes what is stored: chunks are laid out for us, and checking is always on.
-        del chunk_length, validate_items
+        # Chunks are laid out for us, checking is always on, and the client has the timeout.
+        del chunk_length, validate_items, get_signature_timeout_ms
         kind = _kind(
             model.Sequence,
             length=sequence_length,

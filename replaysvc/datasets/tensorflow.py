@@ -37,7 +37,7 @@ def reading_dataset(reading: Reading) -> Any:
 def to_dataset(
     open_batches: Callable[[], Iterator[Any]], spec: Nest, on_demand: bool = False
 ) -> Any:
-    """An endless dataset whose every iterator reads its own `open_batches()`.
+    """A dataset whose every iterator reads its own `open_batches()`.
 
     It is built on `map`, not on a generator: an exception ends a generator for good, and one that
     is alive at exit makes TensorFlow print an error. `on_demand` keeps tf.data from reading ahead.
@@ -64,13 +64,16 @@ def to_dataset(
 
     def batches(_: Any) -> Any:
         token = tf.ensure_shape(tf.numpy_function(_new_token, [], tf.int64), [1])
-        return tf.data.Dataset.from_tensors(token).repeat().map(_as_written(next_batch))
+        tokens = tf.data.Dataset.from_tensors(token).repeat()
+        # Unlike its successor, this `map` takes a StopIteration for the end of the data.
+        return tf.compat.v1.data.Dataset.map(tokens, _as_written(next_batch))
 
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     # How far to read ahead is the iterator's choice.
     options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
     if on_demand:
         options.experimental_optimization.apply_default_optimizations = False
     return tf.data.Dataset.range(1).flat_map(_as_written(batches)).with_options(options)

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs.model import RESERVED_PREFIX, Config, Table
-from replaysvc.wire import control, waiting
+from replaysvc.wire import control, handshake, waiting
 from replaysvc.wire.channel import Channel, Tls, Unreachable
 from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.control_pb2 import Status
@@ -65,12 +65,22 @@ class Connection:
             channel = self._channel = self._channel or Channel(self.address, self.tls)
         try:
             return action(channel)
-        except Unreachable:
+        except Unreachable as error:
             with self._lock:
                 if self._channel is channel:
                     self._channel = None
             channel.close()
+            if fault := self._tls_fault(error):
+                # Waiting mends no first attempt, but in a run a certificate may be being renewed.
+                raise (Unreachable if self.latest else ReplayError)(fault) from None
             raise
+
+    def _tls_fault(self, error: Unreachable) -> str | None:
+        if self.tls:
+            suspect = str(error) != "no answer"
+        else:  # a proxy hangs up on a client without TLS
+            suspect = not self.latest and bool(re.search("Socket closed|reset by peer", str(error)))
+        return handshake.tls_fault(self.address, self.tls) if suspect else None
 
     def call(self, method: str, request: bytes) -> bytes:
         """One attempt at a call that is harmless to repeat."""

@@ -164,7 +164,7 @@ def test_make_reverb_dataset_takes_acmes_arguments(replay, address):
 def test_the_process_exits_with_iterators_alive_and_waiting(replay, address):
     fill(replay, "priority_table", range(1))
     code = f"""if True:
-        import replaysvc, time
+        import replaysvc, threading, time
         replay = replaysvc.connect({address!r})
         busy = iter(replay.dataset("priority_table", 2).prefetch(2))
         next(busy)
@@ -173,7 +173,8 @@ def test_the_process_exits_with_iterators_alive_and_waiting(replay, address):
             adder.add_first(dm_env.restart(0)); adder.add(0, dm_env.termination(0, 1))
         waiting = iter(replay.dataset("queue", 1).prefetch(2))
         next(waiting)
-        time.sleep(0.2)
+        threading.Thread(target=list, args=(replay.dataset('episodes', 1),), daemon=True).start()
+        time.sleep(1)
     """
     result = subprocess.run(
         [sys.executable, "-c", code],

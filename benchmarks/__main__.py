@@ -1,0 +1,33 @@
+"""Runs us and our peers in turn against a server in another process, and prints the results."""
+
+import argparse
+
+from benchmarks import sections, workloads
+from benchmarks.harness import Bench
+
+SECTIONS = (
+    *("adding", "sampling", "memory", "paced", "latency"),
+    *("waiting", "crowd", "scale", "importing"),
+)
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--rounds", type=int, default=3, help="for each median")
+    parser.add_argument("--seconds", type=float, default=2.0, help="of each measurement")
+    parser.add_argument("--chart", metavar="SVG", help="draw the ratios of adding and sampling")
+    arguments = parser.parse_args()
+    workloads.atari_frames()
+    ratios = {}
+    with Bench(arguments.rounds, arguments.seconds) as bench:
+        for name in arguments.only:
+            ratios |= getattr(sections, name)(bench) or {}
+    if arguments.chart and ratios:
+        from benchmarks import chart
+
+        chart.draw(ratios, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""What the server can do at most: requests built beforehand, and samples left undecoded."""
+
+import queue
+
+import replaysvc
+from benchmarks import workloads
+from benchmarks.workloads import Stopwatch
+from replaysvc.adders.options import Options
+from replaysvc.adders.recorder import Plan
+from replaysvc.adders.single import Adder
+from replaysvc.wire import writer
+from replaysvc.wire.connection import Connection
+from replaysvc.wire.generated.reverb_pb2 import InsertResponse, SampleRequest
+from replaysvc.wire.ledger import Ledger
+from replaysvc.wire.shards import Shards
+from replaysvc.wire.stream import Stream
+
+_STEPS = {("small", "transitions"): 200_000, ("small", "sequences"): 1_000_000}
+_ATARI_STEPS = 20_000
+_REQUESTS_IN_FLIGHT = 8
+
+
+def insert(address, work):
+    steps, requests = _build_requests(address, work)
+    responses = queue.SimpleQueue()
+    stream = Stream(Connection(address), "InsertStream", responses.put, options=writer.OPTIONS)
+    with Stopwatch() as watch:
+        waiting, most = 0, _REQUESTS_IN_FLIGHT * max(count for _, count in requests)
+        for request, count in requests:
+            stream.send(request)
+            waiting += count
+            while waiting > most:
+                waiting -= len(InsertResponse.FromString(responses.get()).keys)
+        while waiting:
+            waiting -= len(InsertResponse.FromString(responses.get()).keys)
+        watch.count = steps
+    stream.close()
+    return watch.result
+
+
+def _build_requests(address, work):
+    requests, ledger = [], Ledger()
+
+    class Recorder(writer.Writer):
+        def send(self, block):
+            ledger.add(block)
+            requests.append((*ledger.unsent_requests(), sum(map(len, block.keys.values()))))
+
+    plan = Plan(Shards(address), {work.table("ours"): None}, Options(), 0, writer_class=Recorder)
+    with Adder(plan, None) as adder:
+        wanted = _STEPS.get((work.data, work.kind), _ATARI_STEPS)
+        steps = workloads.play([adder], work, lambda done: done < wanted)
+    return steps, requests
+
+
+def drain(address, work, seconds):
+    table, responses = work.table("ours"), queue.SimpleQueue()
+
+    def served():
+        return replaysvc.connect(address).tables()[table].samples
+
+    # Only sizes are kept. The count is the server's, which runs ahead by a few responses at most.
+    stream = Stream(
+        Connection(address), "SampleStream", lambda data: responses.put(len(data or b""))
+    )
+    stream.send(SampleRequest(table=table, num_samples=10**9).SerializeToString())
+    responses.get()
+    with Stopwatch() as warm_up:
+        while warm_up.elapsed < 0.3:
+            responses.get()
+    before = served()
+    with Stopwatch() as watch:
+        while watch.elapsed < seconds:
+            responses.get()
+        watch.count = served() - before
+    stream.close()
+    return watch.result
