@@ -6,7 +6,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode $(addprefix --find-l
 PROTOS := $(wildcard protos/replaysvc/wire/generated/*.proto)
 PROTO_OUT ?= .
 
-.PHONY: demo test test-slow test-newest lint bench protos check-protos pins
+.PHONY: image-test demo test test-slow test-newest lint bench protos check-protos pins
 
 demo: .venv/server.stamp
 	@$(BIN)/replaysvc demo
@@ -30,6 +30,9 @@ lint: .venv/dev.stamp
 
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
+
+image-test: .venv/server.stamp
+	docker/image-test
 
 protos: .venv/dev.stamp
 	$(BIN)/python -m grpc_tools.protoc -I protos --python_out=$(PROTO_OUT) --pyi_out=$(PROTO_OUT) $(PROTOS)
