@@ -24,6 +24,13 @@ groups:
           summary: "{{ $labels.instance }} restarted in the last hour"
           description: "`replaysvc status` shows whether anything was lost."
 
+      - alert: ReplayDataLost
+        expr: time() - (replaysvc_last_loss_time_seconds > 0) < 3600
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} started without all of its data {{ humanizeDuration $value }} ago"
+          description: What came after the checkpoint that it restored is gone.
+
       - alert: ReplayMemoryNearLimit
         expr: replaysvc_memory_bytes / replaysvc_memory_limit_bytes > 0.9
         for: 2m

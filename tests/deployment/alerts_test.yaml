@@ -40,6 +40,21 @@ tests:
               description: "`replaysvc status` shows whether anything was lost."
       - {eval_time: 75m, alertname: ReplayRestarted}
 
+  - name: a loss is reported for an hour
+    interval: 1m
+    input_series:
+      - {series: 'replaysvc_last_loss_time_seconds{instance="whole"}', values: 0x80}
+      - {series: 'replaysvc_last_loss_time_seconds{instance="killed"}', values: 0x9 600x70}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: ReplayDataLost
+        exp_alerts:
+          - exp_labels: {instance: killed, severity: critical}
+            exp_annotations:
+              summary: killed started without all of its data 5m 0s ago
+              description: What came after the checkpoint that it restored is gone.
+      - {eval_time: 75m, alertname: ReplayDataLost}
+
   - name: memory stays above nine tenths of the limit
     interval: 1m
     input_series:

@@ -17,6 +17,8 @@ MANIFESTS = {
 
 
 def compose(*files):
+    if run(tool("docker-compose"), "version", "--short").startswith("1."):
+        pytest.skip("the files need Compose 2.24 or later")
     flags = [f"--file={DOCKER / name}" for name in files]
     command = [tool("docker-compose"), *flags, "config", "--format=json"]
     return json.loads(run(*command, env={"PATH": os.environ["PATH"]}))

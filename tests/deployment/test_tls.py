@@ -32,7 +32,7 @@ QUEUE = {
     "max_size": 100,
     "queue": True,
 }
-TABLES = {name: QUEUE for name in ("admitted", "guarded", "idle", "restarted")} | {
+TABLES = dict.fromkeys(("admitted", "guarded", "idle", "restarted"), QUEUE) | {
     "large": {"signature": {"shape": [6_000_000], "dtype": "uint8"}, "max_size": 1}
 }
 
@@ -112,7 +112,7 @@ def test_an_item_above_the_usual_grpc_limit_passes(site):
 
 
 def clear(address, tls):
-    replaysvc.connect(address, 0.5, **tls).clear("guarded")
+    replaysvc.connect(address, 2, **tls).clear("guarded")
 
 
 def guarded_size(tls):
