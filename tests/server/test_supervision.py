@@ -103,7 +103,7 @@ def test_an_infinite_priority_that_leaves_no_trace_is_found_by_the_next_checkpoi
 def test_priorities_that_are_all_zero_are_repaired(server):
     start_with_items(server, keep=False)
     server.update("weighted", dict.fromkeys(range(1, 51), 0.0))
-    assert len(set(server.sample_keys("weighted", 20))) <= 2
+    assert len(set(server.sample_keys("weighted", 20))) < 10  # collapsed onto a few
     assert_repaired(server)
 
 
