@@ -44,6 +44,8 @@ check-protos: .venv/dev.stamp
 COMPILE := $(BIN)/uv pip compile --quiet --no-annotate --no-header
 pins: $(BIN)/uv
 	$(COMPILE) pyproject.toml --extra server --python-version 3.11 -o requirements/server.txt
+	$(COMPILE) pyproject.toml requirements/image.in --no-emit-package libclang --python-version 3.11 -o requirements/image.txt
+	echo hatchling | $(COMPILE) - --python-version 3.11 -o requirements/image.build.txt
 	$(COMPILE) requirements/dev.in --python-version 3.11 -o requirements/dev.txt
 	$(COMPILE) pyproject.toml requirements/newest.in --python-version 3.13 -o requirements/newest.txt
 

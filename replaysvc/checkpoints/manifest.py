@@ -88,7 +88,7 @@ class Manifest(_Model):
         try:
             manifest = cls.model_validate(document)
             Config.model_validate(manifest.declaration)
-        except pydantic.ValidationError as error:
+        except ValueError as error:
             raise ReplayError(f"{path} is whole, but not understood: {error}") from None
         return manifest
 

@@ -18,6 +18,7 @@ from replaysvc.datasets.reading import Reading
 from replaysvc.errors import ReplayTimeout
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
+from replaysvc.wire import exits
 from replaysvc.wire.waiting import log
 
 _open_iterators: dict[int, Iterator[Any]] = {}
@@ -48,6 +49,8 @@ def to_dataset(
 
     def fetch(token: Any) -> list[Any]:
         number = int(token[0])
+        if exits.has_begun():  # a wait begun now would never be ended
+            raise StopIteration
         if number not in _open_iterators:
             _open_iterators[number] = open_batches()
         try:

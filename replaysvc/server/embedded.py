@@ -12,10 +12,11 @@ import signal
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.server import children, logs
+from replaysvc.server.reverb_tables import config_from_tables
 from replaysvc.server.settings import Settings, require_server_support
 from replaysvc.specs import loading
 from replaysvc.specs.model import Config
@@ -31,7 +32,7 @@ class Server:
 
 @contextlib.contextmanager
 def serve(
-    config: loading.ConfigSource,
+    config: loading.ConfigSource | list[Any] | tuple[Any, ...],
     *,
     port: int = 0,
     admin_port: int = 0,
@@ -45,9 +46,9 @@ def serve(
 ) -> Iterator[Server]:
     """Runs a server in child processes, by default on a free port, and gives its `address`.
 
-    `config` is the path of a replay.yaml, or what one holds. The other arguments are the flags of
-    `replaysvc serve`. With a `data_dir`, the server saves as the block ends, and also if this
-    process dies. Its log goes to the logger "replaysvc.server".
+    `config` is the path of a replay.yaml, what one holds, or a list of `reverb.Table`s. The other
+    arguments are the flags of `replaysvc serve`. With a `data_dir`, the server saves as the block
+    ends, and also if this process dies. Its log goes to the logger "replaysvc.server".
     """
     settings = Settings(
         port=port,
@@ -60,6 +61,8 @@ def serve(
         allow_discard=(allow_discard,) if isinstance(allow_discard, str) else tuple(allow_discard),
         hang_timeout=hang_timeout,
     )
+    if isinstance(config, list | tuple):
+        config = config_from_tables(config)
     model = loading.config_from(config)
     require_server_support()
     child = _Child(model, settings)

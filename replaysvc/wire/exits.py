@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import threading
 import time
 import weakref
 from typing import Protocol
@@ -22,6 +23,7 @@ class Parting(Protocol):
 
 _open: weakref.WeakSet[Parting] = weakref.WeakSet()
 _hooked_in: int | None = None
+_has_begun = threading.Event()
 
 
 def part_at_exit(member: Parting) -> None:
@@ -35,8 +37,13 @@ def part_at_exit(member: Parting) -> None:
             util.Finalize(None, _part_all, exitpriority=100)
 
 
+def has_begun() -> bool:
+    return _has_begun.is_set()
+
+
 def _part_all() -> None:
     if not is_forked():
+        _has_begun.set()
         deadline = time.monotonic() + PARTING_SECONDS
         for member in list(_open):
             member.part(max(0.25, deadline - time.monotonic()))
