@@ -140,6 +140,19 @@ def test_impala_learns_to_remember_from_a_queue(monkeypatch, tmp_path):
         assert table.samples % 8 == 0
 
 
+def test_one_extra_may_come_unnamed_as_acmes_recurrent_actor_gives_it():
+    state = stock.EXTRAS["core_state"]
+    signature = replaysvc.adders.SequenceAdder.signature(stock.SPEC, {"core_state": state}, 3)
+    with stock.stock_server(stock.queue("priority_table", signature)) as address:
+        stored = []
+        for extras in ({"core_state": state}, (state,), ((state,),)):
+            adder = replaysvc.adders.SequenceAdder(address, 3, 3)
+            stock.play(adder, stock.episodes([2], extras=extras))
+            stored.append(stock.drain(address, "priority_table"))
+    assert len(stored[0]) == 1
+    stock.assert_same(stored[1:], [stored[0]] * 2)
+
+
 def test_a_launcher_can_ship_the_client_to_an_actor():
     def actor(replay):
         import dm_env
