@@ -23,6 +23,7 @@ from replaysvc.wire.tables import TableInfo
 from replaysvc.wire.waiting import log
 from replaysvc.wire.writer import Writer
 
+_BUSY_SECONDS = 0.5
 _STEP_NOT_TAKEN = ". This step was not recorded: repeat the call, or reset() the adder."
 
 
@@ -127,10 +128,9 @@ class Outbox:
 
     def flush(self, timeout: float | None) -> None:
         refuse_after_fork()
-        with self.lock:
-            self.send()
+        self._send_unless_busy(_BUSY_SECONDS)
         timeout = self._timeout if timeout is None else timeout
-        self._wait_until(lambda: not self._ledger.unacknowledged, timeout, "")
+        self._wait_until(self._is_drained, timeout, "")
         self._raise_late_error()
 
     def close(self) -> None:
@@ -146,31 +146,34 @@ class Outbox:
         if self.is_closed or is_forked():
             return
         try:
-            # Another thread may be waiting in `add`; then it has sent everything already.
-            if self.lock.acquire(timeout=min(timeout, 1.0)):
-                try:
-                    self.send()
-                finally:
-                    self.lock.release()
-            self._wait_until(lambda: not self._ledger.unacknowledged, timeout, "")
+            self._send_unless_busy(min(timeout, _BUSY_SECONDS))
+            self._wait_until(self._is_drained, timeout, "")
         except ReplayError as error:
             log.error("the last flush failed: %s", error)
         finally:
             self.close()
 
     def hurry(self) -> None:
-        if not self.lock.acquire(timeout=0.01):
+        if not self._send_unless_busy(0.01):
             self.writer.set_alarm(0.01)
-            return
-        try:
-            self.send()
-        finally:
-            self.lock.release()
 
     def items_bound_for(self, table: str) -> int:
         if self.is_closed or table not in self.tables:
             return 0
         return self.unsent + self.writer.waiting_for(table)
+
+    def _send_unless_busy(self, seconds: float) -> bool:
+        """An `add` that holds the lock for long is waiting for room, and has sent everything."""
+        if not self.lock.acquire(timeout=seconds):
+            return False
+        try:
+            self.send()
+        finally:
+            self.lock.release()
+        return True
+
+    def _is_drained(self) -> bool:
+        return not self.unsent and not self._ledger.unacknowledged
 
     def _has_room(self) -> bool:
         ledger = self._ledger

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
+from replaysvc.errors import ReplayTimeout, SpecError
 from replaysvc.specs.arrays import as_array
-from replaysvc.wire import exits, waiting
+from replaysvc.wire import waiting
 from replaysvc.wire.channel import refuse_after_fork
 from replaysvc.wire.priorities import MAX_PENDING_UPDATES, Mutation, Mutator, checked_priorities
 from replaysvc.wire.shards import Shards
 from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.waiting import Wait, log
+from replaysvc.wire.waiting import Wait
 
 
 class Updates:
@@ -47,11 +47,8 @@ class Updates:
         self._raise_errors()
 
     def part(self, timeout: float) -> None:
-        try:
-            self.flush(timeout)
-        except ReplayError as error:
-            log.error("the last priority updates failed: %s", error)
-        self._discard(self._mutators)
+        for mutator in self._mutators:
+            mutator.part(timeout)
 
     def _update_op(self, tf: Any, tables: str | Iterable[str], keys: Any, priorities: Any) -> Any:
         names = [table.name for table in self._named(tables)]
@@ -78,7 +75,6 @@ class Updates:
     def _enqueue(self, size: int, make: Callable[[], Mutation]) -> None:
         refuse_after_fork()
         if size:
-            exits.part_at_exit(self)
             for mutator in self._mutators:
                 mutator.submit(size, make)
         self._raise_errors()
@@ -92,7 +88,9 @@ class Updates:
             is_spare = any(other.down_since is None for other in others)
             mutator.wait_for_backlog(keys, wait, skip_if_down=is_spare)
         # A lost shard gets its updates when it returns, unless too many have piled up.
-        self._discard([m for m in self._mutators if m.pending_keys > 2 * MAX_PENDING_UPDATES])
+        for mutator in self._mutators:
+            if mutator.pending_keys > 2 * MAX_PENDING_UPDATES:
+                mutator.discard()
 
     def _raise_if_unreachable(self) -> None:
         limit = self._shards.timeout or waiting.UNREACHABLE_SECONDS
@@ -107,12 +105,6 @@ class Updates:
         errors = [mutator.errors.popleft() for mutator in self._mutators if mutator.errors]
         if errors:
             raise errors[0]
-
-    def _discard(self, mutators: list[Mutator]) -> None:
-        for mutator in mutators:
-            if dropped := mutator.discard():
-                address = mutator.connection.address
-                log.warning("%d priority updates for %s were dropped", dropped, address)
 
     def _named(self, tables: str | Iterable[str]) -> list[TableInfo]:
         names = [tables] if isinstance(tables, str) else list(tables)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs.model import Prioritized
-from replaysvc.wire import control, encoding, waiting
+from replaysvc.wire import control, encoding, exits, waiting
 from replaysvc.wire.channel import Channel, Unreachable
 from replaysvc.wire.connection import Connection
 from replaysvc.wire.generated.control_pb2 import Request
@@ -103,6 +103,7 @@ class Mutator:
             self._changed.notify_all()
             if not self._is_running:
                 self._is_running = True
+                exits.part_at_exit(self)
                 threading.Thread(target=self._run, name="replaysvc-priorities", daemon=True).start()
 
     def wait_for_backlog(self, keys: int, wait: Wait, skip_if_down: bool) -> None:
@@ -112,12 +113,21 @@ class Mutator:
                     return
                 wait.endure(self.obstacle)
 
-    def discard(self) -> int:
+    def part(self, timeout: float) -> None:
+        wait = Wait(f"no answer to priority updates from {self.connection.address}", timeout)
+        try:
+            self.wait_for_backlog(0, wait, skip_if_down=False)
+        except ReplayError as error:
+            log.error("%s", error)
+        self.discard()
+
+    def discard(self) -> None:
         with self._changed:
             dropped, self.pending_keys = self.pending_keys, 0
             self._pending.clear()
             self._changed.notify_all()
-        return dropped
+        if dropped:
+            log.warning("%d priority updates for %s were dropped", dropped, self.connection.address)
 
     def _run(self) -> None:
         while True:

@@ -79,7 +79,7 @@ class Sampler:
         stream = self._stream or self._connect()
         if self._consumes and not ahead:
             wanted = self._deliverable(stream, wanted)
-        if wanted:
+        if wanted and not (stream.error or stream.is_closed):
             request = SampleRequest(table=self._table.name, num_samples=wanted)
             if self._consumes:
                 request.rate_limiter_timeout.milliseconds = _CONSUMING_REQUEST_MS

@@ -28,7 +28,7 @@ class Stream:
         self.connection = connection
         # Set once the call has ended; Unreachable unless the server refused something.
         self.error: ReplayError | None = None
-        self.expired = False
+        self.expired = self.is_closed = False
         self._deliver = deliver
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._channel = Channel(connection.address, connection.tls, options)
@@ -63,6 +63,7 @@ class Stream:
         return view
 
     def close(self) -> None:
+        self.is_closed = True
         self._channel.close()
         self._requests.put(None)
 

@@ -139,10 +139,10 @@ class Writer:
                 self._tend()
             except Unreachable as error:
                 self._note_outage(error)
-            except ReplayError as error:
+            except Exception as error:  # this thread must live, or callers would wait for it
                 if not self.failure:
                     log.error("cannot write to %s: %s", self._name, error)
-                self.failure = error
+                self.failure = error if isinstance(error, ReplayError) else ReplayError(repr(error))
             self._wakes_at = self._next_duty()
             self._wake.wait(max(0.0, self._wakes_at - time.monotonic()))
             self._wakes_at = math.inf

@@ -168,7 +168,7 @@ def test_new_items_get_the_largest_priority_that_another_process_set(replay, add
         adder.add(*step_to(0))
         key = sample(replay, "largest", 1).info.key[0]
         update = f"update_priorities('largest', [{key}], [40.0])"
-        code = f"import replaysvc; client = replaysvc.connect({address!r}); client.{update}"
+        code = f"import replaysvc; replaysvc.connect({address!r}).{update}"
         subprocess.run([sys.executable, "-c", code], check=True)
 
         def newest_priority():
