@@ -44,6 +44,11 @@ def compile_store(spec: Nest, label: str, columns: Iterator[NDArray[Any]], rules
         if type(value) is not dict or value.keys() != key_set:
             if getattr(value, "_fields", None) == fields:
                 return store_positional(value, row)
+            if size == 1 and (surplus := _wrappings(value) - _wrappings(entries[0][1])) > 0:
+                # Acme's recurrent actor gives its state unnamed. One field cannot be swapped.
+                for _ in range(surplus):
+                    (value,) = value
+                return stores[0](value, row)
             value = _named_parts(value, keys, label)
         for key, store in keyed_stores:
             store(value[key], row)
@@ -75,6 +80,11 @@ def _named_parts(value: Any, keys: list[str | int], label: str) -> Mapping[Any, 
     if problems:
         raise SpecError(f"{label} {' and '.join(problems[:10])}")
     return parts
+
+
+def _wrappings(nest: Any) -> int:
+    """How many plain tuples of one enclose a nest."""
+    return 1 + _wrappings(nest[0]) if type(nest) is tuple and len(nest) == 1 else 0
 
 
 def _describe(value: Any) -> str:
