@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -46,7 +47,7 @@ def distribute(
     batch_size = global_batch_size // replicas
 
     def for_worker(context: Any) -> Any:
-        return _unhurried(stage(make_dataset(batch_size), None, scale_images))
+        return stage(make_dataset(batch_size), None, scale_images)
 
     def for_replica(context: Any) -> Any:
         with tf.device("CPU:0"):
@@ -61,9 +62,20 @@ def distribute(
             experimental_replication_mode=tf.distribute.InputReplicationMode.PER_REPLICA,
             experimental_place_dataset_on_device=True,
         )
-        return strategy.distribute_datasets_from_function(for_replica, options)
+        with _input_layout_kept(strategy):
+            return strategy.distribute_datasets_from_function(for_replica, options)
     options = tf.distribute.InputOptions(experimental_per_replica_buffer_size=int(read_ahead))
     return strategy.distribute_datasets_from_function(for_worker, options)
+
+
+@contextlib.contextmanager
+def _input_layout_kept(strategy: Any) -> Iterator[None]:
+    """Asked once for a pipeline on each replica, TensorFlow would do so for all later datasets."""
+    layout = getattr(strategy.extended, "_input_workers_devices", None)
+    try:
+        yield
+    finally:
+        strategy.extended._input_workers_devices = layout
 
 
 def _unhurried(dataset: Any) -> Any:
