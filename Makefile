@@ -3,6 +3,7 @@ UV_VERSION := 0.13.15
 BIN := .venv/bin
 # uv does not read pip's settings; a folder of local wheels is passed on.
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode $(addprefix --find-links ,$(PIP_FIND_LINKS))
+TORCH_WHEEL := $(firstword $(wildcard $(addsuffix /torch-*cpu-cp311-*.whl,$(PIP_FIND_LINKS))))
 PROTOS := $(wildcard protos/replaysvc/wire/generated/*.proto)
 PROTO_OUT ?= .
 
@@ -47,7 +48,7 @@ pins: $(BIN)/uv
 	$(COMPILE) pyproject.toml requirements/image.in --no-emit-package libclang --python-version 3.11 -o requirements/image.txt
 	echo hatchling | $(COMPILE) - --python-version 3.11 -o requirements/image.build.txt
 	$(COMPILE) requirements/dev.in --python-version 3.11 -o requirements/dev.txt
-	$(COMPILE) pyproject.toml requirements/newest.in --python-version 3.13 -o requirements/newest.txt
+	$(COMPILE) pyproject.toml requirements/newest.in --python "$$(.ci/find-python 3.13)" -o requirements/newest.txt
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -60,6 +61,7 @@ $(BIN)/uv:
 .venv/dev.stamp: .venv/server.stamp requirements/dev.txt requirements/no-deps.txt
 	$(INSTALL) --python .venv -r requirements/server.txt -r requirements/dev.txt
 	$(INSTALL) --python .venv --no-deps -r requirements/no-deps.txt
+	$(if $(TORCH_WHEEL),$(INSTALL) --python .venv -c requirements/server.txt $(TORCH_WHEEL))
 	@touch $@
 
 .venv-newest/newest.stamp: pyproject.toml requirements/newest.txt | $(BIN)/uv

@@ -1,6 +1,7 @@
 """Runs us and our peers in turn against a server in another process, and prints the results."""
 
 import argparse
+import logging
 
 from benchmarks import sections, workloads
 from benchmarks.harness import Bench
@@ -18,6 +19,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=2.0, help="of each measurement")
     parser.add_argument("--chart", metavar="SVG", help="draw the ratios of adding and sampling")
     arguments = parser.parse_args()
+    # The server warns that its many tables could not all be full at once.
+    logging.getLogger("replaysvc.server").setLevel(logging.ERROR)
     workloads.atari_frames()
     ratios = {}
     with Bench(arguments.rounds, arguments.seconds) as bench:
