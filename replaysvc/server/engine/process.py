@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import threading
@@ -21,6 +22,10 @@ def set_up(supervisor_pid: int) -> None:
     # A terminal or systemd signals both processes. This one must live to make the final save.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    # Reverb wakes a thread for every item. Under this policy a woken thread waits its turn, and
+    # then finds many items, instead of preempting the one that brings them.
+    with contextlib.suppress(OSError):  # some sandboxes forbid it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     threading.Thread(target=_keep_returning_memory, daemon=True).start()
 
 
