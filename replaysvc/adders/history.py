@@ -7,6 +7,7 @@ that holds them does.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -37,6 +38,14 @@ class Row(NamedTuple):
     extras: Nest
 
 
+class _Stack(NamedTuple):
+    number: int
+    label: str
+    axis: int
+    frames: int
+    run: int  # the bytes of one frame that lie together
+
+
 class History:
     """A ring of `capacity` rows for each environment, then a row of zeros and a scrap row."""
 
@@ -47,14 +56,14 @@ class History:
         self._observation_columns = len(nests.leaves(spec.observation))
         self.row_bytes = sum(leaf.nbytes for leaf in self.leaves)
         self._stacks = [
-            (number, label)
+            _Stack(number, label, leaf.frame_stack_axis, *_frames_and_run(leaf))
             for number, (label, leaf) in enumerate(nests.labelled_leaves(spec))
             if leaf.frame_stack_axis is not None
         ]
         self.has_stacks = bool(self._stacks)
-        stacked = [self.leaves[number] for number, _ in self._stacks]
-        self.most_frames = max((s.fixed_shape[s.frame_stack_axis or 0] for s in stacked), default=1)
-        self._episode_salt = np.uint64(Keys().one())
+        self.most_frames = max((stack.frames for stack in self._stacks), default=1)
+        # An episode's id is the place of its first row, mixed with this.
+        self.episode_salt = Keys().one()
         self._allocate(1)
 
     def _allocate(self, capacity: int) -> None:
@@ -93,9 +102,9 @@ class History:
         for column in self.columns[self._observation_columns :]:
             column[rows] = 0
 
-    def episode_ids(self, places: Any) -> Any:
-        first_places = places - self.t[self.rows(places)]
-        return np.asarray(first_places).astype(np.uint64) ^ self._episode_salt
+    def episode_ids(self, places: NDArray[np.int64]) -> NDArray[np.uint64]:
+        first_places: NDArray[np.int64] = places - self.t[self.rows(places)]
+        return first_places.astype(np.uint64) ^ np.uint64(self.episode_salt)
 
     def window_rows(
         self, starts: NDArray[np.int64], lengths: NDArray[np.int64], width: int
@@ -117,17 +126,27 @@ class History:
 
     def require_shifted_stacks(self, rows: Any, next_rows: Any) -> None:
         """Each frame stack must be the one before it, less its oldest frame, plus a new one."""
-        for number, label in self._stacks:
-            leaf, column = self.leaves[number], self.columns[number]
-            axis, shape = leaf.frame_stack_axis or 0, leaf.fixed_shape
-            frames, run = shape[axis], math.prod(shape[axis + 1 :]) * leaf.dtype.itemsize
+        for number, label, axis, frames, run in self._stacks:
             # Comparing flat bytes is several times faster than comparing strided views.
-            old, new = (column[at].reshape(-1).view(np.uint8) for at in (rows, next_rows))
-            differs = np.zeros(len(old), bool)
-            np.not_equal(old[run:], new[: len(new) - run], out=differs[: len(new) - run])
-            differs.reshape(-1, frames, run)[:, -1] = False
-            if differs.any():
+            old = self.columns[number][rows].reshape(-1).view(np.uint8)
+            new = self.columns[number][next_rows].reshape(-1).view(np.uint8)
+            differs = old[run:] != new[: len(new) - run]
+            differs &= _older_frames(len(old), frames, run)
+            if np.count_nonzero(differs):
                 raise SpecError(
                     f"{label} is not a stack of the last {frames} frames along axis {axis}: its "
                     "older frames differ from the previous observation's newer ones"
                 )
+
+
+def _frames_and_run(leaf: Leaf) -> tuple[int, int]:
+    frames, *inner = leaf.fixed_shape[leaf.frame_stack_axis :]
+    return frames, math.prod(inner) * leaf.dtype.itemsize
+
+
+@functools.lru_cache(maxsize=8)
+def _older_frames(size: int, frames: int, run: int) -> NDArray[np.bool_]:
+    """Which bytes of stacks belong to any frame but the newest, less the very last run."""
+    is_older = np.ones(size, bool)
+    is_older.reshape(-1, frames, run)[:, -1] = False
+    return is_older[: size - run]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from replaysvc.adders import casting, packing
 from replaysvc.errors import SpecError
-from replaysvc.specs import frames, items, nests
+from replaysvc.specs import frames, items, layout, nests
 from replaysvc.specs.arrays import as_array
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Step
@@ -56,7 +56,7 @@ def _block(table: str, columns: list[Inline], priorities: NDArray[np.float64], k
     sizes = packing.chunk_sizes(np.zeros(count, bool), packing.items_per_chunk(columns))
     chunk_keys = keys.many(len(sizes))
     made = Items(table, keys.many(count), priorities, columns, sizes, chunk_keys, chunk_keys)
-    is_large = any(column.values[0, :1].nbytes >= packing.LARGE_ROW_BYTES for column in columns)
+    is_large = any(column.values[0, :1].nbytes >= layout.LARGE_ROW_BYTES for column in columns)
     return Block(encoding.encode_items(made, compress=is_large), {table: made.keys.tolist()})
 
 

@@ -15,7 +15,7 @@ _CONSUMED_ITEMS = 4
 _RATIO_STEPS = 256
 _FREE_ITEMS = 8192
 # A block's fixed cost is spread thin by this many rows, or bytes.
-_BLOCK_ROWS, _BLOCK_BYTES = 2048, 4 << 20
+_BLOCK_ROWS, _BLOCK_BYTES = 1024, 4 << 20
 # Chunks are cut where blocks are, so each environment should have several rows in one.
 _FEWEST_BLOCK_STEPS = 8
 

@@ -17,16 +17,11 @@ from replaysvc.adders.cutters import Cut, Cutter, Source
 from replaysvc.adders.history import ENV_SHIFT, History
 from replaysvc.adders.tracks import Track
 from replaysvc.adders.windows import Flags, Ints
+from replaysvc.specs import layout
 from replaysvc.wire import templates
 from replaysvc.wire.encoding import Inline, Items, Keys, Shared
 from replaysvc.wire.ledger import Block
 
-LARGE_ROW_BYTES = 1024
-# A column also goes on a track where overlapping windows would repeat more than this.
-_MAX_REPEATED_BYTES = 4096
-_INLINE_CHUNK_ITEMS, _INLINE_CHUNK_BYTES = 8, 8192
-_TRANSITION_CHUNK_ROWS, _TRANSITION_CHUNK_BYTES = 8, 32 << 10
-_SEQUENCE_CHUNK_BYTES = 144 << 10
 # The server's check of a stream's live chunks is quadratic in their number.
 _MAX_LIVE_CHUNKS = 4096
 
@@ -79,16 +74,16 @@ class Packer:
         """The rows of a chunk on the column's track, or 0 to keep the column inline."""
         leaf = self._history.leaves[number]
         size, axis = leaf.nbytes, leaf.frame_stack_axis
-        is_large = size >= LARGE_ROW_BYTES or axis is not None
+        is_large = size >= layout.LARGE_ROW_BYTES or axis is not None
         size = max(1, size if axis is None else size // leaf.fixed_shape[axis])
         if source.rows != "all":
-            most = min(_TRANSITION_CHUNK_ROWS, _TRANSITION_CHUNK_BYTES // size)
+            most = min(layout.TRANSITION_CHUNK_ROWS, layout.TRANSITION_CHUNK_BYTES // size)
             return max(1, most) if is_large and cutter.period == 1 else 0
-        if not is_large and size * (cutter.reach - 1 - cutter.period) <= _MAX_REPEATED_BYTES:
+        if not is_large and size * (cutter.reach - 1 - cutter.period) <= layout.MAX_REPEATED_BYTES:
             return 0
         # Even parts of a period, so that few chunks straddle the start of a window.
         rows = cutter.period * math.ceil(16 / cutter.period)
-        return math.ceil(rows / math.ceil(rows / max(1, _SEQUENCE_CHUNK_BYTES // size)))
+        return math.ceil(rows / math.ceil(rows / max(1, layout.SEQUENCE_CHUNK_BYTES // size)))
 
     def _items(self, table: str, cut: Cut, priorities: NDArray[np.float64]) -> Items:
         cutter, tracks = self._cutters[table], self._tracks_of[table]
@@ -134,9 +129,9 @@ def items_per_chunk(columns: Sequence[Inline | Shared]) -> int:
     size = sum(column.values[0].nbytes for column in inline)
     rows = max((column.values.shape[1] for column in inline), default=1)
     limits = (
-        _INLINE_CHUNK_ITEMS,
-        _INLINE_CHUNK_BYTES // max(1, size),
-        templates.MAX_CHUNK_ROWS // rows,
+        layout.INLINE_CHUNK_ITEMS,
+        layout.INLINE_CHUNK_BYTES // max(1, size),
+        layout.INLINE_CHUNK_ROWS // rows,
     )
     return max(1, min(limits))
 

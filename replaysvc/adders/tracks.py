@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.adders.history import ENV_SHIFT, History
+from replaysvc.specs import frames
 from replaysvc.wire import encoding
 from replaysvc.wire.encoding import Keys, Slice
 
@@ -49,7 +50,7 @@ class Track:
         history, segments = self._history, self._segments[start >> ENV_SHIFT]
         skipped = 0
         if self.older_frames:
-            t = int(history.t[history.rows(start)])
+            t = history.t.item(history.rows(start))
             start -= min(t, self.older_frames)
             skipped = t if t <= self.older_frames else 0
         index = max(0, bisect.bisect_left(segments, (start + 1,)) - 1)
@@ -74,8 +75,8 @@ class Track:
         block = np.zeros((rows, *self._leaf.fixed_shape), self._leaf.dtype)
         if value is not None:
             block[:] = value
-        key = self._keys.one()
-        self.used[key] = encoding.encode_chunk(key, self._episode(place), block, self._delta)
+        key, (episode,) = self._keys.one(), self._history.episode_ids(np.array([place])).tolist()
+        self.used[key] = encoding.encode_chunk(key, episode, block, self._delta)
         return [(key, 0, min(rows, count - done)) for done in range(0, count, rows)]
 
     def release(self, newest: NDArray[np.int64]) -> list[int]:
@@ -92,25 +93,20 @@ class Track:
 
     def _store(self, start: int, limit: int) -> _Segment:
         history = self._history
-        first = history.rows(start)
-        count = min(limit - start, self.chunk_rows)
-        t = int(history.t[first])
+        first, count = history.rows(start), min(limit - start, self.chunk_rows)
+        t = history.t.item(first)
         # A slice of the ring needs no copy, but the chunk may wrap around its end.
         at: Any = slice(first, first + count)
-        if history.rows(start + count - 1) < first:
-            at = history.rows(np.arange(start, start + count))
-        rows = history.columns[self._number][at]
-        if history.t[history.rows(start + count - 1)] != t + count - 1:
-            count = int(np.argmax(history.is_last[at])) + 1
-            rows = rows[:count]
-        lead = 0
+        if count > 1:
+            last = history.rows(start + count - 1)
+            if last < first:
+                at = history.rows(np.arange(start, start + count))
+            if history.t.item(last) != t + count - 1:
+                count = int(np.argmax(history.is_last[at])) + 1
+        rows, lead = history.columns[self._number][at][:count], 0
         if self._axis is not None:
-            stacks = np.moveaxis(rows, self._axis + 1, 1)
             lead = self.older_frames if t == 0 else 0
-            rows = np.concatenate([stacks[0, :lead], stacks[:, -1]])
+            rows = frames.new_frames(rows, self._axis + 1, with_older=t == 0)
         key = self._keys.one()
-        chunk = encoding.encode_chunk(key, self._episode(start), rows, self._delta)
+        chunk = encoding.encode_chunk(key, (start - t) ^ history.episode_salt, rows, self._delta)
         return _Segment(start, start + count, key, lead, chunk)
-
-    def _episode(self, place: int) -> int:
-        return int(self._history.episode_ids(place))

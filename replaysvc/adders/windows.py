@@ -28,8 +28,8 @@ class Spans(NamedTuple):
 
 def count_transitions(t: Any, last: Any, steps: int, short_starts: bool) -> Any:
     """One transition ends at each row. At the last row, so does every later start."""
-    open_starts = t - (t - steps) * (t > steps)
-    return last * open_starts + (1 - last) * ((t >= steps) | short_starts)
+    count = ((t >= steps) | short_starts) * 1
+    return count if last is False else count + last * (np.minimum(t, steps) - count)
 
 
 def transitions(t: Ints, last: Flags, steps: int, short_starts: bool) -> Spans:
@@ -41,7 +41,8 @@ def transitions(t: Ints, last: Flags, steps: int, short_starts: bool) -> Spans:
 
 def count_sequences(t: Any, last: Any, length: int, period: int, ending: str) -> Any:
     """A window may end before the arriving row, and the episode's end may add one."""
-    return _ends_window(t, length, period) + last * _ends_tail(t + 1, length, period, ending)
+    count = _ends_window(t, length, period)
+    return count if last is False else count + last * _ends_tail(t + 1, length, period, ending)
 
 
 def sequences(t: Ints, last: Flags, length: int, period: int, ending: str) -> Spans:

@@ -14,6 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_WORD = np.dtype("<u4")
+_ROWS_IN_CACHE = 32
+
 
 def oldest_frames(start_of_episode: NDArray[np.bool_], depth: int, count: int) -> NDArray[np.int64]:
     """Where each row's stack begins in a run of `count` frames. Padding rows are left out."""
@@ -40,24 +43,49 @@ def frames_of(stacks: NDArray[Any], start_of_episode: NDArray[np.bool_]) -> NDAr
     return run
 
 
-def stacked(layers: Any, axis: int) -> NDArray[Any]:
-    """Stacks k arrays of frames, oldest first, along a new axis."""
-    first = layers[0]
-    out = np.empty((*first.shape[:axis], len(layers), *first.shape[axis:]), first.dtype)
-    _fill(out, layers, axis)
-    return out
+def new_frames(stacks: NDArray[Any], axis: int, with_older: bool) -> NDArray[Any]:
+    """The newest frame of each stack, after the older frames of the first if those are wanted."""
+    if _is_word(stacks, axis):
+        newest = (stacks.view(_WORD)[..., 0] >> 24).astype(np.uint8).view(stacks.dtype)
+    else:
+        newest = stacks.take(-1, axis)
+    if not with_older:
+        return newest
+    run: NDArray[Any] = np.concatenate([np.moveaxis(stacks[0], axis - 1, 0)[:-1], newest])
+    return run
 
 
 def fill_stacks(out: NDArray[Any], run: NDArray[Any], oldest: NDArray[np.int64], axis: int) -> None:
     """Writes into `out` the stacks that begin at these frames of a run."""
     depth, count = out.shape[axis], len(oldest)
     if count and oldest[-1] == count - 1:  # one episode: each layer is a slice
-        _fill(out, [run[age : age + count] for age in range(depth)], axis)
+        fill_layers(out, [run[age : age + count] for age in range(depth)], axis)
     else:
-        _fill(out, [run[oldest + age] for age in range(depth)], axis)
+        fill_layers(out, [run[oldest + age] for age in range(depth)], axis)
 
 
-def _fill(out: NDArray[Any], layers: Any, axis: int) -> None:
-    # A layer at a time: NumPy is slow over a short last axis.
-    for target, layer in zip(np.moveaxis(out, axis, 0), layers, strict=True):
-        target[...] = layer
+def fill_layers(out: NDArray[Any], layers: Any, axis: int) -> None:
+    """Stacks k arrays of frames, oldest first, along an axis of `out`."""
+    if not _is_word(out, axis):
+        for target, layer in zip(np.moveaxis(out, axis, 0), layers, strict=True):
+            target[...] = layer
+        return
+    words = out.view(_WORD)[..., 0]
+    for start in range(0, len(out), _ROWS_IN_CACHE):
+        part = slice(start, start + _ROWS_IN_CACHE)
+        low, high = (_pairs(layers[age][part], layers[age + 1][part]) for age in (0, 2))
+        words[part] = high
+        words[part] <<= 16
+        words[part] |= low
+
+
+def _pairs(low: NDArray[Any], high: NDArray[Any]) -> NDArray[np.uint16]:
+    pairs = high.view(np.uint8).astype(np.uint16)
+    pairs <<= 8
+    pairs |= low.view(np.uint8)
+    return pairs
+
+
+def _is_word(stacks: NDArray[Any], axis: int) -> bool:
+    """The usual stack: four bytes a pixel, which shift as one word far faster than they copy."""
+    return axis == stacks.ndim - 1 and stacks.shape[-1] == 4 and stacks.itemsize == 1

@@ -2,16 +2,9 @@
 
 from __future__ import annotations
 
-from replaysvc.specs import items, nests
+from replaysvc.specs import items, layout, nests
 from replaysvc.specs.model import Episode, NStep, Sequence, Table
 from replaysvc.specs.nests import Leaf, Nest
-
-# How the adders lay items out, roughly. Small columns travel inside each item, a few items to a
-# chunk. The others are stored once a step, in chunks that the items share.
-_LARGE_ROW_BYTES = 1024
-_MAX_REPEATED_BYTES = 4096
-_ITEMS_IN_A_CHUNK, _INLINE_CHUNK_BYTES, _INLINE_CHUNK_ROWS = 8, 8192, 128
-_TRANSITION_CHUNK_BYTES, _SEQUENCE_CHUNK_BYTES = 32 << 10, 144 << 10
 
 # What Reverb 0.14 spends on messages and indexes, fitted to measurements.
 _ITEM_OVERHEAD = 430
@@ -51,7 +44,10 @@ def _transition_bytes(spec: Nest) -> float:
     return (
         _inline([leaf.nbytes for leaf in leaves if not _is_large(leaf)], 1)
         + _SLICE_OVERHEAD * sum(map(_is_large, leaves))
-        + sum(_shared(leaf, 1, _ITEMS_IN_A_CHUNK, _TRANSITION_CHUNK_BYTES) for leaf in stored)
+        + sum(
+            _shared(leaf, 1, layout.TRANSITION_CHUNK_ROWS, layout.TRANSITION_CHUNK_BYTES)
+            for leaf in stored
+        )
     )
 
 
@@ -64,8 +60,8 @@ def _window_bytes(spec: Nest, kind: Sequence | Episode) -> float:
         once = nests.leaves([extras.pop(name) for name in kind.first_row_only])
         inline, spec = [leaf.nbytes for leaf in once], spec._replace(extras=extras)
     for row in map(Leaf.without_leading, nests.leaves(spec)):
-        if _is_large(row) or row.nbytes * (rows - new_rows) > _MAX_REPEATED_BYTES:
-            shared += _shared(row, new_rows, max(new_rows, 16), _SEQUENCE_CHUNK_BYTES)
+        if _is_large(row) or row.nbytes * (rows - new_rows) > layout.MAX_REPEATED_BYTES:
+            shared += _shared(row, new_rows, max(new_rows, 16), layout.SEQUENCE_CHUNK_BYTES)
             shared += _SLICE_OVERHEAD * (1 + rows / max(new_rows, 16))
         else:
             inline.append(rows * row.nbytes)
@@ -74,9 +70,13 @@ def _window_bytes(spec: Nest, kind: Sequence | Episode) -> float:
 
 def _inline(sizes: list[int], rows: int) -> float:
     """One item's share, for columns of these sizes."""
-    fitting = min(_INLINE_CHUNK_BYTES // max(1, sum(sizes)), _INLINE_CHUNK_ROWS // rows)
+    fitting = min(layout.INLINE_CHUNK_BYTES // max(1, sum(sizes)), layout.INLINE_CHUNK_ROWS // rows)
     chunk = _CHUNK_OVERHEAD + len(sizes) * _TENSOR_OVERHEAD
-    return sum(sizes) + len(sizes) * _SLICE_OVERHEAD + chunk / _clamped(fitting, _ITEMS_IN_A_CHUNK)
+    return (
+        sum(sizes)
+        + len(sizes) * _SLICE_OVERHEAD
+        + chunk / _clamped(fitting, layout.INLINE_CHUNK_ITEMS)
+    )
 
 
 def _shared(row: Leaf, count: int, chunk_rows: int, chunk_bytes: int) -> float:
@@ -88,7 +88,7 @@ def _shared(row: Leaf, count: int, chunk_rows: int, chunk_bytes: int) -> float:
 
 
 def _is_large(leaf: Leaf) -> bool:
-    return leaf.frame_stack_axis is not None or leaf.nbytes >= _LARGE_ROW_BYTES
+    return leaf.frame_stack_axis is not None or leaf.nbytes >= layout.LARGE_ROW_BYTES
 
 
 def _clamped(count: int, most: int) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import secrets
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -166,21 +167,26 @@ def _fill_chunk(
     compress: bool,
     delta: bool,
 ) -> None:
+    chunk.MergeFromString(_framing(tuple([(t.dtype, t.shape) for t in tensors]), delta))
     chunk.chunk_key = key
     chunk.sequence_range.episode_id = episode
-    chunk.sequence_range.end = len(tensors[0]) - 1
-    chunk.delta_encoded = delta
-    chunk.data_tensors_len = len(tensors)
-    chunk.data_uncompressed_size = sum(tensor.nbytes for tensor in tensors)
-    for tensor in tensors:
+    for message, tensor in zip(chunk.data.tensors, tensors, strict=True):
         if delta and is_delta_encodable(tensor.dtype, tensor.ndim):
             tensor = np.concatenate([tensor[:1], tensor[1:] - tensor[:-1]])
         raw = tensor.tobytes()
-        content = cramjam.snappy.compress_raw(raw) if compress else literal_prefix(len(raw)) + raw
-        code, shape = _tensor_type(tensor.dtype, tensor.shape)
-        chunk.data.tensors.add(dtype=code, tensor_shape=shape, tensor_content=bytes(content))
+        if compress:
+            message.tensor_content = bytes(cramjam.snappy.compress_raw(raw))
+        else:
+            message.tensor_content = literal_prefix(len(raw)) + raw
 
 
 @functools.lru_cache(maxsize=4096)
-def _tensor_type(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[int, bytes]:
-    return signatures.dtype_code(dtype), signatures.encode_shape(shape).SerializeToString()
+def _framing(types: tuple[tuple[np.dtype[Any], tuple[int, ...]], ...], delta: bool) -> bytes:
+    """The part of a chunk that its tensors' dtypes and shapes decide."""
+    chunk = Chunk(delta_encoded=delta, data_tensors_len=len(types))
+    chunk.sequence_range.end = types[0][1][0] - 1
+    for dtype, shape in types:
+        chunk.data_uncompressed_size += math.prod(shape) * dtype.itemsize
+        sizes = signatures.encode_shape(shape).SerializeToString()
+        chunk.data.tensors.add(dtype=signatures.dtype_code(dtype), tensor_shape=sizes)
+    return chunk.SerializeToString()

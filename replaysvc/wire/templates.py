@@ -20,9 +20,6 @@ from replaysvc.wire import encoding
 from replaysvc.wire.encoding import Inline, Items
 from replaysvc.wire.generated.reverb_pb2 import Chunk, InsertRequest
 
-# An offset must fit the one byte that the template gives it.
-MAX_CHUNK_ROWS = 128
-
 _KEY, _CHUNK_KEY, _EPISODE = 0xF1E2D3C4B5A69788, 0xF8E9DACBBCAD9E8F, 0xFDB97531ECA86420
 _PRIORITY = -1.2345678912345e-291
 # One item's part of a column: its shape and dtype, and whether it is squeezed.
@@ -44,7 +41,7 @@ class _ChunkTemplate(NamedTuple):
     tensors: list[slice]
 
 
-def encode_items(items: Items, delta: bool = False) -> list[bytes]:
+def encode_items(items: Items, delta: bool = False) -> list[bytes | memoryview]:
     """Pieces of a request that mean the same as `encoding.encode_items` gives."""
     columns = [c for c in items.columns if isinstance(c, Inline) and c.lengths is None]
     if delta or len(columns) < len(items.columns):
@@ -56,7 +53,7 @@ def encode_items(items: Items, delta: bool = False) -> list[bytes]:
     episodes = encoding.long_varints(items.chunk_episodes)
     raw = [np.ascontiguousarray(c.values).reshape(count, -1).view(np.uint8) for c in columns]
 
-    pieces = []
+    pieces: list[bytes | memoryview] = []
     for size in set(sizes.tolist()):
         (chosen,) = np.nonzero(sizes == size)
         members = firsts[chosen, None] + np.arange(size)
@@ -65,8 +62,9 @@ def encode_items(items: Items, delta: bool = False) -> list[bytes]:
         matrix[:, chunk.key] = chunk_keys[chosen]
         matrix[:, chunk.episode] = episodes[chosen]
         for place, values in zip(chunk.tensors, raw, strict=True):
-            matrix[:, place] = values.take(members, axis=0).reshape(len(chosen), -1)
-        pieces.append(matrix.tobytes())
+            rows = values if len(chosen) * size == count else values.take(members, axis=0)
+            matrix[:, place] = rows.reshape(len(chosen), -1)
+        pieces.append(matrix.data)
 
     item = _item_template(layout, items.table)
     matrix = item.example.repeat(count, axis=0)
@@ -77,7 +75,7 @@ def encode_items(items: Items, delta: bool = False) -> list[bytes]:
     for key, offset, (shape, _, _) in zip(item.chunk_keys, item.offsets, layout, strict=True):
         matrix[:, key] = own_chunk_keys
         matrix[:, offset] = slots * shape[0]
-    return [*pieces, matrix.tobytes()]
+    return [*pieces, matrix.data]
 
 
 def _example(layout: _Layout, table: str, size: int) -> InsertRequest:

@@ -22,7 +22,7 @@ from replaysvc.wire.waiting import Obstacle, Wait, log
 
 # A small receive window makes the server gather its acknowledgements while we are busy, instead
 # of sending a few at a time. Each message costs far more than each key in it.
-OPTIONS = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 64))
+OPTIONS = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1))
 _FIRST_PROBE_SECONDS = 0.1
 _PROBE_SECONDS = 1.0
 _FAILOVER_SECONDS = 2.0
