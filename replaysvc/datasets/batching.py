@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.datasets.filling import Buffers, ItemError, Work
 from replaysvc.errors import SpecError
 from replaysvc.specs import frames, items, nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import INFO_SPEC, ReplaySample, SampleInfo
+from replaysvc.wire.compressed import Deferred
 from replaysvc.wire.decoding import Decoder, Raw, Record, StoredItem
 
 
@@ -31,6 +33,7 @@ class Batcher:
         self._item, self._pad_to, self._with_lengths = item, pad_to, with_lengths
         self._columns: list[tuple[str, Leaf]] = list(nests.labelled_leaves(item))
         self._decoder = Decoder(self.signature)
+        self._buffers = Buffers()
         self._build = nests.builder(item)
         labels = [label for label, _ in self._columns]
         self._open = [i for i, (_, leaf) in enumerate(self._columns) if _is_open(leaf)]
@@ -69,18 +72,24 @@ class Batcher:
         return self.assemble([self._decoder.decode(item) for item in stored])
 
     def assemble(self, records: Sequence[Record]) -> ReplaySample:
+        """Raises ItemError if one of the items cannot be part of a batch."""
         *info, raws = zip(*records, strict=True)
-        columns = list(zip(*raws, strict=True))
+        keys, columns = info[0], list(zip(*raws, strict=True))
         arrays: list[Any] = []
         lengths: dict[int, list[int]] = {}
+        work = Work(keys)
         for index, ((label, leaf), column) in enumerate(zip(self._columns, columns, strict=True)):
-            if leaf.frame_stack_axis is not None:
-                array, lengths[index] = self._stacks(leaf, label, column, columns)
+            if leaf.frame_stack_axis is not None and self._starts is not None:
+                starts = columns[self._starts]
+                array, lengths[index] = self._stack_sequences(leaf, label, column, starts, work)
+            elif leaf.frame_stack_axis is not None:
+                array = self._stacks(leaf, column, work)
             elif _is_open(leaf):
-                array, lengths[index] = self._padded(leaf, label, column)
+                array, lengths[index] = self._padded(leaf, label, column, work)
             else:
-                array = _elements(column, leaf.dtype).reshape(len(column), *leaf.fixed_shape)
+                array = self._fixed(leaf, column, work)
             arrays.append(array)
+        work.run()
         data = self._build(arrays)
         if self._adds_mask:
             model = self._starts if self._starts in self._open else self._open[0]
@@ -92,57 +101,89 @@ class Batcher:
         typed = (np.array(values, leaf.dtype) for values, leaf in zip(info, INFO_SPEC, strict=True))
         return ReplaySample(SampleInfo(*typed), data)
 
+    def _fixed(self, leaf: Leaf, column: Sequence[Raw], work: Work) -> NDArray[Any]:
+        shape = (len(column), *leaf.fixed_shape)
+        if leaf.dtype.hasobject:
+            return np.array([string for raw in column for string in raw], object).reshape(shape)
+        if Deferred not in map(type, column):
+            return np.frombuffer(bytearray().join(column), leaf.dtype).reshape(shape)
+        batch = self._buffers.empty(shape, leaf.dtype)
+        work.copy(column, batch)
+        return batch
+
     def _padded(
-        self, leaf: Leaf, label: str, column: Sequence[Raw]
+        self, leaf: Leaf, label: str, column: Sequence[Raw], work: Work
     ) -> tuple[NDArray[Any], list[int]]:
         row_shape = leaf.fixed_shape[1:]
-        parts = [_elements([raw], leaf.dtype, copy=False) for raw in column]
-        lengths = [len(part) // max(1, math.prod(row_shape)) for part in parts]
-        batch = np.zeros((len(parts), self._width(label, lengths), *row_shape), leaf.dtype)
+        row_size = math.prod(row_shape) if leaf.dtype.hasobject else leaf.nbytes
+        lengths = [len(raw) // max(1, row_size) for raw in column]
+        shape = (len(column), self._width(label, lengths, work), *row_shape)
         if leaf.dtype.hasobject:
-            batch[...] = b""
-        for rows, part, length in zip(batch, parts, lengths, strict=True):
-            rows[:length] = part.reshape(length, *row_shape)
+            batch = np.full(shape, b"", object)
+            for strings, raw in zip(batch.reshape(len(batch), -1), column, strict=True):
+                strings[: len(raw)] = raw
+        else:
+            batch = np.zeros(shape, leaf.dtype)
+            work.copy(column, batch)
         return batch, lengths
 
-    def _stacks(
-        self, leaf: Leaf, label: str, column: Sequence[Raw], columns: Sequence[Sequence[Raw]]
+    def _stacks(self, leaf: Leaf, column: Sequence[Raw], work: Work) -> NDArray[Any]:
+        axis, shape = leaf.frame_stack_axis or 0, leaf.fixed_shape
+        run_shape = (shape[axis], *shape[:axis], *shape[axis + 1 :])
+        runs = self._buffers.empty((len(column), *run_shape), leaf.dtype)
+        batch = self._buffers.empty((len(column), *shape), leaf.dtype)
+
+        def stack(items: range) -> None:
+            part = slice(items.start, items.stop)
+            frames.fill_layers(batch[part], runs[part].swapaxes(0, 1), axis + 1)
+
+        work.copy(column, runs)
+        work.then(stack)
+        return batch
+
+    def _stack_sequences(
+        self, leaf: Leaf, label: str, column: Sequence[Raw], starts: Sequence[Raw], work: Work
     ) -> tuple[NDArray[Any], list[int]]:
         axis, shape = leaf.frame_stack_axis or 0, leaf.fixed_shape
-        depth, frame_shape = shape[axis], shape[:axis] + shape[axis + 1 :]
-        if self._starts is None:
-            runs = _elements(column, leaf.dtype).reshape(len(column), depth, *frame_shape)
-            return frames.stacked(runs.swapaxes(0, 1), axis + 1), []
-        runs_of = [_elements([raw], leaf.dtype, copy=False) for raw in column]
-        runs_of = [run.reshape(-1, *frame_shape[1:]) for run in runs_of]
+        frame = Leaf(shape[1:axis] + shape[axis + 1 :], leaf.dtype)
+        counts = [len(raw) // max(1, frame.nbytes) for raw in column]
         oldest_of = [
-            frames.oldest_frames(np.frombuffer(starts, bool), depth, len(run))
-            for starts, run in zip(columns[self._starts], runs_of, strict=True)
+            frames.oldest_frames(np.frombuffer(bytes(flags), bool), shape[axis], count)
+            for flags, count in zip(starts, counts, strict=True)
         ]
         lengths = [len(oldest) for oldest in oldest_of]
-        width = leaf.shape[0] or self._width(label, lengths)
-        batch = np.empty((len(column), width, *shape[1:]), leaf.dtype)
-        for rows, run, oldest in zip(batch, runs_of, oldest_of, strict=True):
-            frames.fill_stacks(rows[: len(oldest)], run, oldest, axis)
-            rows[len(oldest) :] = 0
+        width = leaf.shape[0] or self._width(label, lengths, work)
+        runs = self._buffers.empty((len(column), max(counts), *frame.fixed_shape), leaf.dtype)
+        batch = self._buffers.empty((len(column), width, *shape[1:]), leaf.dtype)
+
+        def stack(items: range) -> None:
+            for i in items:
+                frames.fill_stacks(batch[i, : lengths[i]], runs[i], oldest_of[i], axis)
+                batch[i, lengths[i] :] = 0
+
+        work.copy(column, runs)
+        work.then(stack)
         return batch, lengths
 
-    def _width(self, label: str, lengths: list[int]) -> int:
+    def _width(self, label: str, lengths: list[int], work: Work) -> int:
         longest = max(lengths)
         if self._pad_to is not None and longest > self._pad_to:
-            raise SpecError(f"an item's {label} has {longest} rows, but pad_to is {self._pad_to}")
+            problem = f"its {label} has {longest} rows, but pad_to is {self._pad_to}"
+            raise ItemError(work.keys[lengths.index(longest)], problem)
         return self._pad_to or longest
+
+
+def split(sample: ReplaySample, parts: int) -> list[ReplaySample]:
+    """Equal parts of a batch, as views of it."""
+    if parts == 1:
+        return [sample]
+    build, size = nests.builder(sample), len(sample.info.key) // parts
+    arrays = [array.reshape(parts, size, *array.shape[1:]) for array in nests.leaves(sample)]
+    return [build(part) for part in zip(*arrays, strict=True)]
 
 
 def _is_open(leaf: Leaf) -> bool:
     return leaf.shape[:1] == (None,)
-
-
-def _elements(column: Sequence[Raw], dtype: np.dtype[Any], copy: bool = True) -> NDArray[Any]:
-    """The elements of several raw columns in a row. A copy is writable."""
-    if dtype.hasobject:
-        return np.array([string for strings in column for string in strings], object)
-    return np.frombuffer(bytearray().join(column) if copy else column[0], dtype)
 
 
 def _with_mask(item: Nest, mask: Any) -> Nest:

@@ -5,12 +5,16 @@ from __future__ import annotations
 import collections
 import threading
 import weakref
+from collections.abc import Sequence
 
+from replaysvc.datasets.batching import split
+from replaysvc.datasets.filling import ItemError
 from replaysvc.datasets.reading import Reading
 from replaysvc.datasets.sources import open_source
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.wire import exits, local
 from replaysvc.wire.channel import is_forked, refuse_after_fork
+from replaysvc.wire.decoding import Record
 from replaysvc.wire.sampler import POLL_SECONDS
 from replaysvc.wire.waiting import Wait, log
 
@@ -59,6 +63,8 @@ class _Reader:
         self.source = open_source(reading.shards, reading.shares, reading.batcher.signature)
         self._source_lock = threading.Lock()
         self._ready: collections.deque[ReplaySample | Exception] = collections.deque()
+        # The rest of a batch that one of its items spoilt.
+        self._spared: list[Record] = []
         self._changed = threading.Condition()
         self._has_started = self._is_closed = False
         exits.part_at_exit(self)
@@ -72,7 +78,9 @@ class _Reader:
             if may_starve and not self._ready:
                 local.hurry(self._names)
             wait = wait or Wait(f"no batch from {self._label}", self._reading.shards.timeout)
-            sample = self._take_ready() if self._reading.read_ahead else self._draw(0)
+            sample = (
+                self._take_ready() if self._reading.read_ahead else next(iter(self._draw(1)), None)
+            )
             self._has_started = True
             if sample is not None:
                 return sample
@@ -94,13 +102,22 @@ class _Reader:
         if self._source_lock.acquire(timeout=min(timeout, 1.0)):
             self._source_lock.release()
 
-    def _draw(self, batches_ahead: int) -> ReplaySample | None:
+    def _draw(self, room: int) -> list[ReplaySample]:
+        """Up to `room` batches, or none if the first is not there yet."""
         size = self._reading.batch_size
         try:
             with self._source_lock:
-                if self._is_closed or not self.source.poll(size, batches_ahead * size):
-                    return None
-                return self._reading.batcher.assemble(self.source.take(size))
+                group = max(1, room // 2) if self._reading.can_group else 1
+                missing = max(0, group * size - len(self._spared))
+                if self._is_closed or not self.source.poll(missing, (room - group) * size):
+                    return []
+                records = self._spared + self.source.take(missing)
+                records, self._spared = records[: group * size], records[group * size :]
+                try:
+                    return split(self._reading.batcher.assemble(records), group)
+                except ItemError as error:
+                    self._spared += [record for record in records if record[0] != error.key]
+                    raise
         finally:
             if self._is_closed:
                 self._release_source()
@@ -130,14 +147,14 @@ class _Reader:
                 if self._is_closed:
                     return
                 room = limit - len(self._ready)
-            result: ReplaySample | Exception | None
+            results: Sequence[ReplaySample | Exception]
             try:
-                result = self._draw(room - 1)
+                results = self._draw(room)
             except Exception as error:
-                result = error
-            if result is not None:
+                results = [error]
+            if results:
                 with self._changed:
-                    self._ready.append(result)
+                    self._ready.extend(results)
                     self._changed.notify_all()
 
     def _release_source(self) -> None:
@@ -145,7 +162,9 @@ class _Reader:
             return
         try:
             unused = self.source.close() + len(self._ready) * self._reading.batch_size
+            unused += len(self._spared)
             self._ready.clear()
+            self._spared = []
         finally:
             self._source_lock.release()
         if unused and self._reading.consumes:

@@ -19,9 +19,9 @@ from replaysvc.wire.shards import Shards
 from replaysvc.wire.tables import TableInfo
 from replaysvc.wire.waiting import log
 
-_BATCHES_AHEAD, _MOST_BATCHES_AHEAD = 2, 16
+_BATCHES_AHEAD, _MOST_BATCHES_AHEAD = 2, 24
 # Small batches are read further ahead, since a request costs the same whatever its size.
-_ITEMS_AHEAD, _BYTES_AHEAD = 768, 4 << 20
+_ITEMS_AHEAD, _BYTES_AHEAD = 1536, 16 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +31,13 @@ class Reading:
     batcher: Batcher
     batch_size: int
     read_ahead: int  # in batches
+
+    @property
+    def can_group(self) -> bool:
+        """Whether several batches may be drawn as one and then split, which costs less."""
+        (table, _), *others = self.shares
+        is_plain = not others and len(self.shards.connections) == 1
+        return is_plain and not table.is_rationed and not self.batcher.is_open
 
     @property
     def consumes(self) -> bool:

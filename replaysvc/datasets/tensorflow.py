@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import itertools
 import weakref
@@ -31,8 +32,18 @@ def tensor_spec(leaf: Leaf) -> Any:
 
 
 def reading_dataset(reading: Reading) -> Any:
-    spec = reading.batcher.spec(reading.batch_size)
-    return to_dataset(functools.partial(Batches, reading), spec, reading.read_ahead == 0)
+    """Small batches cross into TensorFlow several at a time, since each crossing has its price."""
+    size, group = reading.batch_size, reading.read_ahead // 3
+    if group < 2 or not reading.can_group:
+        spec = reading.batcher.spec(size)
+        return to_dataset(functools.partial(Batches, reading), spec, reading.read_ahead == 0)
+    grouped = dataclasses.replace(reading, batch_size=group * size, read_ahead=2)
+
+    def split(column: Any) -> Any:
+        return tf.reshape(column, [group, size, *column.shape[1:]])
+
+    groups = to_dataset(functools.partial(Batches, grouped), reading.batcher.spec(group * size))
+    return groups.map(_as_written(lambda sample: tf.nest.map_structure(split, sample))).unbatch()
 
 
 def to_dataset(

@@ -16,7 +16,6 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
-import pydantic
 
 from replaysvc.datasets.arrays import arrays_for
 from replaysvc.errors import SpecError
@@ -227,11 +226,7 @@ def _timed_extras(sequences: Step, first_row_only: Collection[str]) -> Nest:
 
 def _n_step_spec(sequences: Step, steps: int, discount: Any) -> tuple[Any, NStep]:
     """The item type and the settings of the n-step table that these sequences could have fed."""
-    try:
-        kind = NStep(steps=steps, discount=discount)
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        raise SpecError(f"{problem['loc'][0]}: {problem['msg']}") from None
+    kind = NStep(steps=steps, discount=discount)
     reward, discount = nests.map_leaves(
         lambda leaf: Leaf(leaf.shape[2:], leaf.dtype),
         nests.leaves_from((sequences.reward, sequences.discount)),

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import cramjam
 import numpy as np
 from google.protobuf.message import DecodeError
 
@@ -15,14 +15,17 @@ from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.wire import encoding, signatures
+from replaysvc.wire.compressed import Compressed, joined
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Item, Trajectory
-from replaysvc.wire.generated.tensors_pb2 import Shape
+from replaysvc.wire.generated.tensors_pb2 import Shape, Tensor
 
 MAX_ITEM_BYTES = 2**32
 # Snappy's densest element turns three bytes into 64.
 _MAX_EXPANSION = 22
+# Larger tensors stay compressed until their batch has a place for them.
+_DEFERRED_BYTES = 4096
 
-# A column's elements in C order: a buffer, or for strings a list of bytes.
+# A column's elements in C order: a buffer, a `Deferred`, or for strings a list of bytes.
 Raw: TypeAlias = Any
 # An item's key, probability, table size, priority and times sampled, then its raw columns. A
 # plain tuple, since one is made for each sample.
@@ -44,12 +47,15 @@ class _Damage(Exception):
     """Data that contradicts itself."""
 
 
-class _Tensor(NamedTuple):
-    raw: Raw
-    rows: int
-    row_size: int  # in bytes, or in strings
-    row_shape: tuple[int, ...]
+class Layout(NamedTuple):
+    """A tensor's type. Sizes are in bytes, or in strings."""
+
     dtype: np.dtype[Any]
+    row_shape: tuple[int, ...]
+    rows: int
+    row_size: int
+    size: int
+    literal_prefix: bytes
 
 
 class Decoder:
@@ -82,32 +88,33 @@ class Decoder:
     def columns(self, trajectory: Trajectory, chunks: Mapping[int, Chunk]) -> list[Raw]:
         if len(trajectory.columns) != len(self._columns):
             raise _Misfit(f"has {len(trajectory.columns)} columns, expected {len(self._columns)}")
-        tensors: dict[tuple[int, int], _Tensor] = {}
+        tensors: dict[tuple[int, int], tuple[Any, Layout]] = {}
         columns, budget = [], MAX_ITEM_BYTES
         for column, (label, leaf) in zip(trajectory.columns, self._columns, strict=True):
             pieces, rows = [], 0
-            tensor: _Tensor | None = None
+            first: Layout | None = None
             for part in column.chunk_slices:
-                place, previous = (part.chunk_key, part.index), tensor
-                tensor = tensors.get(place)
-                if tensor is None:
-                    tensor = tensors[place] = _unpack(chunks, *place)
-                start, length, size = part.offset, part.length, tensor.row_size
-                if start < 0 or length < 0 or start + length > tensor.rows:
-                    raise _Damage(f"{label} wants {length} rows from {start} of {tensor.rows}")
-                if previous and previous[3:] != tensor[3:]:
+                place = part.chunk_key, part.index
+                if place not in tensors:
+                    tensors[place] = _read_tensor(chunks, *place)
+                source, layout = tensors[place]
+                start, length, size = part.offset, part.length, layout.row_size
+                if start < 0 or length < 0 or start + length > layout.rows:
+                    raise _Damage(f"{label} wants {length} rows from {start} of {layout.rows}")
+                first = first or layout
+                if first is not layout and first[:2] != layout[:2]:
                     raise _Damage(f"the parts of {label} differ in type")
-                pieces.append(tensor.raw[start * size : (start + length) * size])
+                pieces.append((source, start * size, (start + length) * size))
                 rows += length
-                budget -= length * size
-            if tensor is None or (column.squeeze and rows != 1):
+            if first is None or (column.squeeze and rows != 1):
                 raise _Damage(f"{label} has {rows} rows")
+            budget -= rows * first.row_size
             if budget < 0:
                 raise _Damage(f"it is larger than the limit of {MAX_ITEM_BYTES} bytes")
-            shape = tensor.row_shape if column.squeeze else (rows, *tensor.row_shape)
-            if tensor.dtype != leaf.dtype or not (shape == leaf.shape or _fits_open(shape, leaf)):
-                raise _Misfit(f"{label} is {Leaf(shape, tensor.dtype)}, expected {leaf}")
-            columns.append(pieces[0] if len(pieces) == 1 else _joined(pieces))
+            shape = first.row_shape if column.squeeze else (rows, *first.row_shape)
+            if first.dtype != leaf.dtype or not (shape == leaf.shape or _fits_open(shape, leaf)):
+                raise _Misfit(f"{label} is {Leaf(shape, first.dtype)}, expected {leaf}")
+            columns.append(joined(pieces, rows * first.row_size))
         return columns
 
 
@@ -115,13 +122,7 @@ def _fits_open(shape: tuple[int, ...], leaf: Leaf) -> bool:
     return bool(shape) and leaf.shape == (None, *shape[1:])
 
 
-def _joined(pieces: list[Raw]) -> Raw:
-    if isinstance(pieces[0], list):
-        return [string for piece in pieces for string in piece]
-    return b"".join(pieces)
-
-
-def _unpack(chunks: Mapping[int, Chunk], key: int, index: int) -> _Tensor:
+def _read_tensor(chunks: Mapping[int, Chunk], key: int, index: int) -> tuple[Any, Layout]:
     chunk = chunks.get(key)
     if chunk is None:
         raise _Damage(f"chunk {key} is missing")
@@ -129,29 +130,62 @@ def _unpack(chunks: Mapping[int, Chunk], key: int, index: int) -> _Tensor:
     if not 0 <= index < len(tensors):
         raise _Damage(f"chunk {key} has no tensor {index}")
     tensor = tensors[index]
-    dtype, rows, row_shape, row_size = tensor_layout(tensor.dtype, tensor.tensor_shape)
-    content, size = tensor.tensor_content, rows * row_size
+    layout, content = tensor_layout(tensor.dtype, tensor.tensor_shape), tensor.tensor_content
+    dtype, row_shape, rows, _, size, literal_prefix = layout
     if dtype.hasobject:
-        return _Tensor(_strings(content, size), rows, row_size, row_shape, dtype)
+        return _strings(content, size), layout
+    is_delta = (
+        chunk.delta_encoded and size and encoding.is_delta_encodable(dtype, 1 + len(row_shape))
+    )
+    if not is_delta and _is_literal(content, layout):
+        return content[len(literal_prefix) :], layout
+    if not _may_hold(content, layout):
+        raise _Damage(f"chunk {key} does not hold the {size} bytes that its shape needs")
+    compressed = Compressed(content, size)
+    if size >= _DEFERRED_BYTES and not is_delta:
+        return compressed, layout
     try:
-        if size > _MAX_EXPANSION * len(content) or size != cramjam.snappy.decompress_raw_len(
-            content
-        ):
-            raise _Damage(f"chunk {key} does not hold the {size} bytes that its shape needs")
-        array = np.empty(size, np.uint8)
-        if size:
-            cramjam.snappy.decompress_raw_into(content, array.data)
-    except cramjam.DecompressionError as error:
-        raise _Damage(f"chunk {key} does not decompress: {error}") from None
-    if size and chunk.delta_encoded and encoding.is_delta_encodable(dtype, 1 + len(row_shape)):
-        numbers = array.view(dtype).reshape(rows, -1)
+        raw = compressed.expanded()
+    except ReplayError as error:
+        raise _Damage(str(error)) from None
+    if is_delta:
+        numbers = np.frombuffer(raw, dtype).reshape(rows, -1)
         np.cumsum(numbers, axis=0, dtype=dtype, out=numbers)
-    return _Tensor(array.data, rows, row_size, row_shape, dtype)
+    return raw, layout
+
+
+def literal_size(tensor: Tensor) -> int | None:
+    """The size of a tensor whose values are stored as they are, and else None."""
+    with contextlib.suppress(_Damage):
+        layout = tensor_layout(tensor.dtype, tensor.tensor_shape)
+        return layout.size if _is_literal(tensor.tensor_content, layout) else None
+    return None
+
+
+def deferrable(code: int, shape: bytes, content: bytes) -> Compressed | None:
+    """A compressed tensor that is sound as far as can be told without expanding it."""
+    try:
+        layout = tensor_layout(code, shape)
+    except _Damage:
+        return None
+    is_compressed = layout.size and not _is_literal(content, layout) and _may_hold(content, layout)
+    return Compressed(content, layout.size) if is_compressed else None
+
+
+def _is_literal(content: bytes, layout: Layout) -> bool:
+    prefix = layout.literal_prefix
+    is_whole = len(content) == len(prefix) + layout.size
+    return is_whole and content.startswith(prefix) and not layout.dtype.hasobject
+
+
+def _may_hold(content: bytes, layout: Layout) -> bool:
+    # Snappy begins with the size, as the prefix of a literal does.
+    has_size = content.startswith(layout.literal_prefix[:-5]) and not layout.dtype.hasobject
+    return has_size and layout.size <= _MAX_EXPANSION * len(content)
 
 
 @functools.lru_cache(maxsize=4096)
-def tensor_layout(code: int, shape: bytes) -> tuple[np.dtype[Any], int, tuple[int, ...], int]:
-    """A tensor's dtype, its number of rows, and the shape and size of one row."""
+def tensor_layout(code: int, shape: bytes) -> Layout:
     try:
         dtype = signatures.dtype_of(code)
         sizes = tuple(dim.size for dim in Shape.FromString(shape).dim)
@@ -159,8 +193,11 @@ def tensor_layout(code: int, shape: bytes) -> tuple[np.dtype[Any], int, tuple[in
         raise _Damage(str(error)) from None
     if not 0 < len(sizes) <= 32 or min(sizes) < 0:
         raise _Damage(f"a tensor has the shape {sizes[:32]}")
-    element_size = 1 if dtype.hasobject else dtype.itemsize
-    return dtype, sizes[0], sizes[1:], math.prod(sizes[1:]) * element_size
+    row_size = math.prod(sizes[1:]) * (1 if dtype.hasobject else dtype.itemsize)
+    size = sizes[0] * row_size
+    if size >= MAX_ITEM_BYTES:
+        raise _Damage(f"a tensor claims {size} bytes")
+    return Layout(dtype, sizes[1:], sizes[0], row_size, size, encoding.literal_prefix(size))
 
 
 def _strings(content: bytes, count: int) -> list[bytes]:

@@ -73,8 +73,8 @@ class Sampler:
     def _request(self, count: int, ahead: int) -> None:
         coming = len(self.records) + self._requested
         wanted = count + ahead - coming
-        # A request has a fixed cost, so the read-ahead is topped up by halves.
-        if wanted <= 0 or (coming >= count and wanted < ahead // 2):
+        # A request has a fixed cost, so the read-ahead is topped up by thirds.
+        if wanted <= 0 or (coming >= count and wanted < ahead // 3):
             return
         stream = self._stream or self._connect()
         if self._consumes and not ahead:
@@ -87,6 +87,7 @@ class Sampler:
                 self._note_progress()
             stream.send(request.SerializeToString())
             self._requested += wanted
+            time.sleep(0)  # gRPC's thread needs the GIL to send, before we decode for a while
 
     def _deliverable(self, stream: Stream, wanted: int) -> int:
         """Leaves items in the table until the batch can be whole, so giving up loses none."""

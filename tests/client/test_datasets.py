@@ -197,3 +197,15 @@ def test_a_dropped_iterator_lets_go_of_its_batches(replay):
     (token,) = set(bridge._open_iterators) - before
     del iterator
     eventually(lambda: tf.constant(np.zeros(2)) is not None and token not in bridge._open_iterators)
+
+
+def test_batches_that_cross_in_groups_keep_their_type_and_outlive_a_timeout(replay, address):
+    dataset = replaysvc.connect(address, 1).dataset("priority_table", 3)
+    assert dataset.element_spec == replay.dataset("priority_table", 3, read_ahead=0).element_spec
+    iterator = iter(dataset)
+    with pytest.raises(tf.errors.DeadlineExceededError, match="it holds 0 items"):
+        next(iterator)
+    fill(replay, "priority_table", range(50))
+    for _ in range(20):
+        data = next(iterator).data
+        assert (data.next_observation - data.observation).numpy().tolist() == [1] * 3

@@ -1,0 +1,138 @@
+"""Fills a batch's large arrays: on several cores, and in memory that is used again."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaysvc.errors import ReplayError, SpecError
+from replaysvc.wire.compressed import Compressed, Deferred
+from replaysvc.wire.decoding import Raw
+
+# Snappy and NumPy release the GIL, but below this a thread costs more than it saves.
+_BYTES_A_THREAD = 512 << 10
+_MOST_THREADS = 8
+_KEPT_BUFFERS = 32
+# TensorFlow and JAX take an array that starts on such a boundary without copying it.
+_ALIGNMENT = 64
+
+
+class ItemError(SpecError):
+    def __init__(self, key: int, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+
+    def __str__(self) -> str:
+        return f"item {self.key} is left out: {self.args[1]}"
+
+
+class Work:
+    """Copies, and then other steps, that fill in a batch. Ranges of its items run at once."""
+
+    def __init__(self, keys: Sequence[int]) -> None:
+        self.keys = keys
+        self._steps: list[Callable[[range], None]] = []
+        self._copies: list[tuple[Sequence[Raw], memoryview, int]] = []
+        self._bytes = 0
+
+    def then(self, step: Callable[[range], None]) -> None:
+        self._steps.append(step)
+
+    def copy(self, column: Sequence[Raw], batch: NDArray[Any]) -> None:
+        """Has each item's raw column put at the start of its part of the batch."""
+        self._copies.append((column, batch.reshape(-1).view(np.uint8).data, batch[0].nbytes))
+        self._bytes += sum(map(len, column))
+
+    def run(self) -> None:
+        if not self._copies:
+            return
+        count = len(self.keys)
+        parts = max(1, min(self._bytes // _BYTES_A_THREAD, _cores(), _MOST_THREADS, count))
+        outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+        def run_part(part: int) -> None:
+            try:
+                for step in (self._copy, *self._steps):
+                    step(range(count * part // parts, count * (part + 1) // parts))
+            except Exception as error:
+                outcomes.put(error)
+            else:
+                outcomes.put(None)
+
+        for part in range(1, parts):
+            _helper(part, os.getpid()).put(functools.partial(run_part, part))
+        run_part(0)
+        for error in [outcomes.get() for _ in range(parts)]:
+            if error:
+                raise error
+
+    def _copy(self, items: range) -> None:
+        for i in items:
+            expanded: dict[Compressed, memoryview] = {}
+            for column, target, stride in self._copies:
+                raw = column[i]
+                place = target[i * stride : i * stride + len(raw)]
+                try:
+                    if type(raw) is Deferred:
+                        raw.copy_into(place, expanded)
+                    else:
+                        place[:] = raw
+                except ReplayError as error:
+                    raise ItemError(self.keys[i], f"it is damaged: {error}") from None
+
+
+@functools.cache
+def _helper(number: int, process: int) -> queue.SimpleQueue[Callable[[], None]]:
+    """The inbox of a thread. Unlike an executor's, it still takes work as the process exits."""
+    inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            inbox.get()()
+
+    threading.Thread(target=serve, name=f"replaysvc-filler-{number}", daemon=True).start()
+    return inbox
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Buffers:
+    """Hands out memory again once no array is left on it. Fresh pages cost as much as Snappy."""
+
+    def __init__(self) -> None:
+        self._kept: list[NDArray[np.uint8]] = []
+        self._lock = threading.Lock()
+        self._unshared = _holders([np.empty(0)], 0)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        size = math.prod(shape) * dtype.itemsize
+        with self._lock:
+            buffer = self._free(size + _ALIGNMENT)
+        start = -buffer.ctypes.data % _ALIGNMENT
+        return buffer[start : start + size].view(dtype).reshape(shape)
+
+    def _free(self, size: int) -> NDArray[np.uint8]:
+        kept = self._kept
+        for index in range(len(kept)):
+            # Every view of an array holds a reference to it.
+            if size <= len(kept[index]) < 2 * size and _holders(kept, index) == self._unshared:
+                kept.append(kept.pop(index))
+                return kept[-1]
+        kept.append(np.empty(size, np.uint8))
+        del kept[:-_KEPT_BUFFERS]
+        return kept[-1]
+
+
+def _holders(arrays: list[NDArray[Any]], index: int) -> int:
+    return sys.getrefcount(arrays[index])
