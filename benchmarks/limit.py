@@ -17,7 +17,6 @@ from replaysvc.wire.stream import Stream
 
 _STEPS = {("small", "transitions"): 200_000, ("small", "sequences"): 1_000_000}
 _ATARI_STEPS = 20_000
-_REQUESTS_IN_FLIGHT = 8
 
 
 def insert(address, work):
@@ -25,12 +24,9 @@ def insert(address, work):
     responses = queue.SimpleQueue()
     stream = Stream(Connection(address), "InsertStream", responses.put, options=writer.OPTIONS)
     with Stopwatch() as watch:
-        waiting, most = 0, _REQUESTS_IN_FLIGHT * max(count for _, count in requests)
-        for request, count in requests:
+        for request, _ in requests:
             stream.send(request)
-            waiting += count
-            while waiting > most:
-                waiting -= len(InsertResponse.FromString(responses.get()).keys)
+        waiting = sum(count for _, count in requests)
         while waiting:
             waiting -= len(InsertResponse.FromString(responses.get()).keys)
         watch.count = steps

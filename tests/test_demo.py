@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from replaysvc.demo.catch import Catch
+from tests.support import eventually
 
 ROOT = Path(__file__).parents[1]
 DEMO = [sys.executable, "-m", "replaysvc", "demo"]
@@ -22,6 +23,13 @@ def final_catch_rate(command, **options):
     assert (done.returncode, done.stderr) == (0, "")
     assert "\x1b" not in done.stdout
     return int(re.search(r"of the balls to (\d+)%", done.stdout)[1])
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_the_game_follows_the_dm_env_contract():
@@ -48,8 +56,8 @@ def test_ctrl_c_leaves_no_traceback_and_no_process():
             demo.kill()
     assert (demo.returncode, errors) == (130, "")
     assert len(children) >= 4
-    _, left = psutil.wait_procs(children, timeout=0)
-    assert all(child.status() == psutil.STATUS_ZOMBIE for child in left)
+    # multiprocessing's resource tracker ends only after its parent has.
+    eventually(lambda: all(map(has_ended, children)), seconds=5)
 
 
 def test_without_the_server_extra_it_says_so_in_one_line():

@@ -59,14 +59,12 @@ class Updates:
         named = self._named(tables)
         shape = np.shape(priorities) if not hasattr(priorities, "shape") else priorities.shape
         is_on_device = _is_computing(keys) or _is_computing(priorities)
-        if is_on_device:
-            # The step that computes them runs on; a tensor that can change is copied first.
-            keys, priorities = (v.clone() if hasattr(v, "clone") else v for v in (keys, priorities))
-            keys = keys.copy() if isinstance(keys, np.ndarray) else keys
+        read_keys, read_priorities = _snapshot(keys), _snapshot(priorities)
         makers = [
-            functools.cache(lambda t=table: _update_of(t, keys, priorities)) for table in named
+            functools.cache(lambda t=table: _update_of(t, read_keys(), read_priorities()))
+            for table in named
         ]
-        if not is_on_device:
+        if not is_on_device:  # otherwise the step that computes them runs on
             for make in makers:
                 make()
         for make in makers:
@@ -121,6 +119,26 @@ def _is_computing(array: Any) -> bool:
     if hasattr(array, "is_ready"):  # JAX
         return not array.is_ready()
     return bool(getattr(array, "is_cuda", False))
+
+
+def _snapshot(array: Any) -> Callable[[], Any]:
+    """Lets another thread read the array later, whatever the caller does to it meanwhile."""
+    if not getattr(array, "is_cuda", False):
+        if hasattr(array, "detach"):  # PyTorch
+            array = array.detach().clone()
+        elif isinstance(array, np.ndarray | list):
+            array = array.copy()
+        return lambda: array
+    # Only the caller's stream is known to come after the work that computes the tensor.
+    cuda = sys.modules["torch"].cuda
+    on_host, copied = array.detach().to("cpu", non_blocking=True), cuda.Event(blocking=True)
+    copied.record(cuda.current_stream(array.device))
+
+    def read() -> Any:
+        copied.synchronize()
+        return on_host
+
+    return read
 
 
 def _update_of(table: TableInfo, keys: Any, priorities: Any) -> Mutation:

@@ -11,6 +11,10 @@ from replaysvc.specs.samples import Transition
 
 SIZE = 16
 _ONE_STEP = {"n_step": {"steps": 1, "discount": 1}, "max_size": 100}
+_SCREENS = {
+    "observation": {"shape": [256, 256], "dtype": "uint8"},
+    "action": {"shape": [], "dtype": "int32"},
+}
 CONFIG = Config.model_validate(
     {
         "environment": {
@@ -27,6 +31,7 @@ CONFIG = Config.model_validate(
             "queue": {**_ONE_STEP, "queue": True},
             "other_queue": {**_ONE_STEP, "queue": True},
             "empty": _ONE_STEP,
+            "screens": {**_ONE_STEP, "environment": _SCREENS, "extras": {}},
         },
     }
 )
@@ -46,6 +51,14 @@ def refill(replay):
         replay.clear(table)
     replay.insert("items", numbered(range(SIZE)))
     replay.insert("queue", numbered(range(SIZE)))
+
+
+def fill_screens(replay):
+    """Every pixel of an item equals its action."""
+    numbers = np.arange(SIZE, dtype=np.int32)
+    screens = np.ones((1, 256, 256), np.uint8) * np.uint8(numbers)[:, None, None]
+    zeros = np.zeros(SIZE, np.float32)
+    replay.insert("screens", Transition(screens, numbers, zeros, zeros, screens, {}))
 
 
 def check_scaled(sample, dtype, to_float):
