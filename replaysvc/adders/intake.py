@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from replaysvc.adders import casting
 from replaysvc.errors import SpecError
-from replaysvc.specs import nests
+from replaysvc.specs import layout, nests
 from replaysvc.specs.nests import Leaf, Nest
 
 # Takes a value and the row, or the rows, that it goes to.
@@ -114,10 +114,18 @@ def _leaf_store(leaf: Leaf, label: str, column: NDArray[Any], rules: Rules) -> S
         else:
             store_anything(value, row)
 
-    if rules.strict or dtype.kind not in "biuf":
+    def store_small_array(value: Any, row: Any) -> None:
+        # Half the cost of NumPy's assignment.
+        if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
+            raw[row * size : (row + 1) * size] = value.tobytes()
+        else:
+            store_array(value, row)
+
+    if rules.strict or dtype.kind not in "biuf" or (shape and must_be_finite):
         return store_anything
     if shape:
-        return store_anything if must_be_finite else store_array
+        raw, size = column.reshape(-1).view(np.uint8).data, leaf.nbytes
+        return store_array if rules.batch or size >= layout.LARGE_ROW_BYTES else store_small_array
     low, high, plain_types = _scalar_rule(dtype)
 
     def store_scalar(value: Any, row: Any) -> None:

@@ -23,6 +23,8 @@ from replaysvc.wire.shards import Shards
 from replaysvc.wire.waiting import log
 from replaysvc.wire.writer import Writer
 
+_KNOWN_COUNTS = 1 << 14
+
 
 class Plan(NamedTuple):
     """Everything that an adder was told."""
@@ -56,6 +58,8 @@ class Recorder:
         self._reach = max(cutter.reach for cutter in self.cutters)
         self._older_frames = history.most_frames - 1
         self._block_steps = block_steps(plan.options, history.row_bytes, history.num_envs)
+        # What `count` gave for rows in mid-episode, by `t`. Asking again is a fifth of an `add`.
+        self.known_counts: dict[int, int] = {}
         # Rows that an environment may add before `make_room` is due.
         self.room = 0
         self.stores = self.single_stores = history.stores(batch, self._strict)
@@ -87,6 +91,12 @@ class Recorder:
         for cutter in self.cutters:
             total += cutter.count(run if cutter.spans_episodes else t, last)
         return total
+
+    def count_one(self, t: int, run: int, last: bool) -> int:
+        count = int(self.count(t, run, last))
+        if not last and not self._spans_episodes and t <= _KNOWN_COUNTS:
+            self.known_counts[t] = count
+        return count
 
     def note_episode_ends(self, t: Any) -> None:
         """Takes the indices of last rows in their episodes."""

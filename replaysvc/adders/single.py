@@ -72,7 +72,9 @@ class Adder(BaseAdder):
             except SpecError as error:
                 raise SpecError(f"{recorder.label}: {error}") from None
             history.t[next_row], history.is_last[next_row] = t, last
-            count = int(recorder.count(t, self._run + 1, last))
+            count = None if last else recorder.known_counts.get(t)
+            if count is None:
+                count = recorder.count_one(t, self._run + 1, last)
             is_kept = count and outbox.admit()
             if last:
                 history.clear_actions(next_row)

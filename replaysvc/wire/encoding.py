@@ -173,7 +173,7 @@ def _fill_chunk(
     for message, tensor in zip(chunk.data.tensors, tensors, strict=True):
         if delta and is_delta_encodable(tensor.dtype, tensor.ndim):
             tensor = np.concatenate([tensor[:1], tensor[1:] - tensor[:-1]])
-        raw = tensor.tobytes()
+        raw = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data
         if compress:
             message.tensor_content = bytes(cramjam.snappy.compress_raw(raw))
         else:

@@ -55,13 +55,34 @@ def plain(records):
     ]
 
 
-@given(blocks())
-def test_the_fast_encoder_equals_the_general_one(block):
-    items, _ = block
+def assert_encoders_agree(items):
     fast = InsertRequest.FromString(b"".join(templates.encode_items(items)))
     general = InsertRequest.FromString(encoding.encode_items(items))
     assert list(fast.items) == list(general.items)
     assert sorted(fast.chunks, key=lambda chunk: chunk.chunk_key) == list(general.chunks)
+
+
+@given(blocks())
+def test_the_fast_encoder_equals_the_general_one(block):
+    assert_encoders_agree(block[0])
+
+
+@given(blocks(), st.integers(0, 2**32), st.sampled_from([8, 128, 300]), st.integers(1, 3))
+def test_the_encoders_agree_on_items_that_share_chunks(block, seed, longest, shared_columns):
+    (few, _), rng, keys = block, np.random.default_rng(seed), encoding.Keys()
+    sizes = np.tile(few.chunk_sizes, 24)
+    columns = [c._replace(values=np.concatenate([c.values] * 24)) for c in few.columns]
+    columns = columns[: rng.integers(len(columns) + 1)]
+    for _ in range(shared_columns):
+        slices = [
+            [(keys.one(), *rng.integers(longest, size=2).tolist()) for _ in range(count)]
+            for count in rng.integers(1, 4, sizes.sum())
+        ]
+        columns.insert(rng.integers(len(columns) + 1), encoding.Shared(slices, rng.random() < 0.5))
+    chunks = sizes, keys.many(len(sizes)), keys.many(len(sizes))
+    assert_encoders_agree(
+        encoding.Items("t", keys.many(sizes.sum()), rng.random(sizes.sum()), columns, *chunks)
+    )
 
 
 @given(blocks())

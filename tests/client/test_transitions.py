@@ -150,7 +150,7 @@ def mixed_batch(masks):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:gast")
 @pytest.mark.parametrize(("masks", "time"), [(MASKS[0], 6), ((), None)])
 def test_tensorflow_agrees_with_numpy(masks, time, caplog):
-    import tensorflow as tf
+    tf = pytest.importorskip("tensorflow")
 
     batch = mixed_batch(masks)
     signature = tree.map_structure(lambda a: tf.TensorSpec((2, time, *a.shape[2:]), a.dtype), batch)
