@@ -25,8 +25,7 @@ class Arrays:
         return function()
 
     def cast(self, array: Any, dtype: Any) -> Any:
-        # Without x64, JAX answers float64 with float32.
-        return self._module.asarray(array, self._module.result_type(dtype))
+        return self._module.asarray(array, dtype)
 
     def join(self, earlier: Any, later: Any) -> Any:
         return self._module.concatenate([earlier, later], axis=1)
@@ -40,6 +39,12 @@ class Arrays:
 
     def take_rows(self, array: Any, rows: Any) -> Any:
         return array[self._module.arange(len(array))[:, None], rows]
+
+
+class _JaxArrays(Arrays):
+    def cast(self, array: Any, dtype: Any) -> Any:
+        # Without x64, JAX answers float64 with float32, and would warn of it.
+        return super().cast(array, sys.modules["jax"].dtypes.canonicalize_dtype(dtype))
 
 
 class _TensorFlowArrays(Arrays):
@@ -73,6 +78,6 @@ def arrays_for(array: Any) -> Arrays:
     if tf is not None and tf.is_tensor(array):
         return _TensorFlowArrays(tf)
     if jax is not None and isinstance(array, jax.Array):
-        return Arrays(jax.numpy)
+        return _JaxArrays(jax.numpy)
     kind = f"{type(array).__module__}.{type(array).__name__}"
     raise SpecError(f"expected NumPy, TensorFlow or JAX arrays, got a {kind}")

@@ -163,6 +163,7 @@ def test_tensorflow_agrees_with_numpy(masks, time, caplog):
     assert "AutoGraph" not in caplog.text
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_jax_agrees_with_numpy():
     import jax
 
