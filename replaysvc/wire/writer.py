@@ -26,6 +26,10 @@ OPTIONS = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1))
 _FIRST_PROBE_SECONDS = 0.1
 _PROBE_SECONDS = 1.0
 _FAILOVER_SECONDS = 2.0
+# Adders that step together fall due together, and would trade the GIL at every NumPy call. So they
+# take turns, but none waits long for another's slow priority function.
+_alarm_turn = threading.Lock()
+_TURN_SECONDS = 0.025
 
 
 class Writer:
@@ -134,8 +138,7 @@ class Writer:
             self._wake.clear()
             try:
                 if time.monotonic() >= self._alarm_at:
-                    self._alarm_at = math.inf
-                    self._on_alarm()
+                    self._ring_alarm()
                 self._tend()
             except Unreachable as error:
                 self._note_outage(error)
@@ -146,6 +149,15 @@ class Writer:
             self._wakes_at = self._next_duty()
             self._wake.wait(max(0.0, self._wakes_at - time.monotonic()))
             self._wakes_at = math.inf
+
+    def _ring_alarm(self) -> None:
+        is_alone = _alarm_turn.acquire(timeout=_TURN_SECONDS)
+        try:
+            self._alarm_at = math.inf
+            self._on_alarm()
+        finally:
+            if is_alone:
+                _alarm_turn.release()
 
     def _next_duty(self) -> float:
         if not self._stream:
