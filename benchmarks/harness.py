@@ -20,8 +20,24 @@ def _silence():
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
-def processes(count):
-    return concurrent.futures.ProcessPoolExecutor(count, CONTEXT, initializer=_silence)
+def _run_silently(function, *arguments):
+    _silence()
+    function(*arguments)
+
+
+@contextlib.contextmanager
+def running(functions, *arguments):
+    """Runs each function in a process of its own, until the block ends."""
+    processes = [CONTEXT.Process(target=_run_silently, args=(f, *arguments)) for f in functions]
+    for process in processes:
+        process.start()
+    try:
+        yield
+        assert all(process.is_alive() for process in processes), "a process died"
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
 
 
 class Bench(contextlib.ExitStack):
@@ -32,7 +48,9 @@ class Bench(contextlib.ExitStack):
 
     def run(self, trial, contender, *arguments, **keywords):
         if contender not in self._workers:
-            self._workers[contender] = self.enter_context(processes(1))
+            self._workers[contender] = self.enter_context(
+                concurrent.futures.ProcessPoolExecutor(1, CONTEXT, initializer=_silence)
+            )
         future = self._workers[contender].submit(
             getattr(trials, trial), contender, *arguments, **keywords
         )
@@ -89,7 +107,7 @@ def row(*cells):
 
 def times(ours, theirs):
     ratio = ours / theirs
-    return f"{ratio:.0f}x" if ratio >= 20 else f"{ratio:.1f}x" if ratio >= 2 else f"{ratio:.2f}x"
+    return f"{ratio:.0f}x" if ratio >= 20 else f"{ratio:.1f}x" if ratio >= 2 else f"{ratio:.{2 + (ratio < 0.1)}f}x"
 
 
 def _cell(value):

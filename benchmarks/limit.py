@@ -1,5 +1,6 @@
 """What the server can do at most: requests built beforehand, and samples left undecoded."""
 
+import itertools
 import queue
 
 import replaysvc
@@ -47,6 +48,17 @@ def _build_requests(address, work):
         wanted = _STEPS.get((work.data, work.kind), _ATARI_STEPS)
         steps = workloads.play([adder], work, lambda done: done < wanted)
     return steps, requests
+
+
+def open_batches(address, work, batch_size, as_tensors):
+    """One batch over and over, from memory: what is left is the framework's own cost."""
+    with replaysvc.connect(address).batches(work.table("ours"), batch_size) as batches:
+        batch = next(batches)
+    if not as_tensors:
+        return itertools.repeat(batch)
+    import tensorflow as tf
+
+    return iter(tf.data.Dataset.from_tensors(batch).repeat())
 
 
 def drain(address, work, seconds):

@@ -3,6 +3,7 @@
 import statistics
 import subprocess
 import sys
+import time
 
 from benchmarks import harness, trials
 from benchmarks.harness import Server, heading, row, times
@@ -116,36 +117,44 @@ def latency(bench):
 
 
 def waiting(bench):
-    heading("The share of its time that a learner waits for data", "work", "ours", "Acme")
+    readers = "NumPy", "tf.function", "eager tf.data"
+    contenders = "ours", "Acme", "limit"
+    columns = [f"{reader}: {', '.join(contenders)}" for reader in readers]
+    heading("The share of its time that a learner waits for data", "work", *columns)
     with Server() as server:
         for work, size, step in ((SMALL, 256, 5), (ATARI, 32, 5), (SMALL_SEQUENCES, 32, 2)):
             _fill(bench, server, work)
-            arguments = server.address, work, size, step / 1000, 2 * bench.seconds
-            shares = [bench.run("waiting_share", c, *arguments) for c in ("ours", "Acme")]
-            row(
-                f"{LABELS[work]}, batches of {size}, steps of {step} ms",
-                *map("{:.0%}".format, shares),
-            )
+            cells = []
+            for reader in readers:
+                arguments = server.address, work, size, reader, step / 1000, bench.seconds
+                shares = [bench.run("waiting_share", c, *arguments) for c in contenders]
+                cells.append(", ".join(map("{:.0%}".format, shares)))
+            row(f"{LABELS[work]}, batches of {size}, steps of {step} ms", *cells)
 
 
 def crowd(bench):
     heading("16 actors and one learner, 5-step, small", "a second", "ours", "Acme", "against Acme")
-    results = []
-    for contender in ("ours", "Acme"):
-        with (
-            Server() as server,
-            harness.CONTEXT.Manager() as manager,
-            harness.processes(16) as pool,
-        ):
-            barrier, seconds = manager.Barrier(17), 5 * bench.seconds
-            arguments = contender, server.address, SMALL, barrier, seconds
-            actors = [pool.submit(trials.act_from, *arguments) for _ in range(16)]
-            barrier.wait(300)
-            learner = bench.run("sample", contender, server.address, SMALL, 256, False, seconds - 1)
-            steps, durations = zip(*(actor.result() for actor in actors), strict=True)
-            results.append((sum(steps) / max(durations), learner.rate))
-    for label, *pair in zip(("steps added", "items sampled"), *results, strict=True):
-        row(label, *pair, times(*pair))
+    ratio = {"samples_per_insert": 4, "min_size": 1000, "error_buffer": 4000}
+    for setting, limit in (("no limiter", None), ("4 samples an insert", ratio)):
+        results = [_crowd_rates(bench, contender, limit) for contender in ("ours", "Acme")]
+        for label, *pair in zip(("steps added", "items sampled"), *results, strict=True):
+            row(f"{setting}: {label}", *pair, times(*pair))
+
+
+def _crowd_rates(bench, contender, rate_limit):
+    """By the server's counts, while all are at work."""
+    with Server(rate_limit=rate_limit) as server:
+        roles = [trials.learn_for_ever, *[trials.act_for_ever] * 16]
+        ready = harness.CONTEXT.Barrier(len(roles) + 1)
+        with harness.running(roles, contender, server.address, SMALL, ready):
+            ready.wait(300)
+            readings = []
+            for pause in (4, 5 * bench.seconds):
+                time.sleep(pause)
+                table = server.replay.tables()[SMALL.table(contender.lower())]
+                readings.append((time.perf_counter(), table.inserts, table.samples))
+    seconds, steps, items = (later - earlier for earlier, later in zip(*readings, strict=True))
+    return steps / seconds, items / seconds
 
 
 def scale(bench):
@@ -177,17 +186,18 @@ print(time.perf_counter() - started, open("/proc/self/status").read().split("VmH
 
 
 def importing(bench):
-    heading("Importing", "measure", "ours", "Acme", "against Acme")
-    results = []
-    for statement in ("import replaysvc", "import tests.acme_setup, acme.adders.reverb"):
-        command = [sys.executable, "-c", _IMPORT.format(statement)]
-        runs = [
-            subprocess.run(command, capture_output=True, check=True).stdout.split()
-            for _ in range(5)
-        ]
-        seconds, kilobytes = (
-            statistics.median(map(float, column)) for column in zip(*runs, strict=True)
-        )
-        results.append((seconds, kilobytes / 1024))
-    for label, *pair in zip(("seconds", "peak memory, MiB"), *results, strict=True):
-        row(label, *pair, times(*pair))
+    columns = "seconds", "peak memory, MiB", "against Acme's time", "against Acme's memory"
+    heading("Importing", "statement", *columns)
+    acme = _import_cost("import tests.acme_setup, acme.adders.reverb")
+    row("`import acme.adders.reverb`", *acme, "", "")
+    for statement in ("import replaysvc", "from replaysvc import adders, connect, datasets"):
+        ours = _import_cost(statement)
+        row(f"`{statement}`", *ours, *map(times, ours, acme))
+
+
+def _import_cost(statement):
+    command = [sys.executable, "-c", _IMPORT.format(statement)]
+    runs = [subprocess.run(command, capture_output=True, check=True).stdout for _ in range(5)]
+    columns = zip(*map(bytes.split, runs), strict=True)
+    seconds, kilobytes = (statistics.median(map(float, column)) for column in columns)
+    return seconds, kilobytes / 1024

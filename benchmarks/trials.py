@@ -107,30 +107,37 @@ def time_to_table(contender, address, work, table, repeats):
     return 1e3 * float(np.median(delays))
 
 
-def waiting_share(contender, address, work, batch_size, step_seconds, seconds):
+def waiting_share(contender, address, work, batch_size, reader, step_seconds, seconds):
     """The share of its time that a learner waits for a batch. Its step leaves the CPU free."""
-    batches = _module(contender).open_batches(address, work, batch_size, True)
+    batches = _module(contender).open_batches(address, work, batch_size, reader != "NumPy")
+    take = batches.__next__
+    if reader == "tf.function":
+        import tensorflow as tf
+
+        take = tf.function(lambda samples=batches: next(samples).data.reward, autograph=False)
+    take()
     for duration in (1.0, seconds):
         waited = 0.0
         with Stopwatch() as watch:
             while watch.elapsed < duration:
                 started = time.perf_counter()
-                next(batches)
+                take()
                 waited += time.perf_counter() - started
                 time.sleep(step_seconds)
             total = watch.elapsed
-    del batches
+    del batches, take
     gc.collect()
     return waited / total
 
 
-def act_from(contender, address, work, barrier, seconds):
-    """One of many actors that start together. Returns its steps and when it finished."""
-    add(contender, address, work, steps=100)
-    barrier.wait()
-    module = _module(contender)
-    adder = module.make_adder(address, work)
-    with Stopwatch() as watch:
-        steps = workloads.play([adder], work, lambda _: watch.elapsed < seconds)
-        module.flush(adder)
-        return steps, watch.elapsed
+def act_for_ever(contender, address, work, ready):
+    adder = _module(contender).make_adder(address, work)
+    ready.wait()
+    workloads.play([adder], work, lambda _: True)
+
+
+def learn_for_ever(contender, address, work, ready):
+    batches = _module(contender).open_batches(address, work, 256, False)
+    ready.wait()
+    for _ in batches:
+        pass

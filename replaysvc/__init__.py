@@ -3,18 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from replaysvc import adders, datasets
-from replaysvc.client import Client, connect
 from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
-from replaysvc.specs.model import Config
-from replaysvc.specs.samples import ReplaySample, SampleInfo, Step, Transition
 
 if TYPE_CHECKING:
+    from replaysvc import adders, datasets
+    from replaysvc.client import Client, connect
     from replaysvc.datasets.offline import open_checkpoint
-    from replaysvc.server import serve
+    from replaysvc.server.embedded import serve
     from replaysvc.server.reverb_tables import config_from_tables
     from replaysvc.specs.loading import dump as dump_config
     from replaysvc.specs.loading import load as load_config
+    from replaysvc.specs.model import Config
+    from replaysvc.specs.samples import ReplaySample, SampleInfo, Step, Transition
 
 __all__ = [
     "Client",
@@ -36,18 +36,33 @@ __all__ = [
     "serve",
 ]
 
-# What an actor has no use for is imported on first use.
+# Imported on first use: actors, the engine, the command line and pytest each need only a part.
 _ON_USE = {
-    "config_from_tables": ("replaysvc.server.reverb_tables", "config_from_tables"),
-    "dump_config": ("replaysvc.specs.loading", "dump"),
-    "load_config": ("replaysvc.specs.loading", "load"),
-    "open_checkpoint": ("replaysvc.datasets.offline", "open_checkpoint"),
-    "serve": ("replaysvc.server", "serve"),
+    "Client": "client:Client",
+    "Config": "specs.model:Config",
+    "ReplaySample": "specs.samples:ReplaySample",
+    "SampleInfo": "specs.samples:SampleInfo",
+    "Step": "specs.samples:Step",
+    "Transition": "specs.samples:Transition",
+    "adders": "adders",
+    "config_from_tables": "server.reverb_tables:config_from_tables",
+    "connect": "client:connect",
+    "datasets": "datasets",
+    "dump_config": "specs.loading:dump",
+    "load_config": "specs.loading:load",
+    "open_checkpoint": "datasets.offline:open_checkpoint",
+    "serve": "server.embedded:serve",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _ON_USE:
         raise AttributeError(f"module 'replaysvc' has no attribute {name!r}")
-    module, attribute = _ON_USE[name]
-    return getattr(importlib.import_module(module), attribute)
+    path, _, attribute = _ON_USE[name].partition(":")
+    module = importlib.import_module(f"replaysvc.{path}")
+    value = globals()[name] = getattr(module, attribute) if attribute else module
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

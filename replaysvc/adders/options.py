@@ -13,7 +13,8 @@ from replaysvc.wire.tables import TableInfo
 
 _CONSUMED_ITEMS = 4
 _RATIO_STEPS = 256
-_FREE_ITEMS = 8192
+# More would add no speed, and Reverb makes a sample request wait for the inserts queued before it.
+_FREE_ITEMS = 4096
 # A block's fixed cost is spread thin by this many rows, or bytes.
 _BLOCK_ROWS, _BLOCK_BYTES = 1024, 4 << 20
 # Chunks are cut where blocks are, so each environment should have several rows in one.

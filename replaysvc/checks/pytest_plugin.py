@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from replaysvc.server import Server
+    from replaysvc.server.embedded import Server
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ class _Servers:
 
     def empty_one(self, source: Any) -> Server:
         from replaysvc.client import connect
-        from replaysvc.server import serve
+        from replaysvc.server.embedded import serve
         from replaysvc.specs import loading
 
         config = loading.config_from(source)

@@ -13,7 +13,7 @@ from replaysvc.client import connect
 from replaysvc.demo.actors import TABLE, Actors, play
 from replaysvc.demo.catch import Catch
 from replaysvc.demo.network import initial_weights
-from replaysvc.server import serve
+from replaysvc.server.embedded import serve
 from replaysvc.specs.model import Config, Environment, NStep, RateLimit, Table
 
 ACTORS = 2

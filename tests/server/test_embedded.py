@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from replaysvc.errors import ReplayError, SpecError
-from replaysvc.server import serve
+from replaysvc.server.embedded import serve
 from replaysvc.wire.connection import Connection
 from tests.server.harness import PATIENCE, is_running, numbers, wait_for
 
@@ -21,7 +21,7 @@ CONFIG = {"tables": {"numbers": numbers()}}
 # It has no __main__ guard, on purpose.
 SCRIPT = """
 import json, os, signal, sys, time
-from replaysvc.server import serve
+from replaysvc.server.embedded import serve
 from replaysvc.wire.connection import Connection
 
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,42 @@
+"""The names that programs may rely on. A released one is never removed."""
+
+import importlib
+import subprocess
+import sys
+
+import pytest
+
+PUBLIC = {
+    "replaysvc": """
+        Client Config ReplayError ReplaySample ReplayTimeout SampleInfo SpecError Step
+        Transition adders config_from_tables connect datasets dump_config load_config
+        open_checkpoint serve
+    """,
+    "replaysvc.adders": """
+        DEFAULT_PRIORITY_TABLE Adder AdderStats BlockPriority EndBehavior EpisodeAdder
+        NStepTransitionAdder SequenceAdder Step VectorAdder
+    """,
+    "replaysvc.datasets": """
+        Batches SarsaTransition importance_weights make_reverb_dataset n_step_transitions
+        one_step_transitions sarsa_transitions split_burn_in valid_transitions
+    """,
+    "replaysvc.gym": """
+        autoreset_mode record spec_from_space
+    """,
+    "replaysvc.testing": """
+        assert_matches fake_batches fake_dataset
+    """,
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names_are_these_and_all_load(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    assert all(hasattr(module, public) for public in module.__all__)
+
+
+def test_no_public_name_loads_a_framework():
+    heavy = {"tensorflow", "reverb", "jax", "torch", "gymnasium"}
+    code = f"from replaysvc import *; import sys; print(sorted({heavy} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
