@@ -133,6 +133,8 @@ class _ForkGuard:
     @classmethod
     def note_use(cls, channel: Channel) -> None:
         refuse_after_fork()
+        # gRPC's own fork handlers write to stderr, stall the parent and at times abort the child.
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         cls.used = True
         cls.channels.add(channel)
 

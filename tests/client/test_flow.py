@@ -303,6 +303,24 @@ def test_ctrl_c_interrupts_a_wait(address, replay, wait):
         assert process.wait(30) == 7
 
 
+def test_forks_beside_busy_clients_are_quiet_and_end_well(address, replay):
+    code = """
+        import os, sys, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about threads
+        os.dup2(1, 2)
+        adder, batches = replay.adder("free"), replay.batches("free", 1)
+        adder.add_first(dm_env.restart(0))
+        for _ in range(10):
+            adder.add(0, dm_env.transition(0, 1))
+            next(batches)
+            if os.fork() == 0:
+                sys.exit()
+            print(os.wait()[1], flush=True)
+    """
+    with run_python(code, address) as process:
+        assert process.communicate(timeout=60)[0].splitlines() == ["0"] * 10
+
+
 def test_after_a_fork_the_child_is_told_the_remedy_and_the_parent_goes_on(address, replay):
     code = """
         import os, sys
