@@ -7,7 +7,7 @@ from benchmarks import sections, workloads
 from benchmarks.harness import Bench
 
 SECTIONS = (
-    *("adding", "sampling", "memory", "paced", "latency"),
+    *("adding", "queues", "sampling", "memory", "paced", "latency"),
     *("waiting", "crowd", "scale", "importing"),
 )
 

@@ -107,7 +107,13 @@ def row(*cells):
 
 def times(ours, theirs):
     ratio = ours / theirs
-    return f"{ratio:.0f}x" if ratio >= 20 else f"{ratio:.1f}x" if ratio >= 2 else f"{ratio:.{2 + (ratio < 0.1)}f}x"
+    return (
+        f"{ratio:.0f}x"
+        if ratio >= 20
+        else f"{ratio:.1f}x"
+        if ratio >= 2
+        else f"{ratio:.{2 + (ratio < 0.1)}f}x"
+    )
 
 
 def _cell(value):

@@ -1,4 +1,4 @@
-"""The parts of the benchmark. Each prints a table; the first two also return their ratios."""
+"""The parts of the benchmark. Each prints a table; adding and sampling also return their ratios."""
 
 import statistics
 import subprocess
@@ -53,6 +53,18 @@ def adding(bench):
 
             ratios[f"add {label}"] = _speed_row(label, bench.medians(trials.MODULES, measure))
     return ratios
+
+
+def queues(bench):
+    heading("Adding to a queue, in steps a second", "work", "ours", "Acme", "against Acme")
+    for work in (SMALL, SMALL_SEQUENCES):
+        with Server(queue=True) as server:
+            arguments = server.address, work, bench.seconds
+            results = bench.medians(
+                ("ours", "Acme"), lambda c, a=arguments: bench.run("add", c, *a)
+            )
+            rates = [rate for rate, _ in results.values()]
+            row(LABELS[work], *rates, times(*rates))
 
 
 def _fill(bench, server, work, contenders=("ours", "Acme")):
@@ -135,15 +147,15 @@ def waiting(bench):
 def crowd(bench):
     heading("16 actors and one learner, 5-step, small", "a second", "ours", "Acme", "against Acme")
     ratio = {"samples_per_insert": 4, "min_size": 1000, "error_buffer": 4000}
-    for setting, limit in (("no limiter", None), ("4 samples an insert", ratio)):
+    for setting, limit in (("no limiter", {}), ("4 samples an insert", {"rate_limit": ratio})):
         results = [_crowd_rates(bench, contender, limit) for contender in ("ours", "Acme")]
         for label, *pair in zip(("steps added", "items sampled"), *results, strict=True):
             row(f"{setting}: {label}", *pair, times(*pair))
 
 
-def _crowd_rates(bench, contender, rate_limit):
+def _crowd_rates(bench, contender, settings):
     """By the server's counts, while all are at work."""
-    with Server(rate_limit=rate_limit) as server:
+    with Server(**settings) as server:
         roles = [trials.learn_for_ever, *[trials.act_for_ever] * 16]
         ready = harness.CONTEXT.Barrier(len(roles) + 1)
         with harness.running(roles, contender, server.address, SMALL, ready):

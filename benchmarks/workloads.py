@@ -45,12 +45,11 @@ class Work(NamedTuple):
         return f"{writer}_{self.data}_{self.kind}{once}"
 
 
-def config(max_size=2_000_000, rate_limit=None):
+def config(max_size=2_000_000, **settings):
     tables = {}
     for writer, data, kind in itertools.product(("ours", "acme"), ENVIRONMENTS, KINDS):
         table = {**KINDS[kind], "environment": ENVIRONMENTS[data], "max_size": max_size}
-        limited = {"rate_limit": rate_limit} if rate_limit else {}
-        tables[Work(data, kind).table(writer)] = table | limited
+        tables[Work(data, kind).table(writer)] = table | settings
         tables[Work(data, kind).table("structured")] = {
             "signature": "unchecked",
             "max_size": max_size,

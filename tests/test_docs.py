@@ -24,12 +24,13 @@ BLOCK = re.compile(r"^(?:<!-- (.*?) -->\n+)?```(\w+)\n(.*?)^```", re.MULTILINE |
 def address():
     with running_server(CONFIG) as server, replaysvc.connect(server.address, 60) as replay:
         rng = np.random.default_rng(0)
-        with replay.adder(list(replay.tables())) as adder:
-            for length in range(100, 132):
-                adder.add_first(dm_env.restart(rng.random(17)))
-                for t in range(length):
-                    make = dm_env.termination if t == length - 1 else dm_env.transition
-                    adder.add(rng.random(6), make(1.0, rng.random(17)))
+        for table in replay.tables():
+            with replay.adder(table) as adder:
+                for length in range(100, 132):
+                    adder.add_first(dm_env.restart(rng.random(17)))
+                    for t in range(length):
+                        make = dm_env.termination if t == length - 1 else dm_env.transition
+                        adder.add(rng.random(6), make(1.0, rng.random(17)))
         yield server.address
 
 

@@ -12,6 +12,8 @@ from replaysvc.specs.arguments import require_count
 from replaysvc.wire.tables import TableInfo
 
 _CONSUMED_ITEMS = 4
+# About what a block and its answer take. An actor that is faster would do little but send.
+_BURST_SECONDS = 0.002
 _RATIO_STEPS = 256
 # More would add no speed, and Reverb makes a sample request wait for the inserts queued before it.
 _FREE_ITEMS = 4096
@@ -48,6 +50,8 @@ class Window(NamedTuple):
     items: int
     # A block is sent once it holds this many.
     block_items: int
+    # Items leave at once, unless a block left less than this long ago. None: they await others.
+    burst_seconds: float | None = None
 
 
 def window_for(options: Options, feeds: list[tuple[TableInfo, Cutter]], num_envs: int) -> Window:
@@ -55,8 +59,11 @@ def window_for(options: Options, feeds: list[tuple[TableInfo, Cutter]], num_envs
     items = options.max_in_flight_items
     if items is None:
         items = min(_default_items(table, cutter, num_envs) for table, cutter in feeds) * len(feeds)
-    at_once = options.max_delay == 0 or any(table.max_times_sampled for table, _ in feeds)
-    return Window(items, 1 if at_once else max(1, items // 2))
+    if options.max_delay == 0:
+        return Window(items, 1)
+    if any(table.max_times_sampled for table, _ in feeds):
+        return Window(items, max(1, items), min(_BURST_SECONDS, options.max_delay))
+    return Window(items, max(1, items // 2))
 
 
 def block_steps(options: Options, row_bytes: int, num_envs: int) -> int:

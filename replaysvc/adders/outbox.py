@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -57,7 +58,7 @@ class Outbox:
         self.newest = (np.arange(history.num_envs, dtype=np.int64) << ENV_SHIFT) + FIRST_PLACE - 1
         self.run_starts = self.newest + 1
         self.sent = self.dropped = 0
-        self.seconds_waiting = 0.0
+        self.seconds_waiting = self._sent_at = 0.0
         self.is_closed = False
         self.window = window_for(options, [(f.table, f.cutter) for f in feeds], history.num_envs)
         self.is_eager = any(feed.prioritizer.is_eager for feed in feeds)
@@ -77,8 +78,13 @@ class Outbox:
             self._raise_errors()
         if self._has_room():
             return True
+        may_wait, burst = self._options.when_full == "wait", self.window.burst_seconds
+        if may_wait and burst:
+            with self._timing_the_wait():
+                if self.writer.wait_briefly(self._has_room, burst):
+                    return True
         self.send()
-        if self._options.when_full == "drop":
+        if not may_wait:
             return False
         self._wait_until(self._has_room, self._timeout, _STEP_NOT_TAKEN)
         return True
@@ -93,12 +99,17 @@ class Outbox:
     def note_items(self, count: int) -> None:
         """Locked. Counts the items of the places just put in `arrivals`."""
         self.unsent += count
-        if self.unsent >= self.window.block_items:
+        most, block_items, burst = self.window
+        if (
+            self.unsent >= block_items
+            or (burst and time.monotonic() > self._sent_at + burst)
+            or (count > 1 and self.unsent + len(self._ledger.unacknowledged) > most)
+        ):
             self.send()
             self._honour_explicit_limit()
         elif self.unsent == count:
             # A little early, so that the block has left by the time promised.
-            self.writer.set_alarm(self._options.max_delay * 0.9)
+            self.writer.set_alarm((burst or self._options.max_delay) * 0.9)
 
     def note_dropped(self, count: int) -> None:
         if not self.dropped:
@@ -122,6 +133,7 @@ class Outbox:
                 self._late_error, priorities = error, feed.prioritizer.largest(len(cut.start))
             cuts[feed.table.name] = cut, priorities
         self.writer.send(self._packer.pack(cuts, self.newest))
+        self._sent_at = time.monotonic()
         self.sent, self.unsent, self.arrivals = self.sent + self.unsent, 0, array.array("q")
         for feed in self.feeds:
             feed.prioritizer.earlier = []
@@ -193,9 +205,14 @@ class Outbox:
                 log.warning("%s", error)
 
     def _wait_until(self, is_done: Callable[[], bool], timeout: float | None, advice: str) -> None:
+        with self._timing_the_wait():
+            self.writer.wait_until(is_done, timeout, advice)
+
+    @contextlib.contextmanager
+    def _timing_the_wait(self) -> Iterator[None]:
         started = time.monotonic()
         try:
-            self.writer.wait_until(is_done, timeout, advice)
+            yield
         finally:
             self.seconds_waiting += time.monotonic() - started
 

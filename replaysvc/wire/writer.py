@@ -76,6 +76,10 @@ class Writer:
         self._alarm_at = time.monotonic() + seconds
         self._wake_by(self._alarm_at)
 
+    def wait_briefly(self, is_done: Callable[[], bool], seconds: float) -> bool:
+        with self._progress:
+            return self._progress.wait_for(is_done, seconds)
+
     def wait_until(self, is_done: Callable[[], bool], timeout: float | None, advice: str) -> None:
         wait = Wait(f"no acknowledgement from {self._name}", timeout)
         self._wake_by(self._probe_at)

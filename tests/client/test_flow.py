@@ -93,6 +93,13 @@ def test_one_thread_that_adds_and_samples_never_waits_for_the_delay(replay, tabl
                 assert next(batches).data.observation.max() <= number
 
 
+def test_no_item_of_a_burst_into_a_queue_waits_for_the_delay(replay):
+    with started(replay, "queue", max_delay=3600) as adder:
+        for number in range(3):
+            adder.add(*step_to(number))
+        eventually(lambda: replay.tables()["queue"].size == 3)
+
+
 def test_can_sample_and_can_insert_count_this_processes_items(replay):
     with (
         started(replay, "ratio", max_delay=3600) as adder,
