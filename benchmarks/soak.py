@@ -86,7 +86,7 @@ def run(server, size, turnovers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=50_000)
-    parser.add_argument("--turnovers", type=int, default=20)
+    parser.add_argument("--turnovers", type=int, default=60)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         server = ServerProcess(Path(folder))

@@ -41,12 +41,12 @@ class Packer:
         """One block of each table's items and priorities. `newest` is each environment's place."""
         pieces, keys = [], {}
         for track in self._tracks:
-            track.used = {}
+            track.used = set()
         for table, (cut, priorities) in cuts.items():
             items = self._items(table, cut, priorities)
             pieces += templates.encode_items(items, self._delta)
             keys[table] = items.keys.tolist()
-        chunks = {key: chunk for track in self._tracks for key, chunk in track.used.items()}
+        chunks = {key: data for track in self._tracks for key, data in track.used_chunks().items()}
         keep = frozenset(key for track in self._tracks for key in track.release(newest))
         return Block(b"".join(pieces), keys, chunks, keep)
 

@@ -13,6 +13,7 @@ from replaysvc.adders.history import ENV_SHIFT, History
 from replaysvc.specs import frames
 from replaysvc.wire import encoding
 from replaysvc.wire.encoding import Keys, Slice
+from replaysvc.wire.threads import in_parts
 
 
 class _Segment(NamedTuple):
@@ -23,7 +24,6 @@ class _Segment(NamedTuple):
     key: int
     # A frame stack stores one frame a row, after the older frames of an episode's first stack.
     lead: int
-    chunk: bytes
 
 
 class Track:
@@ -36,8 +36,11 @@ class Track:
         # How far behind an environment's newest row a later item may start.
         self.reach = 0
         self.spans_episodes = False
-        # The chunks that the items of the block being built point into.
-        self.used: dict[int, bytes] = {}
+        # The keys of the chunks that the items of the block being built point into.
+        self.used: set[int] = set()
+        self._chunks: dict[int, bytes] = {}
+        # The key, the episode and the rows of each chunk that is yet to be compressed.
+        self._raw: list[tuple[int, int, NDArray[Any]]] = []
         self._history, self._number, self._keys, self._delta = history, number, keys, delta
         self._leaf = history.leaves[number]
         self._axis = self._leaf.frame_stack_axis
@@ -61,8 +64,8 @@ class Track:
             if index == len(segments) or segments[index].start > start:
                 limit = segments[index].start if index < len(segments) else horizon
                 segments.insert(index, self._store(start, min(limit, horizon)))
-            first, end, key, lead, chunk = segments[index]
-            self.used[key] = chunk
+            first, end, key, lead = segments[index]
+            self.used.add(key)
             end = min(end, stop)
             offset = skipped if start == first else lead + start - first
             slices.append((key, offset, lead + end - first - offset))
@@ -76,8 +79,21 @@ class Track:
         if value is not None:
             block[:] = value
         key, (episode,) = self._keys.one(), self._history.episode_ids(np.array([place])).tolist()
-        self.used[key] = encoding.encode_chunk(key, episode, block, self._delta)
+        self.used.add(key)
+        self._raw.append((key, episode, block))
         return [(key, 0, min(rows, count - done)) for done in range(0, count, rows)]
+
+    def used_chunks(self) -> dict[int, bytes]:
+        """Compresses those that are new."""
+        raw = self._raw
+
+        def compress(part: range) -> None:
+            for key, episode, rows in raw[part.start : part.stop]:
+                self._chunks[key] = encoding.encode_chunk(key, episode, rows, self._delta)
+
+        in_parts(compress, len(raw), sum(rows.nbytes for _, _, rows in raw))
+        self._raw = []
+        return {key: self._chunks[key] for key in self.used}
 
     def release(self, newest: NDArray[np.int64]) -> list[int]:
         """Forgets the chunks that no later item can need, and returns the keys of the rest."""
@@ -89,7 +105,9 @@ class Track:
         oldest_needed = (newest - behind).tolist()
         for env, segments in self._segments.items():
             segments[:] = [segment for segment in segments if segment.stop > oldest_needed[env]]
-        return [segment.key for segments in self._segments.values() for segment in segments]
+        kept = [segment.key for segments in self._segments.values() for segment in segments]
+        self._chunks = {key: self._chunks[key] for key in kept}
+        return kept
 
     def _store(self, start: int, limit: int) -> _Segment:
         history = self._history
@@ -108,5 +126,5 @@ class Track:
             lead = self.older_frames if t == 0 else 0
             rows = frames.new_frames(rows, self._axis + 1, with_older=t == 0)
         key = self._keys.one()
-        chunk = encoding.encode_chunk(key, (start - t) ^ history.episode_salt, rows, self._delta)
-        return _Segment(start, start + count, key, lead, chunk)
+        self._raw.append((key, (start - t) ^ history.episode_salt, rows))
+        return _Segment(start, start + count, key, lead)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import os
-import queue
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -17,10 +14,8 @@ from numpy.typing import NDArray
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.wire.compressed import Compressed, Deferred
 from replaysvc.wire.decoding import Raw
+from replaysvc.wire.threads import in_parts
 
-# Snappy and NumPy release the GIL, but below this a thread costs more than it saves.
-_BYTES_A_THREAD = 512 << 10
-_MOST_THREADS = 8
 _KEPT_BUFFERS = 32
 # TensorFlow and JAX take an array that starts on such a boundary without copying it.
 _ALIGNMENT = 64
@@ -53,27 +48,12 @@ class Work:
         self._bytes += sum(map(len, column))
 
     def run(self) -> None:
-        if not self._copies:
-            return
-        count = len(self.keys)
-        parts = max(1, min(self._bytes // _BYTES_A_THREAD, _cores(), _MOST_THREADS, count))
-        outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        if self._copies:
+            in_parts(self._fill, len(self.keys), self._bytes)
 
-        def run_part(part: int) -> None:
-            try:
-                for step in (self._copy, *self._steps):
-                    step(range(count * part // parts, count * (part + 1) // parts))
-            except Exception as error:
-                outcomes.put(error)
-            else:
-                outcomes.put(None)
-
-        for part in range(1, parts):
-            _helper(part, os.getpid()).put(functools.partial(run_part, part))
-        run_part(0)
-        for error in [outcomes.get() for _ in range(parts)]:
-            if error:
-                raise error
+    def _fill(self, items: range) -> None:
+        for step in (self._copy, *self._steps):
+            step(items)
 
     def _copy(self, items: range) -> None:
         for i in items:
@@ -88,23 +68,6 @@ class Work:
                         place[:] = raw
                 except ReplayError as error:
                     raise ItemError(self.keys[i], f"it is damaged: {error}") from None
-
-
-@functools.cache
-def _helper(number: int, process: int) -> queue.SimpleQueue[Callable[[], None]]:
-    """The inbox of a thread. Unlike an executor's, it still takes work as the process exits."""
-    inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-
-    def serve() -> None:
-        while True:
-            inbox.get()()
-
-    threading.Thread(target=serve, name=f"replaysvc-filler-{number}", daemon=True).start()
-    return inbox
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Buffers:

@@ -1,4 +1,4 @@
-"""The fast paths from a response to a batch, on large and shared columns from a real server."""
+"""The fast paths for large and shared columns, on what a real server sends."""
 
 import queue
 
@@ -162,3 +162,15 @@ def test_an_item_that_spoils_a_batch_takes_no_other_with_it():
                 next(batches)
             rest = [next(batches).data["rows"].tolist() for _ in range(2)]
     assert rest == [[[1, 0], [3, 3]], [[4, 0], [5, 0]]]
+
+
+def test_a_block_that_several_threads_compress_comes_back_whole():
+    environment = {"observation": leaf(30_000), "action": leaf(dtype="int32")}
+    table = model.queue(**KINDS["episodes"], environment=environment, extras=EXTRAS)
+    episode = Episode(np.random.default_rng(0), 19, size=30_000)
+    with running_server({"tables": {"episodes": table}}) as server:
+        replay = replaysvc.connect(server.address, 30)
+        with replay.adder("episodes") as adder:
+            episode.play(adder)
+        found = [sample.data for sample in model.drain(replay, "episodes")]
+    model.assert_same_items(found, [model.stack(episode.rows(mask=False))])
