@@ -13,7 +13,7 @@ demo: .venv/server.stamp
 	@$(BIN)/replaysvc demo
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -q -n 3 --dist loadfile -m "not slow"
 
 test-slow: .venv/dev.stamp
 	$(BIN)/pytest -q -m slow
@@ -21,7 +21,7 @@ test-slow: .venv/dev.stamp
 # The client on the newest libraries, without dm-reverb. Its servers start from .venv.
 test-newest: .venv/server.stamp .venv-newest/newest.stamp
 	REPLAYSVC_TEST_SERVER_PYTHON=$(abspath $(BIN)/python) \
-		.venv-newest/bin/pytest -q -n 2 --dist loadfile -m "not slow and not reverb" tests/client
+		.venv-newest/bin/pytest -q -n 3 --dist loadfile -m "not slow and not reverb" tests/client
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

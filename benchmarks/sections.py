@@ -184,9 +184,12 @@ def scale(bench):
             while server.replay.tables()[work.table("ours")].size < size:
                 bench.run("add", "ours", server.address, work, 0.5)
             each = server.bytes_an_item()
-            added = bench.run("add", "ours", server.address, work, 2 * bench.seconds)
-            sampled = bench.run("sample", "ours", server.address, work, 256, False, bench.seconds)
-            row(label, 1e6 / added.rate, 1e6 / sampled.rate, each)
+            costs = []
+            for trial, options in (("add", ()), ("sample", (256, False))):
+                arguments = trial, "ours", server.address, work, *options, bench.seconds
+                rates = [bench.run(*arguments).rate for _ in range(bench.rounds)]
+                costs.append(1e6 / statistics.median(rates))
+            row(label, *costs, each)
 
 
 _IMPORT = """
