@@ -64,8 +64,9 @@ class Keys:
         return self._next - 1
 
     def many(self, count: int) -> NDArray[np.uint64]:
-        self._next += count
-        return np.arange(count, dtype=np.uint64) + np.uint64(self._next - count)
+        first = self._next
+        self._next += int(count)  # NumPy 2 would try to fit the sum into a count's own dtype
+        return np.arange(count, dtype=np.uint64) + np.uint64(first)
 
 
 def encode_items(items: Items, delta: bool = False, compress: bool = False) -> bytes:
