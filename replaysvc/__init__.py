@@ -49,9 +49,11 @@ _ON_USE = {
     "connect": "client:connect",
     "datasets": "datasets",
     "dump_config": "specs.loading:dump",
+    "gym": "gym",
     "load_config": "specs.loading:load",
     "open_checkpoint": "datasets.offline:open_checkpoint",
     "serve": "server.embedded:serve",
+    "testing": "testing",
 }
 
 

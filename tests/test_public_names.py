@@ -40,3 +40,8 @@ def test_no_public_name_loads_a_framework():
     heavy = {"tensorflow", "reverb", "jax", "torch", "gymnasium"}
     code = f"from replaysvc import *; import sys; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_the_public_modules_need_no_import_of_their_own():
+    code = f"import replaysvc; print(len([{', '.join(PUBLIC)}]))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "5\n"

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from replaysvc.adders.cutters import PaddingFn
-from replaysvc.adders.options import Options
+from replaysvc.adders.options import options_from
 from replaysvc.adders.prioritizing import Priority
 from replaysvc.adders.recorder import Plan
 from replaysvc.adders.single import Adder
@@ -45,7 +45,7 @@ def make_plan(
     padding_fn: PaddingFn | None = None,
 ) -> Plan:
     shards = shards_of(client)
-    settings = Options(**options)
+    settings = options_from(options)
     home = shards.next_home() if settings.shard is None else settings.shard
     if home >= len(shards.connections):
         raise SpecError(f"shard is {home}, but the client has {len(shards.connections)} servers")

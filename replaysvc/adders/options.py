@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Literal, NamedTuple
+import numbers
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from replaysvc.adders.cutters import Cutter
 from replaysvc.errors import SpecError
 from replaysvc.specs.arguments import require_count
+from replaysvc.specs.faults import likely_fix
 from replaysvc.wire.tables import TableInfo
 
 _CONSUMED_ITEMS = 4
@@ -36,13 +39,23 @@ class Options:
     shard: int | None = None
 
     def __post_init__(self) -> None:
-        for name, least in (("max_in_flight_items", 0), ("max_in_flight_bytes", 1), ("shard", 0)):
+        require_count(self.max_in_flight_bytes, "max_in_flight_bytes")
+        for name in ("max_in_flight_items", "shard"):
             if getattr(self, name) is not None:
-                require_count(getattr(self, name), name, least)
-        if not (isinstance(self.max_delay, int | float) and 0 <= self.max_delay < math.inf):
+                require_count(getattr(self, name), name, least=0)
+        if not (isinstance(self.max_delay, numbers.Real) and 0 <= self.max_delay < math.inf):
             raise SpecError(f"max_delay is {self.max_delay!r}, expected seconds from 0")
+        object.__setattr__(self, "max_delay", float(self.max_delay))
         if self.when_full not in ("wait", "drop"):
             raise SpecError(f"when_full is {self.when_full!r}, expected 'wait' or 'drop'")
+
+
+def options_from(keywords: Mapping[str, Any]) -> Options:
+    known = [field.name for field in dataclasses.fields(Options)]
+    for name in keywords:
+        if name not in known:
+            raise SpecError(f"an adder has no option {name!r}: {likely_fix(name, known)}")
+    return Options(**keywords)
 
 
 class Window(NamedTuple):

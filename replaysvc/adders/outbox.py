@@ -25,6 +25,7 @@ from replaysvc.wire.waiting import log
 from replaysvc.wire.writer import Writer
 
 _BUSY_SECONDS = 0.5
+_GRACE_SECONDS = 0.005
 _STEP_NOT_TAKEN = ". This step was not recorded: repeat the call, or reset() the adder."
 
 
@@ -59,6 +60,8 @@ class Outbox:
         self.run_starts = self.newest + 1
         self.sent = self.dropped = 0
         self.seconds_waiting = self._sent_at = 0.0
+        # How many items had been acknowledged when the last one was dropped.
+        self._stalled_at = -1
         self.is_closed = False
         self.window = window_for(options, [(f.table, f.cutter) for f in feeds], history.num_envs)
         self.is_eager = any(feed.prioritizer.is_eager for feed in feeds)
@@ -78,14 +81,12 @@ class Outbox:
             self._raise_errors()
         if self._has_room():
             return True
-        may_wait, burst = self._options.when_full == "wait", self.window.burst_seconds
-        if may_wait and burst:
-            with self._timing_the_wait():
-                if self.writer.wait_briefly(self._has_room, burst):
-                    return True
+        if self._options.when_full == "drop":
+            return self._gets_room_in_time()
+        # The rest of a burst's answers are near, and make room for a whole block.
+        if self.window.burst_seconds and self._awaits_room(self.window.burst_seconds):
+            return True
         self.send()
-        if not may_wait:
-            return False
         self._wait_until(self._has_room, self._timeout, _STEP_NOT_TAKEN)
         return True
 
@@ -193,6 +194,19 @@ class Outbox:
             self.unsent + len(ledger.unacknowledged) < (self.window.items or 1)
             and ledger.unacknowledged_bytes < self._options.max_in_flight_bytes
         )
+
+    def _awaits_room(self, seconds: float) -> bool:
+        with self._timing_the_wait():
+            return self.writer.wait_briefly(self._has_room, seconds)
+
+    def _gets_room_in_time(self) -> bool:
+        """A server that keeps up seems behind when a busy actor keeps the GIL from its answers."""
+        self.send()
+        acknowledged = self._ledger.acknowledged
+        if acknowledged != self._stalled_at and self._awaits_room(_GRACE_SECONDS):
+            return True
+        self._stalled_at = acknowledged
+        return False
 
     def _honour_explicit_limit(self) -> None:
         """One step can finish several items, and so overshoot the limit."""

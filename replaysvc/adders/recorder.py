@@ -49,10 +49,11 @@ class Recorder:
         kinds = [target.kind for target in targets]
         self.max_rows = min((k.max_length for k in kinds if isinstance(k, Episode)), default=2**62)
         # Episodes with fewer rows give nothing to a table that writes only whole windows.
-        self.fewest_rows = max(
-            (k.length for k in kinds if isinstance(k, Sequence) and k.end_of_episode == "write"),
-            default=0,
-        )
+        self._fewest_rows = {
+            target.table.name: target.kind.length
+            for target in targets
+            if isinstance(target.kind, Sequence) and target.kind.end_of_episode == "write"
+        }
         self._batch, self._strict = batch, plan.options.strict
         self._spans_episodes = any(cutter.spans_episodes for cutter in self.cutters)
         self._reach = max(cutter.reach for cutter in self.cutters)
@@ -100,9 +101,10 @@ class Recorder:
 
     def note_episode_ends(self, t: Any) -> None:
         """Takes the indices of last rows in their episodes."""
-        if short := np.count_nonzero(t + 1 < self.fewest_rows):
+        if self._fewest_rows and (short := np.sum(t + 1 < max(self._fewest_rows.values()))):
             if not self.short_episodes:
-                log.warning("%s: episodes under %d rows are dropped", self.label, self.fewest_rows)
+                for table, rows in self._fewest_rows.items():
+                    log.warning("table %r: episodes under %d rows are dropped", table, rows)
             self.short_episodes += int(short)
 
     def abandon(self, envs: Any, warn: bool) -> None:

@@ -57,7 +57,8 @@ class Updates:
 
     def _submit(self, tables: str | Iterable[str], keys: Any, priorities: Any) -> None:
         named = self._named(tables)
-        shape = np.shape(priorities) if not hasattr(priorities, "shape") else priorities.shape
+        if not hasattr(priorities, "shape"):
+            priorities = as_array(priorities, "priorities")
         is_on_device = _is_computing(keys) or _is_computing(priorities)
         read_keys, read_priorities = _snapshot(keys), _snapshot(priorities)
         makers = [
@@ -68,7 +69,7 @@ class Updates:
             for make in makers:
                 make()
         for make in makers:
-            self._enqueue(int(np.prod(tuple(shape))), make)
+            self._enqueue(int(np.prod(tuple(priorities.shape))), make)
 
     def _enqueue(self, size: int, make: Callable[[], Mutation]) -> None:
         refuse_after_fork()

@@ -190,9 +190,29 @@ def test_a_real_time_actor_can_drop_instead(replay):
         stats = adder.stats()
         assert stats.steps == stats.items_sent + stats.items_dropped == 100
         assert 4 <= stats.items_sent <= 8
-        assert stats.seconds_waiting == 0
         data = next(replay.batches("queue", stats.items_sent)).data
     assert (data.next_observation == data.observation + 1).all()
+
+
+def test_a_dropping_adder_does_not_wait_again_for_a_server_that_takes_nothing(hasty):
+    adder = started(hasty, "queue", when_full="drop")
+    while adder.stats().items_acknowledged < 4 or adder.stats().items_sent < 8:
+        adder.add(*step_to(0))
+    adder.add(*step_to(0))
+    before = adder.stats()
+    for _ in range(20):
+        adder.add(*step_to(0))
+    after = adder.stats()
+    assert after.items_dropped == before.items_dropped + 20
+    assert after.seconds_waiting == before.seconds_waiting
+    hasty.clear("queue")
+    eventually(lambda: adder.stats().items_acknowledged == 8)
+
+
+def test_a_busy_actor_drops_nothing_while_the_server_keeps_up(replay, monkeypatch):
+    monkeypatch.setattr("replaysvc.adders.outbox._GRACE_SECONDS", 30)  # for a loaded machine
+    fill(replay, "free", range(50), when_full="drop", max_in_flight_items=2)
+    assert replay.tables()["free"].inserts == 50
 
 
 def test_a_timeout_says_why_and_the_iterator_works_afterwards(hasty, replay):

@@ -219,3 +219,8 @@ def test_round_off_is_spread_fairly(weights, size):
     assert (counts.sum(axis=1) == size).all()
     assert (np.abs(counts - size * shares) < 1).all()
     assert (np.abs(counts.sum(axis=0) - 50 * size * shares) < 2).all()
+
+
+def test_priorities_that_are_no_array_are_refused_by_name(replay):
+    with pytest.raises(SpecError, match="priorities is not an array"):
+        replay.update_priorities("online", [1, 2], [[1], [1, 2]])

@@ -282,9 +282,10 @@ def test_reset_in_mid_episode_starts_afresh_and_is_counted(replay):
     assert [item.observation.tolist() for item in items(replay, "continuing")] == [[10, 11, 20]]
 
 
-def test_episodes_shorter_than_a_window_are_counted(replay):
-    with replay.adder("whole_windows") as adder:
+def test_episodes_shorter_than_a_window_are_counted(replay, caplog):
+    with replay.adder(["continuing", "whole_windows"], max_delay=np.float32(0.1)) as adder:
         play(adder, [1, 1])
+    assert [message.partition(":")[0] for message in caplog.messages] == ["table 'whole_windows'"]
     assert (adder.stats().episodes_too_short, items(replay, "whole_windows")) == (1, [])
 
 
@@ -299,6 +300,8 @@ def test_episodes_shorter_than_a_window_are_counted(replay):
             "localhost:1", 3, 1, pad_end_of_episode=True, break_end_of_episode=False
         ),
         lambda: SequenceAdder("localhost:1", 3, 1, max_in_flight_items=-1),
+        lambda: SequenceAdder("localhost:1", 3, 1, max_in_flight_bytes=None),
+        lambda: SequenceAdder("localhost:1", 3, 1, max_inflight=3),
         lambda: SequenceAdder("localhost:1", 3, 1, max_delay=float("nan")),
         lambda: SequenceAdder("localhost:1", 3, 1, priority_fns={"table": "highest"}),
         lambda: EpisodeAdder("localhost", 10),
