@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from replaysvc.datasets import tf_exit
 from replaysvc.datasets.iterator import Batches
 from replaysvc.datasets.reading import Reading
 from replaysvc.errors import ReplayTimeout
@@ -60,6 +61,7 @@ def to_dataset(
 
     def fetch(token: Any) -> list[Any]:
         number = int(token[0])
+        tf_exit.note_caller()
         if exits.has_begun():  # a wait begun now would never be ended
             raise StopIteration
         if number not in _open_iterators:

@@ -31,17 +31,17 @@ def part_at_exit(member: Parting) -> None:
     _open.add(member)
     if _hooked_in != os.getpid():
         _hooked_in = os.getpid()
-        atexit.register(_part_all)
+        atexit.register(part_all)
         # A process that multiprocessing forked skips atexit.
         if util := sys.modules.get("multiprocessing.util"):
-            util.Finalize(None, _part_all, exitpriority=100)
+            util.Finalize(None, part_all, exitpriority=100)
 
 
 def has_begun() -> bool:
     return _has_begun.is_set()
 
 
-def _part_all() -> None:
+def part_all() -> None:
     if not is_forked():
         _has_begun.set()
         deadline = time.monotonic() + PARTING_SECONDS

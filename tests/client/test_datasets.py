@@ -165,6 +165,15 @@ def test_the_process_exits_with_iterators_alive_and_waiting(replay, address):
     fill(replay, "priority_table", range(1))
     code = f"""if True:
         import replaysvc, threading, time
+        # As on a busy machine, TensorFlow's thread is slow to leave Python once its wait is ended.
+        from replaysvc.datasets.iterator import Batches
+        def slow_to_end(batches, take=Batches.__next__):
+            try:
+                return take(batches)
+            except StopIteration:
+                time.sleep(0.5)
+                raise
+        Batches.__next__ = slow_to_end
         replay = replaysvc.connect({address!r})
         busy = iter(replay.dataset("priority_table", 2).prefetch(2))
         next(busy)
