@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.errors import ReplayError, SpecError
-from replaysvc.wire.compressed import Compressed, Deferred
+from replaysvc.wire.compressed import Deferred
 from replaysvc.wire.decoding import Raw
 from replaysvc.wire.threads import in_parts
 
@@ -57,15 +57,14 @@ class Work:
 
     def _copy(self, items: range) -> None:
         for i in items:
-            expanded: dict[Compressed, memoryview] = {}
+            kept: dict[int, memoryview] = {}
             for column, target, stride in self._copies:
-                raw = column[i]
-                place = target[i * stride : i * stride + len(raw)]
+                raw, position = column[i], i * stride
                 try:
                     if type(raw) is Deferred:
-                        raw.copy_into(place, expanded)
+                        raw.copy_into(target, position, kept)
                     else:
-                        place[:] = raw
+                        target[position : position + len(raw)] = raw
                 except ReplayError as error:
                     raise ItemError(self.keys[i], f"it is damaged: {error}") from None
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import cramjam
 import numpy as np
@@ -11,59 +12,60 @@ from replaysvc.errors import ReplayError
 
 # A buffer, a list of strings or a `Compressed`, and a range of it.
 Piece: TypeAlias = tuple[Any, int, int]
+# Which source, the size that it expands to (0 if it is not compressed), and a range of its values.
+Cut: TypeAlias = tuple[int, int, int, int]
 
 
-class Compressed:
+class Compressed(NamedTuple):
     """One tensor's Snappy content."""
 
-    __slots__ = ("_content", "size")
-
-    def __init__(self, content: bytes, size: int) -> None:
-        self._content, self.size = content, size
-
-    def expand_into(self, target: memoryview) -> None:
-        try:
-            cramjam.snappy.decompress_raw_into(self._content, target)
-        except cramjam.DecompressionError as error:
-            raise ReplayError(f"a chunk does not decompress: {error}") from None
-
-    def expanded(self) -> memoryview:
-        target = np.empty(self.size, np.uint8).data
-        if self.size:
-            self.expand_into(target)
-        return target
+    content: bytes
+    size: int
 
 
 class Deferred:
     """A column with compressed pieces. Its length is that of its bytes."""
 
-    __slots__ = ("_pieces", "_size")
+    __slots__ = ("_cuts", "_size", "_sources")
 
-    def __init__(self, pieces: list[Piece], size: int) -> None:
-        self._pieces, self._size = pieces, size
+    def __init__(self, sources: Sequence[Any], cuts: Sequence[Cut], size: int) -> None:
+        self._sources, self._cuts, self._size = sources, cuts, size
 
     def __len__(self) -> int:
         return self._size
 
     def __bytes__(self) -> bytes:
         target = bytearray(self._size)
-        self.copy_into(memoryview(target), {})
+        self.copy_into(memoryview(target), 0, {})
         return bytes(target)
 
-    def copy_into(self, target: memoryview, expanded: dict[Compressed, memoryview]) -> None:
-        """`expanded` keeps partly used tensors for the other columns of the same item."""
-        position = 0
-        for source, start, stop in self._pieces:
-            place = target[position : position + stop - start]
-            position += stop - start
-            if type(source) is not Compressed:
-                place[:] = source[start:stop]
-            elif stop - start == source.size:
-                source.expand_into(place)
+    def copy_into(self, target: memoryview, position: int, kept: dict[int, memoryview]) -> None:
+        """`kept` holds partly used tensors for the other columns of the same item."""
+        for index, expanded_size, start, stop in self._cuts:
+            source, end = self._sources[index], position + stop - start
+            if not expanded_size:
+                target[position:end] = source[start:stop]
+            elif stop - start == expanded_size:
+                _expand_into(source, target[position:end])
             else:
-                if source not in expanded:
-                    expanded[source] = source.expanded()
-                place[:] = expanded[source][start:stop]
+                if id(source) not in kept:
+                    kept[id(source)] = expanded(source, expanded_size)
+                target[position:end] = kept[id(source)][start:stop]
+            position = end
+
+
+def expanded(content: bytes, size: int) -> memoryview:
+    target = np.empty(size, np.uint8).data
+    if size:
+        _expand_into(content, target)
+    return target
+
+
+def _expand_into(content: bytes, target: memoryview) -> None:
+    try:
+        cramjam.snappy.decompress_raw_into(content, target)
+    except cramjam.DecompressionError as error:
+        raise ReplayError(f"a chunk does not decompress: {error}") from None
 
 
 def joined(pieces: list[Piece], size: int) -> Any:
@@ -73,4 +75,9 @@ def joined(pieces: list[Piece], size: int) -> Any:
         return source[start:stop]
     if type(source) is list:
         return [string for strings, start, stop in pieces for string in strings[start:stop]]
-    return Deferred(pieces, size)
+    sources, cuts = [], []
+    for index, (source, start, stop) in enumerate(pieces):
+        content, expanded_size = source if type(source) is Compressed else (source, 0)
+        sources.append(content)
+        cuts.append((index, expanded_size, start, stop))
+    return Deferred(sources, cuts, size)

@@ -15,7 +15,7 @@ from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.wire import encoding, signatures
-from replaysvc.wire.compressed import Compressed, joined
+from replaysvc.wire.compressed import Compressed, expanded, joined
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Item, Trajectory
 from replaysvc.wire.generated.tensors_pb2 import Shape, Tensor
 
@@ -141,11 +141,10 @@ def _read_tensor(chunks: Mapping[int, Chunk], key: int, index: int) -> tuple[Any
         return content[len(literal_prefix) :], layout
     if not _may_hold(content, layout):
         raise _Damage(f"chunk {key} does not hold the {size} bytes that its shape needs")
-    compressed = Compressed(content, size)
     if size >= _DEFERRED_BYTES and not is_delta:
-        return compressed, layout
+        return Compressed(content, size), layout
     try:
-        raw = compressed.expanded()
+        raw = expanded(content, size)
     except ReplayError as error:
         raise _Damage(str(error)) from None
     if is_delta:
@@ -162,14 +161,13 @@ def literal_size(tensor: Tensor) -> int | None:
     return None
 
 
-def deferrable(code: int, shape: bytes, content: bytes) -> Compressed | None:
-    """A compressed tensor that is sound as far as can be told without expanding it."""
-    try:
-        layout = tensor_layout(code, shape)
-    except _Damage:
-        return None
-    is_compressed = layout.size and not _is_literal(content, layout) and _may_hold(content, layout)
-    return Compressed(content, layout.size) if is_compressed else None
+def expanded_size(tensor: Tensor) -> int | None:
+    """The size of a compressed tensor that is sound as far as can be told without expanding it."""
+    with contextlib.suppress(_Damage):
+        layout, content = tensor_layout(tensor.dtype, tensor.tensor_shape), tensor.tensor_content
+        if _may_hold(content, layout) and not _is_literal(content, layout):
+            return layout.size
+    return None
 
 
 def _is_literal(content: bytes, layout: Layout) -> bool:

@@ -11,9 +11,10 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from replaysvc.wire import decoding, encoding, templates
-from replaysvc.wire.compressed import Deferred
+from replaysvc.wire import decoding, encoding
+from replaysvc.wire.compressed import Cut, Deferred
 from replaysvc.wire.decoding import Decoder, Raw
+from replaysvc.wire.forms import Form, Forms
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Trajectory
 
 _MAX_PLANS = 4096
@@ -22,19 +23,18 @@ _Plan = TypeVar("_Plan")
 _Cutter = Callable[[bytes], Sequence[bytes]]
 
 
-class _Literal(NamedTuple):
-    """The layout of a chunk whose tensors are all uncompressed."""
-
-    # Cuts out everything but the values, which must be as it was when the layout was first seen.
-    framing: _Cutter
-    expected_framing: Sequence[bytes]
-    values: list[slice]
-
-
 class _Column(NamedTuple):
     size: int
-    # For each slice: which of the item's chunks, and the range of its bytes.
-    ranges: list[tuple[int, int, int]]
+    cuts: list[Cut]
+    # Which of the item's chunks holds it in one uncompressed piece, and where; or None.
+    chunk: int
+    place: slice | None
+
+
+class _InlinePlan(NamedTuple):
+    framing: Callable[[bytes], Hashable]
+    expected_framing: Hashable
+    cutter: _Cutter
 
 
 class Planner:
@@ -42,8 +42,8 @@ class Planner:
         self._decoder = decoder
         self._keys: list[int] = encoding.Keys().many(_MAX_CHUNKS).tolist()
         self._stand_ins = [encoding.varint(key) for key in self._keys]
-        self._literals: dict[int, _Literal] = {}  # by the chunk's size
-        self._inline_plans: dict[tuple[bytes, int], tuple[_Cutter, Sequence[bytes], _Cutter]] = {}
+        self._forms = Forms()
+        self._inline_plans: dict[tuple[bytes, int], _InlinePlan] = {}
         self._shared_plans: dict[tuple[Hashable, ...], list[_Column]] = {}
 
     def inline_items(
@@ -63,90 +63,61 @@ class Planner:
         self, trajectories: list[bytes], keys: list[bytes], chunks: list[bytes]
     ) -> list[Sequence[Raw]] | None:
         """Items of several chunks each, which follow each other in the order of their first use."""
+        forms = self._forms.of(chunks)
+        if forms is None:
+            return None
+        sources = [data[form.skipped :] for data, form in zip(chunks, forms, strict=True)]
+        kinds = [form.kind for form in forms]
         items: list[Sequence[Raw]] = []
         end, count = 0, len(keys)
         for trajectory in trajectories:
-            start, sources, types = end, [], []
+            start = end
             for stand_in in self._stand_ins:
                 if end == count or keys[end] not in trajectory:
                     break
                 trajectory = trajectory.replace(keys[end], stand_in)
-                source, chunk_type = self._open(chunks[end])
-                sources.append(source)
-                types.append(chunk_type)
                 end += 1
-            pattern = (trajectory, *types)
-            plan = self._shared_plans.get(pattern) or self._plan_shared(pattern, chunks[start:end])
+            pattern = (trajectory, *kinds[start:end])
+            plan = self._shared_plans.get(pattern)
             if plan is None:
-                return None
+                if (plan := self._locate(trajectory, chunks[start:end], forms[start:end])) is None:
+                    return None
+                _remember(self._shared_plans, pattern, plan)
+            own = sources[start:end]
             columns: list[Raw] = []
-            for size, ranges in plan:
-                index, first, last = ranges[0]
-                if len(ranges) == 1 and type(sources[index]) is bytes:
-                    columns.append(sources[index][first:last])
-                else:
-                    columns.append(Deferred([(sources[i], a, b) for i, a, b in ranges], size))
+            for size, cuts, chunk, place in plan:
+                columns.append(own[chunk][place] if place else Deferred(own, cuts, size))
             items.append(columns)
         return items if end == count else None
 
-    def _open(self, data: bytes) -> tuple[Any, Hashable]:
-        """What a chunk's bytes are read from, and its type: None if no plan can use it."""
-        literal = self._literals.get(len(data))
-        if literal and literal.framing(data) == literal.expected_framing:
-            return data, literal.expected_framing
-        tensors = Chunk.Data.FromString(data).tensors
-        if len(tensors) == 1:
-            tensor = tensors[0]
-            tensor_type = tensor.dtype, tensor.tensor_shape
-            if compressed := decoding.deferrable(*tensor_type, tensor.tensor_content):
-                return compressed, tensor_type
-        literal = self._literal(data)
-        return data, literal and literal.expected_framing
-
-    def _literal(self, data: bytes) -> _Literal | None:
-        parsed = Chunk.Data.FromString(data)
-        parsed.DiscardUnknownFields()
-        sizes = [decoding.literal_size(tensor) for tensor in parsed.tensors]
-        if not sizes or None in sizes or parsed.SerializeToString() != data:
+    def _plan_inline(self, pattern: tuple[bytes, int], data: bytes) -> _InlinePlan | None:
+        forms = self._forms.of([data])
+        columns = forms and self._locate(pattern[0], [data], forms)
+        places = [column.place for column in columns or () if column.place]
+        if not forms or not columns or len(places) < len(columns):
             return None
-        values = templates.raw_places(parsed, [size or 0 for size in sizes])
-        starts = [0, *(place.stop for place in values[:-1])]
-        framing = _cutter([slice(a, b.start) for a, b in zip(starts, values, strict=True)])
-        return _remember(self._literals, len(data), _Literal(framing, framing(data), values))
-
-    def _plan_inline(
-        self, pattern: tuple[bytes, int], data: bytes
-    ) -> tuple[_Cutter, Sequence[bytes], _Cutter] | None:
-        literal = self._literal(data)
-        columns = literal and self._locate(pattern[0], [data])
-        if not literal or not columns or any(len(column.ranges) > 1 for column in columns):
-            return None
-        cutter = _cutter([slice(*column.ranges[0][1:]) for column in columns])
-        plan = literal.framing, literal.expected_framing, cutter
+        plan = _InlinePlan(forms[0].framing, forms[0].expected_framing, _cutter(places))
         return _remember(self._inline_plans, pattern, plan)
 
-    def _plan_shared(self, pattern: tuple[Any, ...], chunks: list[bytes]) -> list[_Column] | None:
-        columns = None if None in pattern else self._locate(pattern[0], chunks)
-        return columns and _remember(self._shared_plans, pattern, columns)
-
-    def _locate(self, pattern: bytes, chunks: list[bytes]) -> list[_Column] | None:
+    def _locate(
+        self, pattern: bytes, chunks: list[bytes], forms: list[Form]
+    ) -> list[_Column] | None:
         trajectory, keys = Trajectory.FromString(pattern), self._keys[: len(chunks)]
         parsed = [Chunk(data=Chunk.Data.FromString(data)) for data in chunks]
         if not self._decoder.fits(trajectory, dict(zip(keys, parsed, strict=True))):
             return None
-        literals = [self._literal(data) for data in chunks]
         columns = []
         for column in trajectory.columns:
-            ranges = []
+            cuts: list[Cut] = []
             for part in column.chunk_slices:
                 index = keys.index(part.chunk_key)
-                tensor, literal = parsed[index].data.tensors[part.index], literals[index]
+                tensor, form = parsed[index].data.tensors[part.index], forms[index]
                 row_size = decoding.tensor_layout(tensor.dtype, tensor.tensor_shape).row_size
-                first = (
-                    literal.values[part.index].start if literal else 0
-                ) + part.offset * row_size
-                ranges.append((index, first, first + part.length * row_size))
-            columns.append(_Column(sum(last - first for _, first, last in ranges), ranges))
+                first = form.starts[part.index] + part.offset * row_size
+                cuts.append((index, form.expanded_size, first, first + part.length * row_size))
+            index, expanded_size, first, last = cuts[0]
+            place = None if expanded_size or len(cuts) > 1 else slice(first, last)
+            columns.append(_Column(sum(cut[3] - cut[2] for cut in cuts), cuts, index, place))
         return columns
 
 
