@@ -55,6 +55,49 @@ def plain(records):
     ]
 
 
+@st.composite
+def inline_responses(draw):
+    items, signature = draw(blocks())
+    return response_to(items).SerializeToString(), signature
+
+
+@st.composite
+def track_responses(draw):
+    """Windows on compressed chunks, many of them equally long: bytes, signature and values."""
+    rng, keys = np.random.default_rng(draw(st.integers(0, 2**32))), encoding.Keys()
+    rows, window = draw(st.integers(1, 4)), draw(st.integers(1, 6))
+    width, colours = draw(st.sampled_from([3, 40, 1500])), draw(st.sampled_from([1, 2, 256]))
+    track, chunk_keys = rng.integers(colours, size=(8, rows, width), dtype=np.uint8), keys.many(8)
+    chunks = [
+        InsertRequest.FromString(encoding.encode_chunk(key, 1, part)).chunks[0]
+        for key, part in zip(chunk_keys.tolist(), track, strict=True)
+    ]
+    response, windows = SampleResponse(), []
+    for start in rng.integers(8 * rows - window + 1, size=5).tolist():
+        entry = response.entries.add(end_of_sequence=True)
+        item, entry.info.probability, entry.info.table_size = entry.info.item, 0.25, 4
+        item.key, item.priority, item.times_sampled = keys.one(), 1, 1
+        column = item.flat_trajectory.columns.add()
+        for index in range(start // rows, (start + window - 1) // rows + 1):
+            first, last = max(0, start - index * rows), min(rows, start + window - index * rows)
+            key = chunks[index].chunk_key
+            column.chunk_slices.add(chunk_key=key, offset=first, length=last - first)
+            entry.data.append(chunks[index])
+        windows.append(track.reshape(-1, width)[start : start + window].tobytes())
+    return response.SerializeToString(), Leaf((window, width), track.dtype), windows
+
+
+def outcomes(records):
+    """Each record's values, or None if it is refused, at once or when it is expanded."""
+    results = []
+    for record in records:
+        try:
+            results.append(None if isinstance(record, ReplayError) else plain([record])[0])
+        except ReplayError:
+            results.append(None)
+    return list(map(repr, results))  # so that a NaN equals itself
+
+
 def assert_encoders_agree(items):
     fast = InsertRequest.FromString(b"".join(templates.encode_items(items)))
     general = InsertRequest.FromString(encoding.encode_items(items))
@@ -100,12 +143,20 @@ def test_both_decoders_return_what_was_encoded(block):
         assert plain(reader.read(response_to(items, **options).SerializeToString())) == expected
 
 
-@settings(max_examples=200)
-@given(blocks(), st.data())
-def test_on_damaged_bytes_the_fast_decoder_never_differs(block, data):
-    items, signature = block
-    reader, sound = ResponseReader(signature), response_to(items).SerializeToString()
-    originals = plain(reader.read(sound))  # so that it has plans to misapply
+@given(track_responses())
+def test_both_decoders_cut_windows_from_compressed_chunks(case):
+    response, signature, windows = case
+    reader = ResponseReader(signature)
+    for read in (reader.read_general, reader.read_fast, reader.read_fast):
+        assert [record[5] for record in plain(read(response))] == windows
+
+
+@settings(max_examples=400)
+@given(inline_responses() | track_responses(), st.data())
+def test_on_damaged_bytes_the_fast_decoder_never_differs(case, data):
+    sound, signature, *_ = case
+    reader = ResponseReader(signature)
+    originals = reader.read(sound)  # so that it has plans to misapply
     damaged = bytearray(sound)
     damaged[data.draw(st.integers(0, len(sound) - 1))] ^= data.draw(st.integers(1, 255))
     damaged = bytes(damaged[: data.draw(st.just(len(sound)) | st.integers(0, len(sound)))])
@@ -115,10 +166,12 @@ def test_on_damaged_bytes_the_fast_decoder_never_differs(block, data):
         assert "damaged" in str(error)
         return
     try:
-        expected = plain(ResponseReader(signature).read_general(damaged))
+        expected = ResponseReader(signature).read_general(damaged)
     except DecodeError:  # in a field that the fast path has no use for
         expected = originals[: len(records)]
-    assert repr(plain(records)) == repr(expected)
+    for found, general in zip(outcomes(records), outcomes(expected), strict=True):
+        # An entry's wreckage can make the general decoder refuse the sound item after it.
+        assert found == general or (general == "None" and found in outcomes(originals))
 
 
 def shape(*sizes):
