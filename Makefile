@@ -2,10 +2,12 @@ PYTHON ?= python3.11
 UV_VERSION := 0.13.15
 BIN := .venv/bin
 # uv does not read pip's settings; a folder of local wheels is passed on.
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode $(addprefix --find-links ,$(PIP_FIND_LINKS))
+INSTALL := $(BIN)/uv pip install --quiet $(addprefix --find-links ,$(PIP_FIND_LINKS))
 TORCH_WHEEL := $(firstword $(wildcard $(addsuffix /torch-*cpu-cp311-*.whl,$(PIP_FIND_LINKS))))
 PROTOS := $(wildcard protos/replaysvc/wire/generated/*.proto)
 PROTO_OUT ?= .
+# Tests start hundreds of processes, and without a cache each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: image-test demo test test-slow test-newest lint bench protos check-protos pins
 
