@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import cramjam
 import numpy as np
 
 from replaysvc.errors import ReplayError
 
-# A buffer, a list of strings or a `Compressed`, and a range of it.
-Piece: TypeAlias = tuple[Any, int, int]
 # Which source, the size that it expands to (0 if it is not compressed), and a range of its values.
 Cut: TypeAlias = tuple[int, int, int, int]
-
-
-class Compressed(NamedTuple):
-    """One tensor's Snappy content."""
-
-    content: bytes
-    size: int
 
 
 class Deferred:
@@ -68,16 +59,11 @@ def _expand_into(content: bytes, target: memoryview) -> None:
         raise ReplayError(f"a chunk does not decompress: {error}") from None
 
 
-def joined(pieces: list[Piece], size: int) -> Any:
-    """One column from its pieces: a buffer, a `Deferred`, or a list of strings."""
-    source, start, stop = pieces[0]
-    if len(pieces) == 1 and type(source) is not Compressed:
-        return source[start:stop]
-    if type(source) is list:
-        return [string for strings, start, stop in pieces for string in strings[start:stop]]
-    sources, cuts = [], []
-    for index, (source, start, stop) in enumerate(pieces):
-        content, expanded_size = source if type(source) is Compressed else (source, 0)
-        sources.append(content)
-        cuts.append((index, expanded_size, start, stop))
+def joined(sources: Sequence[Any], cuts: Sequence[Cut], size: int) -> Any:
+    """One column from its cuts: a buffer, a `Deferred`, or a list of strings."""
+    index, expanded_size, start, stop = cuts[0]
+    if len(cuts) == 1 and not expanded_size:
+        return sources[index][start:stop]
+    if type(sources[index]) is list:
+        return [string for i, _, start, stop in cuts for string in sources[i][start:stop]]
     return Deferred(sources, cuts, size)

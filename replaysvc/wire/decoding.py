@@ -15,7 +15,7 @@ from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.wire import encoding, signatures
-from replaysvc.wire.compressed import Compressed, expanded, joined
+from replaysvc.wire.compressed import expanded, joined
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Item, Trajectory
 from replaysvc.wire.generated.tensors_pb2 import Shape, Tensor
 
@@ -88,23 +88,24 @@ class Decoder:
     def columns(self, trajectory: Trajectory, chunks: Mapping[int, Chunk]) -> list[Raw]:
         if len(trajectory.columns) != len(self._columns):
             raise _Misfit(f"has {len(trajectory.columns)} columns, expected {len(self._columns)}")
-        tensors: dict[tuple[int, int], tuple[Any, Layout]] = {}
+        tensors: dict[tuple[int, int], tuple[Any, int, Layout]] = {}
         columns, budget = [], MAX_ITEM_BYTES
         for column, (label, leaf) in zip(trajectory.columns, self._columns, strict=True):
-            pieces, rows = [], 0
+            sources, cuts, rows = [], [], 0
             first: Layout | None = None
-            for part in column.chunk_slices:
+            for index, part in enumerate(column.chunk_slices):
                 place = part.chunk_key, part.index
                 if place not in tensors:
                     tensors[place] = _read_tensor(chunks, *place)
-                source, layout = tensors[place]
+                source, deferred_size, layout = tensors[place]
                 start, length, size = part.offset, part.length, layout.row_size
                 if start < 0 or length < 0 or start + length > layout.rows:
                     raise _Damage(f"{label} wants {length} rows from {start} of {layout.rows}")
                 first = first or layout
                 if first is not layout and first[:2] != layout[:2]:
                     raise _Damage(f"the parts of {label} differ in type")
-                pieces.append((source, start * size, (start + length) * size))
+                sources.append(source)
+                cuts.append((index, deferred_size, start * size, (start + length) * size))
                 rows += length
             if first is None or (column.squeeze and rows != 1):
                 raise _Damage(f"{label} has {rows} rows")
@@ -114,7 +115,7 @@ class Decoder:
             shape = first.row_shape if column.squeeze else (rows, *first.row_shape)
             if first.dtype != leaf.dtype or not (shape == leaf.shape or _fits_open(shape, leaf)):
                 raise _Misfit(f"{label} is {Leaf(shape, first.dtype)}, expected {leaf}")
-            columns.append(joined(pieces, rows * first.row_size))
+            columns.append(joined(sources, cuts, rows * first.row_size))
         return columns
 
 
@@ -122,7 +123,8 @@ def _fits_open(shape: tuple[int, ...], leaf: Leaf) -> bool:
     return bool(shape) and leaf.shape == (None, *shape[1:])
 
 
-def _read_tensor(chunks: Mapping[int, Chunk], key: int, index: int) -> tuple[Any, Layout]:
+def _read_tensor(chunks: Mapping[int, Chunk], key: int, index: int) -> tuple[Any, int, Layout]:
+    """Its content, the size that it has yet to be expanded to (or 0), and its layout."""
     chunk = chunks.get(key)
     if chunk is None:
         raise _Damage(f"chunk {key} is missing")
@@ -133,16 +135,16 @@ def _read_tensor(chunks: Mapping[int, Chunk], key: int, index: int) -> tuple[Any
     layout, content = tensor_layout(tensor.dtype, tensor.tensor_shape), tensor.tensor_content
     dtype, row_shape, rows, _, size, literal_prefix = layout
     if dtype.hasobject:
-        return _strings(content, size), layout
+        return _strings(content, size), 0, layout
     is_delta = (
         chunk.delta_encoded and size and encoding.is_delta_encodable(dtype, 1 + len(row_shape))
     )
     if not is_delta and _is_literal(content, layout):
-        return content[len(literal_prefix) :], layout
+        return content[len(literal_prefix) :], 0, layout
     if not _may_hold(content, layout):
         raise _Damage(f"chunk {key} does not hold the {size} bytes that its shape needs")
     if size >= _DEFERRED_BYTES and not is_delta:
-        return Compressed(content, size), layout
+        return content, size, layout
     try:
         raw = expanded(content, size)
     except ReplayError as error:
@@ -150,7 +152,7 @@ def _read_tensor(chunks: Mapping[int, Chunk], key: int, index: int) -> tuple[Any
     if is_delta:
         numbers = np.frombuffer(raw, dtype).reshape(rows, -1)
         np.cumsum(numbers, axis=0, dtype=dtype, out=numbers)
-    return raw, layout
+    return raw, 0, layout
 
 
 def literal_size(tensor: Tensor) -> int | None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from replaysvc.wire import decoding, encoding, templates
+from replaysvc.wire.caches import remember
 from replaysvc.wire.generated.reverb_pb2 import Chunk
 
 # Compressed images come in a few thousand lengths.
@@ -43,9 +44,7 @@ class Forms:
             if form is None or form.framing(data) != form.expected_framing:
                 if (form := _parse(data)) is None:
                     return None
-                if len(self._by_length) >= _MAX_FORMS:
-                    self._by_length.clear()
-                self._by_length[len(data)] = form
+                remember(self._by_length, len(data), form, _MAX_FORMS)
             forms.append(form)
         return forms
 

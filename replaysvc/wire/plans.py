@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from replaysvc.wire import decoding, encoding
+from replaysvc.wire.caches import remember
 from replaysvc.wire.compressed import Cut, Deferred
 from replaysvc.wire.decoding import Decoder, Raw
 from replaysvc.wire.forms import Form, Forms
@@ -19,7 +20,6 @@ from replaysvc.wire.generated.reverb_pb2 import Chunk, Trajectory
 
 _MAX_PLANS = 4096
 _MAX_CHUNKS = 256  # of one item
-_Plan = TypeVar("_Plan")
 _Cutter = Callable[[bytes], Sequence[bytes]]
 
 
@@ -82,7 +82,7 @@ class Planner:
             if plan is None:
                 if (plan := self._locate(trajectory, chunks[start:end], forms[start:end])) is None:
                     return None
-                _remember(self._shared_plans, pattern, plan)
+                remember(self._shared_plans, pattern, plan, _MAX_PLANS)
             own = sources[start:end]
             columns: list[Raw] = []
             for size, cuts, chunk, place in plan:
@@ -92,12 +92,13 @@ class Planner:
 
     def _plan_inline(self, pattern: tuple[bytes, int], data: bytes) -> _InlinePlan | None:
         forms = self._forms.of([data])
-        columns = forms and self._locate(pattern[0], [data], forms)
-        places = [column.place for column in columns or () if column.place]
-        if not forms or not columns or len(places) < len(columns):
+        if forms is None or not (columns := self._locate(pattern[0], [data], forms)):
+            return None
+        places = [column.place for column in columns if column.place]
+        if len(places) < len(columns):
             return None
         plan = _InlinePlan(forms[0].framing, forms[0].expected_framing, _cutter(places))
-        return _remember(self._inline_plans, pattern, plan)
+        return remember(self._inline_plans, pattern, plan, _MAX_PLANS)
 
     def _locate(
         self, pattern: bytes, chunks: list[bytes], forms: list[Form]
@@ -119,13 +120,6 @@ class Planner:
             place = None if expanded_size or len(cuts) > 1 else slice(first, last)
             columns.append(_Column(sum(cut[3] - cut[2] for cut in cuts), cuts, index, place))
         return columns
-
-
-def _remember(cache: dict[Any, _Plan], key: Hashable, plan: _Plan) -> _Plan:
-    if len(cache) >= _MAX_PLANS:
-        cache.clear()
-    cache[key] = plan
-    return plan
 
 
 def _cutter(places: list[slice]) -> _Cutter:
