@@ -23,7 +23,7 @@ test-slow: .venv/dev.stamp
 # The client on the newest libraries, without dm-reverb. Its servers start from .venv.
 test-newest: .venv/server.stamp .venv-newest/newest.stamp
 	REPLAYSVC_TEST_SERVER_PYTHON=$(abspath $(BIN)/python) \
-		.venv-newest/bin/pytest -q -n 3 --dist loadfile -m "not slow and not reverb" tests/client
+		.venv-newest/bin/pytest -q -n 3 --dist loadfile -m "not slow and not reverb" tests/adders tests/datasets tests/gym tests/wire
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -29,7 +29,7 @@ import numpy as np
 import replaysvc
 from replaysvc.checkpoints.reading import generations
 from replaysvc.wire.generated.control_pb2 import Request
-from tests.server.harness import PATIENCE, ServerProcess, wait_for
+from tests.harness import PATIENCE, ServerProcess, eventually
 
 BLOCK = 25  # items between two flushes
 NUMBERS_AN_ACTOR = 10**9
@@ -42,7 +42,7 @@ STEPS = {
 }
 TABLES = {
     # Sampled only at the end, to count what it holds.
-    "ledger": {**STEPS, "max_size": 10_000_000, "queue": True},
+    "in_flight": {**STEPS, "max_size": 10_000_000, "queue": True},
     "replay": {**STEPS, "max_size": 2_000, "sampler": {"prioritized": 0.6}},
 }
 FLAGS = ("--checkpoint-every", 2)
@@ -52,22 +52,22 @@ def act(address, index, heartbeats, done, results):
     """One endless episode, so that every fault comes in mid-episode."""
     logging.disable()
     replay = replaysvc.connect(address, PATIENCE)
-    ledger, other = replay.adder("ledger", max_in_flight_items=BLOCK), replay.adder("replay")
+    in_flight, other = replay.adder("in_flight", max_in_flight_items=BLOCK), replay.adder("replay")
     numbers, blocks = itertools.count(index * NUMBERS_AN_ACTOR), []
     first = dm_env.restart(next(numbers))
-    for adder in (ledger, other):
+    for adder in (in_flight, other):
         adder.add_first(first)
     while not done.is_set():
         began = time.time()
         for number in itertools.islice(numbers, BLOCK):
-            for adder in (ledger, other):
+            for adder in (in_flight, other):
                 adder.add(0, dm_env.transition(0.0, number))
-        ledger.flush()
+        in_flight.flush()
         heartbeats[index] = time.time()
         blocks.append((began, heartbeats[index]))
         time.sleep(0.05)
     other.flush()
-    results.put((index, blocks, ledger.stats().items_maybe_lost))
+    results.put((index, blocks, in_flight.stats().items_maybe_lost))
 
 
 def learn(address, heartbeats, done):
@@ -142,8 +142,8 @@ class Faults:
 
 def drain(address):
     with replaysvc.connect(address, PATIENCE) as replay:
-        size = replay.tables()["ledger"].size
-        with contextlib.closing(replay.batches("ledger", size)) as batches:
+        size = replay.tables()["in_flight"].size
+        with contextlib.closing(replay.batches("in_flight", size)) as batches:
             return next(batches).data.observation
 
 
@@ -173,7 +173,7 @@ def run(server, fault_count, actor_count):
 
     def seconds_until_all_move():
         since = time.time()
-        wait_for(lambda: min(heartbeats) > since, "every client to go on")
+        eventually(lambda: min(heartbeats) > since, "every client to go on")
         return time.time() - since
 
     seconds_until_all_move()

@@ -6,15 +6,15 @@ import queue
 import replaysvc
 from benchmarks import workloads
 from benchmarks.workloads import Stopwatch
+from replaysvc.adders.adder import Adder
 from replaysvc.adders.options import Options
 from replaysvc.adders.recorder import Plan
-from replaysvc.adders.single import Adder
 from replaysvc.wire import writer
-from replaysvc.wire.connection import Connection
 from replaysvc.wire.generated.reverb_pb2 import InsertResponse, SampleRequest
-from replaysvc.wire.ledger import Ledger
-from replaysvc.wire.shards import Shards
-from replaysvc.wire.stream import Stream
+from replaysvc.wire.inflight import InFlight
+from replaysvc.wire.rpc.connection import Connection
+from replaysvc.wire.rpc.shards import Shards
+from replaysvc.wire.rpc.stream import Stream
 
 _STEPS = {("small", "transitions"): 200_000, ("small", "sequences"): 1_000_000}
 _ATARI_STEPS = 20_000
@@ -36,12 +36,12 @@ def insert(address, work):
 
 
 def _build_requests(address, work):
-    requests, ledger = [], Ledger()
+    requests, in_flight = [], InFlight()
 
     class Recorder(writer.Writer):
         def send(self, block):
-            ledger.add(block)
-            requests.append((*ledger.unsent_requests(), sum(map(len, block.keys.values()))))
+            in_flight.add(block)
+            requests.append((*in_flight.unsent_requests(), sum(map(len, block.keys.values()))))
 
     plan = Plan(Shards(address), {work.table("ours"): None}, Options(), 0, writer_class=Recorder)
     with Adder(plan, None) as adder:

@@ -19,7 +19,7 @@ import numpy as np
 
 import replaysvc
 from replaysvc.server.resources import resident_bytes
-from tests.server.harness import PATIENCE, ServerProcess
+from tests.harness import PATIENCE, ServerProcess
 
 ALLOWED_GROWTH = 1.1
 TABLE = {

@@ -8,12 +8,12 @@ from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
 if TYPE_CHECKING:
     from replaysvc import adders, datasets
     from replaysvc.client import Client, connect
-    from replaysvc.datasets.offline import open_checkpoint
+    from replaysvc.config.loading import dump as dump_config
+    from replaysvc.config.loading import load as load_config
+    from replaysvc.config.model import Config
+    from replaysvc.datasets.offline.saved import open_checkpoint
     from replaysvc.server.embedded import serve
     from replaysvc.server.reverb_tables import config_from_tables
-    from replaysvc.specs.loading import dump as dump_config
-    from replaysvc.specs.loading import load as load_config
-    from replaysvc.specs.model import Config
     from replaysvc.specs.samples import ReplaySample, SampleInfo, Step, Transition
 
 __all__ = [
@@ -39,7 +39,7 @@ __all__ = [
 # Imported on first use: actors, the engine, the command line and pytest each need only a part.
 _ON_USE = {
     "Client": "client:Client",
-    "Config": "specs.model:Config",
+    "Config": "config.model:Config",
     "ReplaySample": "specs.samples:ReplaySample",
     "SampleInfo": "specs.samples:SampleInfo",
     "Step": "specs.samples:Step",
@@ -48,10 +48,10 @@ _ON_USE = {
     "config_from_tables": "server.reverb_tables:config_from_tables",
     "connect": "client:connect",
     "datasets": "datasets",
-    "dump_config": "specs.loading:dump",
+    "dump_config": "config.loading:dump",
     "gym": "gym",
-    "load_config": "specs.loading:load",
-    "open_checkpoint": "datasets.offline:open_checkpoint",
+    "load_config": "config.loading:load",
+    "open_checkpoint": "datasets.offline.saved:open_checkpoint",
     "serve": "server.embedded:serve",
     "testing": "testing",
 }

@@ -8,15 +8,16 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from replaysvc.adders import Adder, VectorAdder, inserting, kinds
-from replaysvc.adders.prioritizing import Priority, priorities_by_table
+from replaysvc.adders import Adder, VectorAdder, acme, insert
+from replaysvc.adders.priorities import Priority, priorities_by_table
 from replaysvc.datasets.iterator import Batches
 from replaysvc.datasets.reading import plan_reading
 from replaysvc.datasets.updates import Updates
+from replaysvc.lifecycle import is_forked
 from replaysvc.wire import local
-from replaysvc.wire.channel import Tls, is_forked
-from replaysvc.wire.checkpointing import save_checkpoint
-from replaysvc.wire.shards import Shards
+from replaysvc.wire.checkpoint import save_checkpoint
+from replaysvc.wire.rpc.channel import Tls
+from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo, combined
 
 _Path: TypeAlias = str | os.PathLike[str]
@@ -55,7 +56,7 @@ class Client:
 
     def tables(self) -> dict[str, TableInfo]:
         """Each table's settings and counts, summed over the shards that answer."""
-        views = self._shards.look()
+        views = self._shards.fetch_info()
         return {name: combined([v.table(name) for v in views]) for name in views[0].tables}
 
     def adder(
@@ -63,7 +64,7 @@ class Client:
     ) -> Adder:
         """An adder of the kind that the table declares. Several tables can share one."""
         priorities = priorities_by_table(table, options.pop("priority_fns", priority))
-        return kinds.adder_for(self, priorities, options)
+        return acme.adder_for(self, priorities, options)
 
     def vector_adder(
         self,
@@ -76,11 +77,11 @@ class Client:
     ) -> VectorAdder:
         """An adder that takes one step of many environments in each call."""
         priorities = priorities_by_table(table, options.pop("priority_fns", priority))
-        return VectorAdder(kinds.make_plan(self, priorities, options), num_envs, autoreset_mode)
+        return VectorAdder(acme.make_plan(self, priorities, options), num_envs, autoreset_mode)
 
     def insert(self, table: str, items: Any, priorities: Any = None) -> None:
         """Writes a batch of ready-made items, and returns once the server holds them."""
-        inserting.insert(self._shards, table, items, priorities)
+        insert.insert(self._shards, table, items, priorities)
 
     def batches(
         self,
@@ -111,12 +112,12 @@ class Client:
         **options: Any,
     ) -> Any:
         """`batches` as a `tf.data.Dataset`, staged on a device if one is named."""
-        from replaysvc.datasets import tf_devices
-        from replaysvc.datasets.tensorflow import explaining_timeouts, reading_dataset
+        from replaysvc.datasets.tf import devices
+        from replaysvc.datasets.tf.dataset import explaining_timeouts, reading_dataset
 
         reading = plan_reading(self._shards, table, batch_size, **options)
         ahead = reading.read_ahead > 0
-        staged = tf_devices.stage(reading_dataset(reading), device, scale_images, read_ahead=ahead)
+        staged = devices.stage(reading_dataset(reading), device, scale_images, read_ahead=ahead)
         return explaining_timeouts(staged)
 
     def distributed_dataset(
@@ -129,8 +130,8 @@ class Client:
         **options: Any,
     ) -> Any:
         """A dataset for a `tf.distribute` strategy, with the batch split over its replicas."""
-        from replaysvc.datasets import tf_devices
-        from replaysvc.datasets.tensorflow import reading_dataset
+        from replaysvc.datasets.tf import devices
+        from replaysvc.datasets.tf.dataset import reading_dataset
 
         whole = plan_reading(self._shards, table, global_batch_size, **options)
 
@@ -138,9 +139,7 @@ class Client:
             return reading_dataset(dataclasses.replace(whole, batch_size=size))
 
         ahead = whole.read_ahead > 0
-        return tf_devices.distribute(
-            strategy, part, global_batch_size, scale_images, read_ahead=ahead
-        )
+        return devices.distribute(strategy, part, global_batch_size, scale_images, read_ahead=ahead)
 
     def jax_batches(
         self,
@@ -233,7 +232,7 @@ class Client:
         if error is None:
             self.close()
         elif not is_forked():
-            self._updates.part(1.0)
+            self._updates.shut_down(1.0)
             self._shards.close()
 
     def __reduce__(self) -> tuple[type[Client], tuple[Shards]]:

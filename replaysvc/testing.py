@@ -15,14 +15,15 @@ from typing import Any
 import numpy as np
 
 from replaysvc.checks.fakes import fake_sample
+from replaysvc.config import items, loading
+from replaysvc.config.loading import ConfigSource
+from replaysvc.config.model import Table
 from replaysvc.datasets.batching import Batcher
 from replaysvc.errors import SpecError
-from replaysvc.specs import items, loading, nests
+from replaysvc.specs import nests
 from replaysvc.specs.arguments import require_count
 from replaysvc.specs.differences import nest_differences
-from replaysvc.specs.faults import likely_fix
-from replaysvc.specs.loading import ConfigSource
-from replaysvc.specs.model import Table
+from replaysvc.specs.messages import likely_fix
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import ReplaySample
 
@@ -80,7 +81,7 @@ def fake_dataset(
     mask: bool = False,
 ) -> Any:
     """`fake_batches` as a tf.data.Dataset with the `element_spec` of `replay.dataset`."""
-    from replaysvc.datasets.tensorflow import to_dataset
+    from replaysvc.datasets.tf.dataset import to_dataset
 
     declared, spec = _batch_spec(config, table, batch_size, pad_to, mask)
     return to_dataset(functools.partial(_fakes, declared, spec, seed), spec)

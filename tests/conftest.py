@@ -1,6 +1,9 @@
 import os
 
 import hypothesis
+import pytest
+
+from tests.harness import ServerProcess
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -13,3 +16,13 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def server(tmp_path):
+    """A `replaysvc serve` process, not yet started."""
+    server = ServerProcess(tmp_path)
+    yield server
+    if server.process:
+        server.kill()
+        assert not server.events("not_json")

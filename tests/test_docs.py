@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import replaysvc
-from tests.support import running_server
+from tests.harness import running_server
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,15 +1,15 @@
 """Steps in, items out. The names and constructors are those of `acme.adders.reverb`."""
 
-from replaysvc.adders.base import AdderStats
-from replaysvc.adders.kinds import (
+from replaysvc.adders.acme import (
     DEFAULT_PRIORITY_TABLE,
     EndBehavior,
     EpisodeAdder,
     NStepTransitionAdder,
     SequenceAdder,
 )
-from replaysvc.adders.prioritizing import BlockPriority
-from replaysvc.adders.single import Adder
+from replaysvc.adders.adder import Adder
+from replaysvc.adders.base import AdderStats
+from replaysvc.adders.priorities import BlockPriority
 from replaysvc.adders.vector import VectorAdder
 from replaysvc.specs.samples import Step
 

@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from replaysvc.adders import targets as targeting
-from replaysvc.adders.history import History, Row
-from replaysvc.adders.outbox import Outbox
-from replaysvc.adders.prioritizing import Priority, require_priority
+from replaysvc import lifecycle
+from replaysvc.adders import tables as targeting
+from replaysvc.adders.buffer import History, Row
+from replaysvc.adders.priorities import Priority, require_priority
 from replaysvc.adders.recorder import Plan, Recorder
-from replaysvc.adders.targets import Target
+from replaysvc.adders.sender import Outbox
+from replaysvc.adders.tables import Target
+from replaysvc.config.model import Kind
 from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
-from replaysvc.specs.model import Kind
-from replaysvc.wire import exits
-from replaysvc.wire.channel import is_forked
+from replaysvc.lifecycle import is_forked
 
 _Self = TypeVar("_Self", bound="BaseAdder")
 
@@ -75,9 +75,9 @@ class BaseAdder:
         return AdderStats(
             steps=recorder.steps,
             items_sent=outbox.sent,
-            items_acknowledged=writer.ledger.acknowledged,
+            items_acknowledged=writer.in_flight.acknowledged,
             items_dropped=outbox.dropped,
-            items_resent=writer.ledger.resent,
+            items_resent=writer.in_flight.resent,
             items_maybe_lost=writer.maybe_lost,
             episodes_abandoned=recorder.abandoned_episodes,
             episodes_too_short=recorder.short_episodes,
@@ -110,7 +110,7 @@ class BaseAdder:
         self._is_closed = True
         if self._recorder:
             is_urgent = isinstance(error, KeyboardInterrupt | ReplayTimeout)
-            self._recorder.outbox.part(1.0 if is_urgent else self._parting_seconds)
+            self._recorder.outbox.shut_down(1.0 if is_urgent else self._parting_seconds)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._recorder or self._held:
@@ -119,7 +119,7 @@ class BaseAdder:
 
     @property
     def _parting_seconds(self) -> float:
-        return self._plan.shards.timeout or exits.PARTING_SECONDS
+        return self._plan.shards.timeout or lifecycle.EXIT_SECONDS
 
     def _abandon_all(self, warn: bool) -> None:
         raise NotImplementedError
@@ -166,6 +166,6 @@ class BaseAdder:
 def _part(outbox: Outbox, timeout: float) -> None:
     # The garbage collector may run on the very thread that must read the acknowledgements.
     if threading.current_thread().daemon:
-        threading.Thread(target=outbox.part, args=(timeout,), daemon=True).start()
+        threading.Thread(target=outbox.shut_down, args=(timeout,), daemon=True).start()
     else:
-        outbox.part(timeout)
+        outbox.shut_down(timeout)

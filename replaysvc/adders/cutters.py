@@ -10,16 +10,17 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders import history as rows
-from replaysvc.adders import windows
-from replaysvc.adders.history import History
-from replaysvc.adders.returns import n_step_returns
-from replaysvc.adders.windows import Flags, Ints, Spans
+from replaysvc.adders import buffer as rows
+from replaysvc.adders.buffer import History
+from replaysvc.config import items
+from replaysvc.config.model import Episode, Kind, NStep, Sequence
 from replaysvc.errors import SpecError
-from replaysvc.specs import items, nests
-from replaysvc.specs.model import Episode, Kind, NStep, Sequence
+from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Step, Transition
+from replaysvc.trajectories import windows
+from replaysvc.trajectories.returns import n_step_returns
+from replaysvc.trajectories.windows import Flags, Ints, Spans
 
 PaddingFn: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Any]
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from replaysvc.adders.cutters import Cutter
 from replaysvc.errors import SpecError
 from replaysvc.specs.arguments import require_count
-from replaysvc.specs.faults import likely_fix
+from replaysvc.specs.messages import likely_fix
 from replaysvc.wire.tables import TableInfo
 
 _CONSUMED_ITEMS = 4

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc.adders import targets as targeting
+from replaysvc.adders import tables as targeting
+from replaysvc.adders.buffer import History, Row
 from replaysvc.adders.cutters import PaddingFn, make_cutter
-from replaysvc.adders.history import History, Row
 from replaysvc.adders.options import Options, block_steps
-from replaysvc.adders.outbox import Feed, Outbox
-from replaysvc.adders.prioritizing import Prioritizer, Priority
-from replaysvc.adders.targets import Target
+from replaysvc.adders.priorities import Prioritizer, Priority
+from replaysvc.adders.sender import Feed, Outbox
+from replaysvc.adders.tables import Target
+from replaysvc.config.model import Episode, Sequence
 from replaysvc.errors import SpecError
-from replaysvc.specs.model import Episode, Sequence
 from replaysvc.wire.priorities import largest_priority
-from replaysvc.wire.shards import Shards
-from replaysvc.wire.waiting import log
+from replaysvc.wire.rpc.retry import log
+from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.writer import Writer
 
 _KNOWN_COUNTS = 1 << 14

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.history import ENV_SHIFT, History
-from replaysvc.specs import frames
-from replaysvc.wire import encoding
-from replaysvc.wire.encoding import Keys, Slice
-from replaysvc.wire.threads import in_parts
+from replaysvc.adders.buffer import ENV_SHIFT, History
+from replaysvc.trajectories import frames
+from replaysvc.wire.codec import encode
+from replaysvc.wire.codec.compression import in_parts
+from replaysvc.wire.codec.encode import Keys, Slice
 
 
 class _Segment(NamedTuple):
@@ -89,7 +89,7 @@ class Track:
 
         def compress(part: range) -> None:
             for key, episode, rows in raw[part.start : part.stop]:
-                self._chunks[key] = encoding.encode_chunk(key, episode, rows, self._delta)
+                self._chunks[key] = encode.encode_chunk(key, episode, rows, self._delta)
 
         in_parts(compress, len(raw), sum(rows.nbytes for _, _, rows in raw))
         self._raw = []

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.adders import casting
+from replaysvc.adders import validation
 from replaysvc.adders.base import BaseAdder
-from replaysvc.adders.history import MAX_ENVS, Row
+from replaysvc.adders.buffer import MAX_ENVS, Row
 from replaysvc.adders.recorder import Plan, Recorder
-from replaysvc.adders.windows import Flags, Ints
 from replaysvc.errors import SpecError
+from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import require_count
-from replaysvc.wire.channel import refuse_after_fork
+from replaysvc.trajectories.windows import Flags, Ints
 
 _MODES = ("next_step", "same_step", "disabled")
 
@@ -173,7 +173,7 @@ class VectorAdder(BaseAdder):
         return np.ones(self._batch, bool) if mask is None else self._flags(mask, "mask")
 
     def _flags(self, values: Any, label: str) -> Flags:
-        return casting.cast(values, np.dtype(bool), self._batch, label)
+        return validation.cast(values, np.dtype(bool), self._batch, label)
 
 
 def _store_across_reset(

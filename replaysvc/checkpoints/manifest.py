@@ -10,8 +10,8 @@ from typing import Any
 import pydantic
 
 from replaysvc.checkpoints.records import DamagedCheckpoint, Progress, read_blocks
+from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
-from replaysvc.specs.model import Config
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 1 << 26

@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from replaysvc.checkpoints.manifest import FileDigest, Manifest
 from replaysvc.checkpoints.records import DamagedCheckpoint, Progress, content_of, read_frames
+from replaysvc.config import changes
+from replaysvc.config.model import RESERVED_PREFIX, Config
 from replaysvc.errors import SpecError
-from replaysvc.specs import changes
-from replaysvc.specs.model import RESERVED_PREFIX, Config
-from replaysvc.wire import signatures, table_records
+from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Item, TableCheckpoint
 
 TABLES, ITEMS, CHUNKS = DATA_FILES = ("tables.tfrecord", "items.tfrecord", "chunks.tfrecord")
@@ -92,13 +92,13 @@ class Checkpoint:
             if name not in config.tables:
                 found.append(changes.table_removed(name))
             elif table.HasField("signature"):
-                signature = signatures.decode_signature(table.signature)
+                signature = schema.decode_signature(table.signature)
                 found += changes.compare_signature(name, signature, config.tables[name])
         return found
 
     def _records(self, name: str, kind: type[_Record]) -> Iterator[_Record]:
         for number, frame in enumerate(self.frames(name), 1):
-            record = table_records.parse(kind, content_of(frame))
+            record = schema.parse(kind, content_of(frame))
             if record is None:
                 raise DamagedCheckpoint(self.path / name, f"has an unreadable record {number}")
             yield record

@@ -21,7 +21,7 @@ from replaysvc.errors import ReplayError
 _DAMAGED = ".damaged"
 
 
-class Store:
+class DataDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.own_folder = path / ".replaysvc"
@@ -32,7 +32,7 @@ class Store:
 
     @classmethod
     @contextlib.contextmanager
-    def locked(cls, path: Path) -> Iterator[Store]:
+    def locked(cls, path: Path) -> Iterator[DataDirectory]:
         import fcntl  # reading checkpoints works on any system; keeping them needs this one
 
         store = cls(path)

@@ -11,14 +11,14 @@ from typing import Any
 import dm_env
 import numpy as np
 
-from replaysvc.adders.rehearsal import rehearsal_adder
 from replaysvc.checks import timesteps
 from replaysvc.checks.findings import Finding, Severity, difference
 from replaysvc.checks.random_values import random_nest
+from replaysvc.checks.rehearsal import rehearsal_adder
+from replaysvc.config.model import Environment, Table
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.differences import nest_differences
-from replaysvc.specs.model import Environment, Table
 from replaysvc.specs.nests import Leaf, Nest
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from replaysvc.checks.random_values import random_nest
+from replaysvc.config.model import Episode, Sequence, Table
 from replaysvc.specs import nests
-from replaysvc.specs.model import Episode, Sequence, Table
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import ReplaySample, SampleInfo, Step
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Literal, TypeAlias
 
-from replaysvc.specs.changes import Change
-from replaysvc.specs.model import Config
+from replaysvc.config.changes import Change
+from replaysvc.config.model import Config
 
 # Only an error fails the check.
 Severity: TypeAlias = Literal["error", "warning", "note"]

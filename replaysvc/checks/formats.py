@@ -9,10 +9,11 @@ from typing import Any
 from xml.etree import ElementTree
 
 from replaysvc.checks.findings import Finding, Report
+from replaysvc.config import items, memory
+from replaysvc.config.model import Table
 from replaysvc.server.logs import printable
-from replaysvc.specs import items, memory, nests
+from replaysvc.specs import nests
 from replaysvc.specs.differences import describe
-from replaysvc.specs.model import Table
 
 JSON_VERSION = 1
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from replaysvc.checkpoints.reading import DATA_FILES
-from replaysvc.datasets.offline import SavedReplay, SavedTable
-from replaysvc.datasets.offline_statistics import Summary
+from replaysvc.config.memory import format_bytes
+from replaysvc.datasets.offline.saved import SavedReplay, SavedTable
+from replaysvc.datasets.offline.statistics import Summary
 from replaysvc.errors import SpecError
 from replaysvc.server.logs import printable, timestamp
 from replaysvc.specs import nests
-from replaysvc.specs.memory import format_bytes
 
 JSON_VERSION = 1
 _BINS = 10

@@ -39,8 +39,8 @@ class _Servers:
 
     def empty_one(self, source: Any) -> Server:
         from replaysvc.client import connect
+        from replaysvc.config import loading
         from replaysvc.server.embedded import serve
-        from replaysvc.specs import loading
 
         config = loading.config_from(source)
         text = loading.dump(config)

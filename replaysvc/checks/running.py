@@ -12,12 +12,12 @@ from replaysvc.checks.environment import check_environment
 from replaysvc.checks.findings import Finding, Outcome, Report
 from replaysvc.checks.server import check_server
 from replaysvc.checks.stored import check_against, check_checkpoint
+from replaysvc.config import loading
+from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.gym.loading import load_environment
-from replaysvc.specs import loading
-from replaysvc.specs.faults import likely_fix
-from replaysvc.specs.model import Config
-from replaysvc.wire.connection import Connection
+from replaysvc.specs.messages import likely_fix
+from replaysvc.wire.rpc.connection import Connection
 
 
 class Play(NamedTuple):
@@ -44,7 +44,7 @@ def run_checks(
     sources, outcomes = {}, []
     for path in dict.fromkeys([file, against or file]):
         try:
-            sources[path] = loading.load_source(path)
+            sources[path] = loading.load_file(path)
         except loading.FileError as error:
             mistakes = [Finding(x.message, file=x.file, line=x.line) for x in error.mistakes]
             outcomes.append(Outcome("file", path, mistakes))
@@ -86,12 +86,12 @@ def _play(config: Config, play: Play) -> list[Finding]:
 def _look(config: Config, server: Connection, timeout: float) -> list[Finding]:
     try:
         with contextlib.closing(server):
-            return check_server(config, server.look(timeout).tables)
+            return check_server(config, server.fetch_info(timeout).tables)
     except ReplayError as error:
         return [Finding(f"could not be compared: {error}")]
 
 
-def _placed(finding: Finding, file: str, source: loading.Source) -> Finding:
+def _placed(finding: Finding, file: str, source: loading.LoadedFile) -> Finding:
     """Points a finding at the line that declares its field, or else its table."""
     if finding.table not in source.config.tables:
         return finding

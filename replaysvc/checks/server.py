@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from replaysvc.checks.findings import Finding, Severity, difference
-from replaysvc.specs import changes
-from replaysvc.specs.model import Config, Table
+from replaysvc.config import changes
+from replaysvc.config.model import Config, Table
 from replaysvc.wire.tables import TableInfo
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from replaysvc.checkpoints import reading
 from replaysvc.checkpoints.records import DamagedCheckpoint, Progress
 from replaysvc.checks.findings import Finding, from_change
-from replaysvc.specs import changes
-from replaysvc.specs.model import Config
+from replaysvc.config import changes
+from replaysvc.config.model import Config
 
 
 def check_against(config: Config, older: Config) -> list[Finding]:

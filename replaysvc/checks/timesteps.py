@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from replaysvc.config.model import Environment
 from replaysvc.specs import nests
 from replaysvc.specs.differences import describe
-from replaysvc.specs.model import Environment
 from replaysvc.specs.nests import Leaf, Nest
 
 

@@ -9,7 +9,7 @@ import typer
 
 from replaysvc.cli import options
 from replaysvc.cli.progress import reading_progress
-from replaysvc.wire.connection import Connection
+from replaysvc.wire.rpc.connection import Connection
 
 
 class Format(enum.Enum):

@@ -18,7 +18,7 @@ def command(
 ) -> None:
     """Verify a checkpoint, ours or Reverb's, and show what its tables hold."""
     from replaysvc.checks import inspection
-    from replaysvc.datasets.offline import open_checkpoint
+    from replaysvc.datasets.offline.saved import open_checkpoint
 
     with reading_progress() as progress, open_checkpoint(folder, progress=progress) as saved:
         document = inspection.inspect(saved)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from replaysvc.wire.channel import Tls
+from replaysvc.wire.rpc.channel import Tls
 
 # How long a command waits for a server to answer at all.
 ANSWER_SECONDS = 5.0

@@ -7,6 +7,6 @@ import json
 
 def command() -> None:
     """Print the JSON Schema of replay.yaml, for editors."""
-    from replaysvc.specs.schema import json_schema
+    from replaysvc.config.schema import json_schema
 
     print(json.dumps(json_schema(), indent=2))

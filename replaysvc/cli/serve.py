@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from replaysvc.cli import output
+from replaysvc.config import loading
 from replaysvc.errors import ReplayError
 from replaysvc.server import logs
 from replaysvc.server.settings import Settings, require_server_support
-from replaysvc.specs import loading
 
 
 class Listen(enum.Enum):

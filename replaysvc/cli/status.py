@@ -15,14 +15,14 @@ from rich.live import Live
 from rich.table import Table
 
 from replaysvc.cli import options, output
+from replaysvc.config.memory import format_bytes
+from replaysvc.config.model import Prioritized
 from replaysvc.errors import ReplayTimeout
 from replaysvc.server.logs import timestamp
-from replaysvc.specs.memory import format_bytes
-from replaysvc.specs.model import Prioritized
-from replaysvc.wire.connection import Connection, ServerView, persist
 from replaysvc.wire.generated.control_pb2 import Status
+from replaysvc.wire.rpc.connection import Connection, ServerInfo, call_with_retries
+from replaysvc.wire.rpc.retry import Wait
 from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.waiting import Wait
 
 _JSON_VERSION = 1
 _WATCH_SECONDS = 1.0
@@ -56,9 +56,11 @@ def command(
                 terminal.print(_render(report))
 
 
-def _look(connection: Connection, timeout: float) -> ServerView:
+def _look(connection: Connection, timeout: float) -> ServerInfo:
     wait = Wait(f"no status from {connection.address}", timeout)
-    return persist(lambda: connection.look(wait.attempt_seconds, fresh_status=True), wait)
+    return call_with_retries(
+        lambda: connection.fetch_info(wait.attempt_seconds, fresh_status=True), wait
+    )
 
 
 def _watch(connection: Connection, timeout: float) -> Iterator[dict[str, Any]]:
@@ -83,7 +85,7 @@ def _watch(connection: Connection, timeout: float) -> Iterator[dict[str, Any]]:
         time.sleep(_WATCH_SECONDS)
 
 
-def _report(view: ServerView) -> dict[str, Any]:
+def _report(view: ServerInfo) -> dict[str, Any]:
     return {
         "version": _JSON_VERSION,
         "address": view.address,

@@ -10,7 +10,7 @@ from replaysvc.datasets.sources import shares_of
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.samples import ReplaySample
-from replaysvc.wire.shards import shards_of
+from replaysvc.wire.rpc.shards import shards_of
 
 # Single items cross into TensorFlow in groups, where that takes nothing from other readers.
 _ITEMS_A_CROSSING = 64
@@ -39,7 +39,7 @@ def make_reverb_dataset(
     """
     import tensorflow as tf
 
-    from replaysvc.datasets.tensorflow import explaining_timeouts, reading_dataset
+    from replaysvc.datasets.tf.dataset import explaining_timeouts, reading_dataset
 
     del num_parallel_calls, transition_adder, convert_zero_size_to_none
     del using_deprecated_adder, sequence_length
@@ -47,8 +47,8 @@ def make_reverb_dataset(
         raise SpecError("environment_spec and extra_spec are not taken: the table has the specs")
     shards = shards_of(server_address)
     by_item = bool(postprocess) or not batch_size
-    is_rationed = any(shards.table(name).is_rationed for name in shares_of(table))
-    size = batch_size or (1 if is_rationed else _ITEMS_A_CROSSING)
+    is_rate_limited = any(shards.table(name).is_rate_limited for name in shares_of(table))
+    size = batch_size or (1 if is_rate_limited else _ITEMS_A_CROSSING)
     in_flight = max_in_flight_samples_per_worker
     read_ahead = None if in_flight is None else in_flight // size
     reading = plan_reading(shards, table, size, read_ahead=read_ahead, with_lengths=by_item)

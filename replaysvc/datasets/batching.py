@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.config import items
 from replaysvc.datasets.filling import Buffers, ItemError, Work
 from replaysvc.errors import SpecError
-from replaysvc.specs import frames, items, nests
+from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import INFO_SPEC, ReplaySample, SampleInfo
-from replaysvc.wire.compressed import Deferred
-from replaysvc.wire.decoding import Decoder, Raw, Record, StoredItem
+from replaysvc.trajectories import frames
+from replaysvc.wire.codec.compression import CompressedColumn
+from replaysvc.wire.codec.decode import Decoder, Raw, Record, StoredItem
 
 
 class Batcher:
@@ -105,7 +107,7 @@ class Batcher:
         shape = (len(column), *leaf.fixed_shape)
         if leaf.dtype.hasobject:
             return np.array([string for raw in column for string in raw], object).reshape(shape)
-        if Deferred not in map(type, column):
+        if CompressedColumn not in map(type, column):
             return np.frombuffer(bytearray().join(column), leaf.dtype).reshape(shape)
         batch = self._buffers.empty(shape, leaf.dtype)
         work.copy(column, batch)

@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.errors import ReplayError, SpecError
-from replaysvc.wire.compressed import Deferred
-from replaysvc.wire.decoding import Raw
-from replaysvc.wire.threads import in_parts
+from replaysvc.wire.codec.compression import CompressedColumn, in_parts
+from replaysvc.wire.codec.decode import Raw
 
 _KEPT_BUFFERS = 32
 # TensorFlow and JAX take an array that starts on such a boundary without copying it.
@@ -61,7 +60,7 @@ class Work:
             for column, target, stride in self._copies:
                 raw, position = column[i], i * stride
                 try:
-                    if type(raw) is Deferred:
+                    if type(raw) is CompressedColumn:
                         raw.copy_into(target, position, kept)
                     else:
                         target[position : position + len(raw)] = raw

@@ -7,16 +7,17 @@ import threading
 import weakref
 from collections.abc import Sequence
 
+from replaysvc import lifecycle
 from replaysvc.datasets.batching import split
 from replaysvc.datasets.filling import ItemError
 from replaysvc.datasets.reading import Reading
 from replaysvc.datasets.sources import open_source
+from replaysvc.lifecycle import is_forked, refuse_after_fork
 from replaysvc.specs.samples import ReplaySample
-from replaysvc.wire import exits, local
-from replaysvc.wire.channel import is_forked, refuse_after_fork
-from replaysvc.wire.decoding import Record
+from replaysvc.wire import local
+from replaysvc.wire.codec.decode import Record
+from replaysvc.wire.rpc.retry import Wait, log
 from replaysvc.wire.sampler import POLL_SECONDS
-from replaysvc.wire.waiting import Wait, log
 
 
 class Batches:
@@ -59,7 +60,7 @@ class _Reader:
         self._reading = reading
         self._names = [table.name for table, _ in reading.shares]
         self._label = f"{', '.join(map(repr, self._names))} at {reading.shards.name}"
-        self._is_rationed = any(table.is_rationed for table, _ in reading.shares)
+        self._is_rate_limited = any(table.is_rate_limited for table, _ in reading.shares)
         self.source = open_source(reading.shards, reading.shares, reading.batcher.signature)
         self._source_lock = threading.Lock()
         self._ready: collections.deque[ReplaySample | Exception] = collections.deque()
@@ -67,14 +68,16 @@ class _Reader:
         self._spared: list[Record] = []
         self._changed = threading.Condition()
         self._has_started = self._is_closed = False
-        exits.part_at_exit(self)
+        lifecycle.shut_down_at_exit(self)
 
     def next_batch(self) -> ReplaySample:
         refuse_after_fork()
         wait = None
         while not self._is_closed:
             # What is awaited may be sitting in an adder of this very thread.
-            may_starve = self._is_rationed or self.source.obstacle.healthy or not self._has_started
+            may_starve = (
+                self._is_rate_limited or self.source.wait_reason.healthy or not self._has_started
+            )
             if may_starve and not self._ready:
                 local.hurry(self._names)
             wait = wait or Wait(f"no batch from {self._label}", self._reading.shards.timeout)
@@ -85,7 +88,7 @@ class _Reader:
             if sample is not None:
                 return sample
             if not self._is_closed:
-                wait.endure(self.source.obstacle)
+                wait.check_deadline(self.source.wait_reason)
         raise StopIteration
 
     def close(self) -> None:
@@ -97,7 +100,7 @@ class _Reader:
         # A draw in progress ends the source itself.
         self._release_source()
 
-    def part(self, timeout: float) -> None:
+    def shut_down(self, timeout: float) -> None:
         self.close()
         if self._source_lock.acquire(timeout=min(timeout, 1.0)):
             self._source_lock.release()

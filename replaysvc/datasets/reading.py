@@ -7,17 +7,18 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from replaysvc.config import items
+from replaysvc.config.model import Config, Episode, Sequence, Table
 from replaysvc.datasets.batching import Batcher
 from replaysvc.datasets.sources import shares_of
 from replaysvc.errors import SpecError
-from replaysvc.specs import items, nests
+from replaysvc.specs import nests
 from replaysvc.specs.arguments import require_count
 from replaysvc.specs.differences import require_same
-from replaysvc.specs.model import Config, Episode, Sequence, Table
 from replaysvc.specs.nests import Nest
-from replaysvc.wire.shards import Shards
+from replaysvc.wire.rpc.retry import log
+from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.waiting import log
 
 _BATCHES_AHEAD, _MOST_BATCHES_AHEAD = 2, 24
 # Small batches are read further ahead, since a request costs the same whatever its size.
@@ -37,7 +38,7 @@ class Reading:
         """Whether several batches may be drawn as one and then split, which costs less."""
         (table, _), *others = self.shares
         is_plain = not others and len(self.shards.connections) == 1
-        return is_plain and not table.is_rationed and not self.batcher.is_open
+        return is_plain and not table.is_rate_limited and not self.batcher.is_open
 
     @property
     def consumes(self) -> bool:
@@ -77,7 +78,7 @@ def plan_reading(
 
 def _item_spec(table: TableInfo, expect: Any) -> Nest:
     if isinstance(expect, str | os.PathLike):
-        from replaysvc.specs.loading import load
+        from replaysvc.config.loading import load
 
         expect = load(expect)
     if isinstance(expect, Config):

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs.nests import Nest
-from replaysvc.wire import waiting
-from replaysvc.wire.connection import Connection
-from replaysvc.wire.decoding import Record
+from replaysvc.wire.codec.decode import Record
+from replaysvc.wire.rpc import retry
+from replaysvc.wire.rpc.connection import Connection
+from replaysvc.wire.rpc.retry import WaitReason
+from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.sampler import POLL_SECONDS, Sampler
-from replaysvc.wire.shards import Shards
 from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.waiting import Obstacle
 
 _WATCH_SECONDS = 0.2
 
@@ -26,7 +26,7 @@ _WATCH_SECONDS = 0.2
 class Source(Protocol):
     """`Sampler` is the simplest, and documents the methods."""
 
-    obstacle: Obstacle
+    wait_reason: WaitReason
 
     @property
     def maybe_lost(self) -> int: ...
@@ -78,7 +78,7 @@ class Mixture:
     def __init__(self, parts: Sequence[tuple[TableInfo, float, Source]]) -> None:
         # Items that sampling consumes are taken last, when the rest of the batch is at hand.
         parts = sorted(parts, key=lambda part: part[0].max_times_sampled > 0)
-        self.obstacle = waiting.NO_ANSWER_YET
+        self.wait_reason = retry.NO_ANSWER_YET
         self._names = [table.name for table, _, _ in parts]
         self._sizes = [table.size for table, _, _ in parts]
         self._sources = [source for _, _, source in parts]
@@ -91,10 +91,10 @@ class Mixture:
         self._counts = self._counts or self._apportioner.split(count, self._shares)
         for index, (source, part) in enumerate(zip(self._sources, self._counts, strict=True)):
             if part and not source.poll(part, int(ahead * self._shares[index])):
-                reason, healthy = source.obstacle
-                self.obstacle = Obstacle(f"of {self._names[index]!r}, {reason}", healthy)
+                reason, healthy = source.wait_reason
+                self.wait_reason = WaitReason(f"of {self._names[index]!r}, {reason}", healthy)
                 return False
-        self.obstacle = waiting.NO_ANSWER_YET
+        self.wait_reason = retry.NO_ANSWER_YET
         return True
 
     def take(self, count: int) -> list[Record]:
@@ -120,7 +120,7 @@ class Sharded:
     """Draws from the shards that can give samples, in proportion to what they hold."""
 
     def __init__(self, shards: Shards, table: TableInfo, signature: Nest) -> None:
-        self.obstacle = waiting.NO_ANSWER_YET
+        self.wait_reason = retry.NO_ANSWER_YET
         self._shards, self._table = shards, table
         self._samplers = [Sampler(c, table, signature) for c in shards.connections]
         # What each shard last showed; None while it is unreachable.
@@ -142,7 +142,7 @@ class Sharded:
         if len(self._records) < count and not any(self._owed) and not self._plan(count):
             time.sleep(POLL_SECONDS / 5)
             return False
-        ahead = 0 if self._table.is_rationed else ahead
+        ahead = 0 if self._table.is_rate_limited else ahead
         for patience in (0.0, POLL_SECONDS):  # ask every shard, then wait for each
             for index, connection in enumerate(self._shards.connections):
                 sampler, owed, share = self._samplers[index], self._owed[index], self._shares[index]
@@ -150,11 +150,11 @@ class Sharded:
                     continue
                 is_up = self._seen[connection] is not None
                 is_whole = is_up and sampler.poll(owed, int(ahead * share), patience)
-                if is_whole or (patience and (not is_up or sampler.obstacle.healthy)):
+                if is_whole or (patience and (not is_up or sampler.wait_reason.healthy)):
                     # The next plan gives the others whatever this shard cannot.
                     self._records += _as_part_of_whole(sampler.take(owed), share, self._size)
                     self._owed[index] = 0
-                self.obstacle = sampler.obstacle
+                self.wait_reason = sampler.wait_reason
         return len(self._records) >= count
 
     def take(self, count: int) -> list[Record]:
@@ -174,20 +174,20 @@ class Sharded:
 
     def _plan(self, count: int) -> bool:
         missing = count - len(self._records)
-        if self._table.is_rationed or self.obstacle.healthy:
+        if self._table.is_rate_limited or self.wait_reason.healthy:
             for connection, table in list(self._seen.items()):
                 if table:
                     self._look(connection)
         tables = list(self._seen.values())
         live = [table for table in tables if table]
         if not live:
-            self.obstacle = Obstacle("every shard is unreachable")
+            self.wait_reason = WaitReason("every shard is unreachable")
             return False
         allowed = np.array([table.samples_allowed if table else 0 for table in tables], float)
         is_stuck = any(table.samples_allowed and not table.inserts_allowed for table in live)
         if not allowed.any() or (allowed.sum() < missing and not is_stuck):
-            reason, healthy = waiting.why_no_samples(max(live, key=lambda t: t.size), missing)
-            self.obstacle = Obstacle(f"on the fullest shard, {reason}", healthy)
+            reason, healthy = retry.why_no_samples(max(live, key=lambda t: t.size), missing)
+            self.wait_reason = WaitReason(f"on the fullest shard, {reason}", healthy)
             return False
         sizes = np.array([table.size if table else 0 for table in tables]) * (allowed > 0)
         self._size, self._shares = int(sizes.sum()), sizes / sizes.sum()
@@ -204,7 +204,7 @@ class Sharded:
     def _look(self, connection: Connection) -> None:
         error = None
         try:
-            view = connection.look(waiting.ATTEMPT_SECONDS)
+            view = connection.fetch_info(retry.ATTEMPT_SECONDS)
             self._seen[connection] = view.table(self._table.name)
         except ReplayError as failure:
             self._seen[connection], error = None, failure

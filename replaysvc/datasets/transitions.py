@@ -17,10 +17,11 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
+from replaysvc.config import items
+from replaysvc.config.model import Environment, NStep
 from replaysvc.datasets.arrays import arrays_for
 from replaysvc.errors import SpecError
-from replaysvc.specs import items, nests
-from replaysvc.specs.model import Environment, NStep
+from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Step, Transition
 

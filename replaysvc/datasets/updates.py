@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.errors import ReplayTimeout, SpecError
+from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.arrays import as_array
-from replaysvc.wire import waiting
-from replaysvc.wire.channel import refuse_after_fork
 from replaysvc.wire.priorities import MAX_PENDING_UPDATES, Mutation, Mutator, checked_priorities
-from replaysvc.wire.shards import Shards
+from replaysvc.wire.rpc import retry
+from replaysvc.wire.rpc.retry import Wait
+from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.waiting import Wait
 
 
 class Updates:
@@ -46,9 +46,9 @@ class Updates:
         self._wait_for_backlog(0, self._shards.timeout if timeout is None else timeout)
         self._raise_errors()
 
-    def part(self, timeout: float) -> None:
+    def shut_down(self, timeout: float) -> None:
         for mutator in self._mutators:
-            mutator.part(timeout)
+            mutator.shut_down(timeout)
 
     def _update_op(self, tf: Any, tables: str | Iterable[str], keys: Any, priorities: Any) -> Any:
         names = [table.name for table in self._named(tables)]
@@ -92,12 +92,12 @@ class Updates:
                 mutator.discard()
 
     def _raise_if_unreachable(self) -> None:
-        limit = self._shards.timeout or waiting.UNREACHABLE_SECONDS
+        limit = self._shards.timeout or retry.UNREACHABLE_SECONDS
         now = time.monotonic()
         if all(m.down_since and now - m.down_since > limit for m in self._mutators):
             raise ReplayTimeout(
                 f"no answer to priority updates from {self._shards.name} in {limit:g} s: "
-                f"{self._mutators[0].obstacle.reason}. They are kept, and sent when it returns."
+                f"{self._mutators[0].wait_reason.reason}. They are kept, and sent when it returns."
             )
 
     def _raise_errors(self) -> None:

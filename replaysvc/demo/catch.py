@@ -32,20 +32,20 @@ class Catch(dm_env.Environment):  # type: ignore[misc]
         if self._row == ROWS - 1:
             return self.reset()
         self._paddle = min(max(self._paddle + int(action) - 1, 0), COLUMNS - 1)
-        board = self._drop_ball()
+        state = self._drop_ball()
         if self._row < ROWS - 1:
-            return dm_env.transition(0.0, board)
-        return dm_env.termination(1.0 if self._paddle == self._column else -1.0, board)
+            return dm_env.transition(0.0, state)
+        return dm_env.termination(1.0 if self._paddle == self._column else -1.0, state)
 
     def _drop_ball(self) -> np.ndarray[Any, Any]:
-        board = np.zeros((ROWS, COLUMNS), np.float32)
-        board[self._row, self._column] = 0.5
+        state = np.zeros((ROWS, COLUMNS), np.float32)
+        state[self._row, self._column] = 0.5
         if not 0 <= self._column + self._drift < COLUMNS:
             self._drift = -self._drift
         self._row += 1
         self._column += self._drift
-        board[self._row, self._column] = board[-1, self._paddle] = 1.0
-        return board
+        state[self._row, self._column] = state[-1, self._paddle] = 1.0
+        return state
 
     def observation_spec(self) -> Any:
         return dm_env.specs.BoundedArray((ROWS, COLUMNS), np.float32, 0, 1)

@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable, Iterator
 
 from replaysvc.client import connect
+from replaysvc.config.model import Config, Environment, NStep, RateLimit, Table
 from replaysvc.demo.actors import TABLE, Actors, play
 from replaysvc.demo.catch import Catch
 from replaysvc.demo.network import initial_weights
 from replaysvc.server.embedded import serve
-from replaysvc.specs.model import Config, Environment, NStep, RateLimit, Table
 
 ACTORS = 2
 BATCH_SIZE = 128

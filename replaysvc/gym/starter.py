@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import yaml
 
+from replaysvc.config import documents, memory
+from replaysvc.config.model import Config, Environment
 from replaysvc.gym.loading import load_environment
-from replaysvc.specs import documents, memory, nests
-from replaysvc.specs.model import Config, Environment
+from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 
 _MAX_LISTED_BOUNDS = 32

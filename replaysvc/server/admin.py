@@ -10,18 +10,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from replaysvc.server import logs, metrics, ports
-from replaysvc.server.board import Board
 from replaysvc.server.settings import Settings
+from replaysvc.server.state import ServerState
 
 _TEXT = "text/plain; charset=utf-8"
 
 
 @contextlib.contextmanager
-def serving(board: Board, settings: Settings) -> Iterator[int]:
+def serving(state: ServerState, settings: Settings) -> Iterator[int]:
     """Gives the port."""
     loopback = settings.listen == "loopback"
     bound = ports.bind(settings.admin_port, loopback=loopback, purpose="admin port")
-    with _AdminServer(bound, board) as server:
+    with _AdminServer(bound, state) as server:
         threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
         try:
             yield bound.getsockname()[1]
@@ -32,9 +32,9 @@ def serving(board: Board, settings: Settings) -> Iterator[int]:
 class _AdminServer(http.server.ThreadingHTTPServer):
     request_queue_size = 64
 
-    def __init__(self, bound: socket.socket, board: Board) -> None:
+    def __init__(self, bound: socket.socket, state: ServerState) -> None:
         super().__init__(bound.getsockname(), _Handler, bind_and_activate=False)
-        self.board = board
+        self.state = state
         self.socket.close()
         self.socket = bound
         self.server_activate()
@@ -65,10 +65,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if path == "/healthz":
             return 200, _TEXT, b"ok\n"
         if path == "/readyz":
-            reason = self.server.board.unavailable
+            reason = self.server.state.unavailable
             return 503 if reason else 200, _TEXT, f"{logs.printable(reason or 'ready')}\n".encode()
         if path == "/metrics":
-            return 200, metrics.CONTENT_TYPE, metrics.render(self.server.board)
+            return 200, metrics.CONTENT_TYPE, metrics.render(self.server.state)
         return 404, _TEXT, b"there are /healthz, /readyz and /metrics\n"
 
     def log_message(self, format: str, *args: Any) -> None:

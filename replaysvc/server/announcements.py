@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import time
 
-from replaysvc.checkpoints.store import Store
+from replaysvc.checkpoints.store import DataDirectory
+from replaysvc.config.memory import estimate_bytes, format_bytes
+from replaysvc.config.model import Config
 from replaysvc.server import logs
-from replaysvc.server.board import Board
 from replaysvc.server.restoring import Restored
 from replaysvc.server.settings import Settings
-from replaysvc.specs.memory import estimate_bytes, format_bytes
-from replaysvc.specs.model import Config
+from replaysvc.server.state import ServerState
 from replaysvc.wire.generated.control_pb2 import Status
 
 # Reverb copies every item's index before it writes. Measured on n-step transitions.
 _SAVE_BYTES_AN_ITEM = 1100
 
 
-def announce_settings(config: Config, settings: Settings, board: Board) -> None:
+def announce_settings(config: Config, settings: Settings, state: ServerState) -> None:
     if settings.listen == "all":
         logs.warning(
             "listening_on_all",
@@ -27,7 +27,7 @@ def announce_settings(config: Config, settings: Settings, board: Board) -> None:
     if settings.data_dir is None:
         logs.info("nothing_kept", "no --data-dir: nothing is kept when the server stops or crashes")
     sizes = {name: estimate_bytes(table) for name, table in config.tables.items()}
-    total, limit = sum(sizes.values()), board.read().memory_limit_bytes
+    total, limit = sum(sizes.values()), state.read().memory_limit_bytes
     estimate = f"when full, the tables take about {format_bytes(total)} before compression"
     if settings.data_dir:
         extra = _SAVE_BYTES_AN_ITEM * sum(table.max_size for table in config.tables.values())
@@ -44,7 +44,7 @@ def announce_settings(config: Config, settings: Settings, board: Board) -> None:
     )
 
 
-def announce_start(restored: Restored, store: Store, board: Board) -> None:
+def announce_start(restored: Restored, store: DataDirectory, state: ServerState) -> None:
     """Says what this engine has of its predecessor's data."""
     checkpoint = restored.checkpoint
     manifest = checkpoint and checkpoint.manifest
@@ -55,7 +55,7 @@ def announce_start(restored: Restored, store: Store, board: Board) -> None:
     else:
         start = Status.UNCLEAN if is_own or store.has_served else Status.FIRST
     now = time.time()
-    with board.edit() as status:
+    with state.edit() as status:
         status.start, status.started_at, status.restored_from = start, now, taken_at
         status.restored_everything = start == Status.CLEAN
         status.ClearField("inserts_blocked_since")

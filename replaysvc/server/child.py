@@ -8,10 +8,10 @@ import sys
 import threading
 import time
 
+from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
 from replaysvc.server import logs, supervisor
 from replaysvc.server.settings import Settings
-from replaysvc.specs.model import Config
 
 
 def main() -> None:

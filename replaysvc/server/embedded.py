@@ -14,12 +14,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from replaysvc.config import loading
+from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.server import children, logs
 from replaysvc.server.reverb_tables import config_from_tables
 from replaysvc.server.settings import Settings, require_server_support
-from replaysvc.specs import loading
-from replaysvc.specs.model import Config
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,10 +15,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
 from replaysvc.server import children, logs
-from replaysvc.specs.model import Config
-from replaysvc.wire import table_records
+from replaysvc.wire.codec import schema
 
 # Relative to the engine's folder: Reverb reads the path as a glob, and deletes what matches.
 _SAVES = "unpublished"
@@ -70,8 +70,8 @@ class Engine:
         checkpoint: Path | None,
         waiting: Callable[[], None],
     ) -> None:
-        declared = [table_records.encode_table(*entry) for entry in config.tables.items()]
-        tables = [*declared, *table_records.reserved_tables()]
+        declared = [schema.encode_table(*entry) for entry in config.tables.items()]
+        tables = [*declared, *schema.reserved_tables()]
         plan = {
             "supervisor_pid": os.getpid(),
             "port": port,

@@ -1,4 +1,4 @@
-"""The board in Prometheus's text format."""
+"""The state in Prometheus's text format."""
 
 from __future__ import annotations
 
@@ -9,30 +9,30 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from replaysvc.server.board import Board
+from replaysvc.server.state import ServerState
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.tables import TableInfo
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def render(board: Board) -> bytes:
+def render(state: ServerState) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_BoardCollector(board))
+    registry.register(_StateCollector(state))
     return generate_latest(registry)
 
 
-class _BoardCollector(Collector):
-    def __init__(self, board: Board) -> None:
-        self._board = board
+class _StateCollector(Collector):
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
 
     def collect(self) -> Iterator[Metric]:
-        status, now = self._board.read(), time.time()
-        yield _gauge("ready", "1 while clients are served.", self._board.unavailable is None)
+        status, now = self._state.read(), time.time()
+        yield _gauge("ready", "1 while clients are served.", self._state.unavailable is None)
         yield from _server_metrics(status)
-        yield from _table_metrics(self._board.tables, status, now)
+        yield from _table_metrics(self._state.tables, status, now)
         if status.HasField("checkpoints"):
-            yield from _checkpoint_metrics(status.checkpoints, now, self._board.created_at)
+            yield from _checkpoint_metrics(status.checkpoints, now, self._state.created_at)
 
 
 def _server_metrics(status: Status) -> Iterator[Metric]:

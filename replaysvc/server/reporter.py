@@ -7,15 +7,15 @@ import threading
 import time
 from collections.abc import MutableMapping
 
+from replaysvc.config.memory import format_bytes
+from replaysvc.config.model import RESERVED_PREFIX
 from replaysvc.errors import ReplayError
 from replaysvc.server import logs, resources
-from replaysvc.server.board import Board
 from replaysvc.server.engine_handle import Engine
-from replaysvc.specs.memory import format_bytes
-from replaysvc.specs.model import RESERVED_PREFIX
-from replaysvc.wire import control
-from replaysvc.wire.channel import Channel
+from replaysvc.server.state import ServerState
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
+from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc.channel import Channel
 from replaysvc.wire.tables import decode_table
 
 _PERIOD_SECONDS = 1.0
@@ -26,9 +26,11 @@ _SILENT = "the engine does not answer"
 
 
 class Reporter:
-    def __init__(self, board: Board, engine: Engine, address: str, hang_timeout: float) -> None:
+    def __init__(
+        self, state: ServerState, engine: Engine, address: str, hang_timeout: float
+    ) -> None:
         self.has_published = False
-        self._board = board
+        self._state = state
         self._engine = engine
         self._address = address
         self._hang_timeout = hang_timeout
@@ -41,14 +43,14 @@ class Reporter:
 
     def close(self) -> None:
         self._closed = True
-        self._board.changed.set()
+        self._state.changed.set()
         self._channel.close()
         self._thread.join()
 
     def _run(self) -> None:
         while not self._closed:
             began = time.monotonic()
-            self._board.changed.clear()
+            self._state.changed.clear()
             try:
                 self._publish()
                 self._look_at_tables()
@@ -58,12 +60,12 @@ class Reporter:
                 self.has_published, self._silent_seconds = True, 0.0
             time.sleep(_LEAST_PAUSE_SECONDS)
             if not self._closed:
-                self._board.changed.wait(began + _PERIOD_SECONDS - time.monotonic())
+                self._state.changed.wait(began + _PERIOD_SECONDS - time.monotonic())
         self._channel.close()
 
     def _publish(self) -> None:
         memory = sum(map(resources.resident_bytes, (self._engine.pid, os.getpid())))
-        with self._board.edit(announce=False) as status:
+        with self._state.edit(announce=False) as status:
             status.published_at, status.memory_bytes = time.time(), memory
             message, limit = status.SerializeToString(), status.memory_limit_bytes
         if memory > _NEARLY_FULL * limit and not self._memory_was_high:
@@ -79,28 +81,28 @@ class Reporter:
         info = ServerInfoResponse.FromString(self._channel.call("ServerInfo", b"", _CALL_SECONDS))
         own = (table for table in info.table_info if not table.name.startswith(RESERVED_PREFIX))
         tables = {table.name: decode_table(table) for table in own}
-        with self._board.edit(announce=False) as status:
+        with self._state.edit(announce=False) as status:
             for name, now in tables.items():
-                was = self._board.tables.get(name, now)
+                was = self._state.tables.get(name, now)
                 inserts_stuck = not now.inserts_allowed and now.inserts == was.inserts
                 samples_stuck = not now.samples_allowed and now.samples == was.samples
                 _note_blocked(status.inserts_blocked_since, name, inserts_stuck)
                 _note_blocked(status.samples_blocked_since, name, samples_stuck)
-        self._board.tables = tables
-        if self._board.unavailable == _SILENT:
-            self._board.unavailable = None
+        self._state.tables = tables
+        if self._state.unavailable == _SILENT:
+            self._state.unavailable = None
 
     def _note_silence(self, seconds: float) -> None:
         if self._closed:
             return
         # A snapshot stalls the tables, and the save has a watch of its own.
-        if not self._board.engine_is_saving:
+        if not self._state.engine_is_saving:
             # Capped, so that waking a suspended machine does not count against the engine.
             self._silent_seconds += min(max(seconds, _PERIOD_SECONDS), 2 * _CALL_SECONDS)
         if self._silent_seconds > self._hang_timeout:
             self._engine.kill(f"gave no answer for {self._hang_timeout:g} s and was killed")
-        elif self._silent_seconds > 2 * _CALL_SECONDS and self._board.unavailable is None:
-            self._board.unavailable = _SILENT
+        elif self._silent_seconds > 2 * _CALL_SECONDS and self._state.unavailable is None:
+            self._state.unavailable = _SILENT
             logs.warning("engine_silent", _SILENT)
         self._channel.close()
         self._channel = Channel(self._address)

@@ -9,10 +9,11 @@ import time
 from collections.abc import Collection, Iterable
 
 from replaysvc.errors import ReplayError
-from replaysvc.server.board import Board
-from replaysvc.wire import control, table_records
-from replaysvc.wire.channel import Channel
+from replaysvc.server.state import ServerState
+from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.control_pb2 import Request
+from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc.channel import Channel
 
 _FETCH_SECONDS = 4.0
 _KEPT_REPLIES = 256
@@ -22,9 +23,13 @@ class RequestReader:
     """Raises maximum priorities itself, and queues the ids of requests for a checkpoint."""
 
     def __init__(
-        self, board: Board, address: str, tables: Collection[str], wanted: queue.SimpleQueue[int]
+        self,
+        state: ServerState,
+        address: str,
+        tables: Collection[str],
+        wanted: queue.SimpleQueue[int],
     ) -> None:
-        self._board = board
+        self._state = state
         self._tables = tables
         self._wanted = wanted
         self._closed = False
@@ -44,7 +49,7 @@ class RequestReader:
             except ReplayError:  # nearly always: nobody asked for anything
                 time.sleep(0.01)
                 continue
-            if request := table_records.parse(Request, message):
+            if request := schema.parse(Request, message):
                 self._handle(request)
 
     def _handle(self, request: Request) -> None:
@@ -54,14 +59,14 @@ class RequestReader:
             case "max_priority":
                 table, priority = request.max_priority.table, request.max_priority.priority
                 if table in self._tables and 0 <= priority < math.inf:
-                    with self._board.edit() as status:
+                    with self._state.edit() as status:
                         status.max_priorities[table] = max(status.max_priorities[table], priority)
             case _:
-                reply(self._board, [request.id], error="this server is too old for that request")
+                reply(self._state, [request.id], error="this server is too old for that request")
 
 
-def reply(board: Board, ids: Iterable[int], *, result: str = "", error: str = "") -> None:
-    with board.edit() as status:
+def reply(state: ServerState, ids: Iterable[int], *, result: str = "", error: str = "") -> None:
+    with state.edit() as status:
         for request_id in ids:
             status.replies.add(id=request_id, result=result, error=error)
         del status.replies[:-_KEPT_REPLIES]

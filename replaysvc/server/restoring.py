@@ -10,17 +10,17 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from replaysvc.checkpoints import fitting, reading
+from replaysvc.checkpoints import migration, reading
 from replaysvc.checkpoints.reading import CHUNKS, DONE, Checkpoint
 from replaysvc.checkpoints.records import DamagedCheckpoint
-from replaysvc.checkpoints.store import Store
+from replaysvc.checkpoints.store import DataDirectory
+from replaysvc.config.memory import format_bytes
+from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.server import logs, resources
 from replaysvc.server.engine_handle import Engine, EngineRefused
-from replaysvc.server.saving import report_fitting
+from replaysvc.server.saving import report_migration
 from replaysvc.server.settings import Settings
-from replaysvc.specs.memory import format_bytes
-from replaysvc.specs.model import Config
 
 _PROGRESS_SECONDS = 3.0
 
@@ -40,7 +40,7 @@ class Restorer:
         self,
         config: Config,
         settings: Settings,
-        store: Store,
+        store: DataDirectory,
         port: int,
         check_for_stop: Callable[[], None],
     ) -> None:
@@ -98,10 +98,10 @@ class Restorer:
                 linked: tuple[str, ...] = reading.DATA_FILES
             else:
                 folder = stack.enter_context(self._store.workspace("restore"))
-                fitted = fitting.fit(checkpoint, folder, self._config, discarded)
-                report_fitting(fitted)
+                migrated = migration.migrate(checkpoint, folder, self._config, discarded)
+                report_migration(migrated)
                 resources.return_freed_memory()
-                sizes = [table.counts.size for table in fitted.values()]
+                sizes = [table.counts.size for table in migrated.values()]
                 linked = (CHUNKS,)
             for name in linked:
                 (folder / name).symlink_to(checkpoint.path / name)

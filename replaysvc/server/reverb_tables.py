@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from replaysvc.config.model import Config, Limiter, RateLimit, Table
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.faults import Faults, FieldError
-from replaysvc.specs.model import Config, Limiter, RateLimit, Table
+from replaysvc.specs.messages import Faults, FieldError
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.wire.tables import decode_selector
 

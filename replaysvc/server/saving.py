@@ -7,18 +7,18 @@ import shutil
 import time
 from pathlib import Path
 
-from replaysvc.checkpoints import fitting
+from replaysvc.checkpoints import migration
 from replaysvc.checkpoints.manifest import FileDigest, Manifest
 from replaysvc.checkpoints.reading import CHUNKS, DATA_FILES, DONE, MANIFEST, Checkpoint
 from replaysvc.checkpoints.records import DamagedCheckpoint
-from replaysvc.checkpoints.store import Store
+from replaysvc.checkpoints.store import DataDirectory
+from replaysvc.config.memory import format_bytes
+from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
 from replaysvc.server import logs, resources
-from replaysvc.server.board import Board
 from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
 from replaysvc.server.settings import Settings
-from replaysvc.specs.memory import format_bytes
-from replaysvc.specs.model import Config
+from replaysvc.server.state import ServerState
 
 # A stock client's save can delete ours while both are being written.
 _ATTEMPTS = 3
@@ -29,11 +29,13 @@ class SaveFailed(ReplayError):
 
 
 class Saver:
-    def __init__(self, config: Config, settings: Settings, store: Store, board: Board) -> None:
+    def __init__(
+        self, config: Config, settings: Settings, store: DataDirectory, state: ServerState
+    ) -> None:
         self._config = config
         self._settings = settings
         self._store = store
-        self._board = board
+        self._state = state
 
     def save(self, engine: Engine, reason: str) -> Path:
         """Returns the new generation."""
@@ -43,7 +45,7 @@ class Saver:
             path, manifest = self._save_with_retries(engine, taken_at)
         except (ReplayError, OSError) as error:
             problem = logs.printable(str(error))
-            self._record(failures=self._board.read().checkpoints.failures + 1, last_error=problem)
+            self._record(failures=self._state.read().checkpoints.failures + 1, last_error=problem)
             logs.error("checkpoint_failed", f"the checkpoint failed: {problem}", reason=reason)
             if isinstance(error, EngineDied):
                 raise
@@ -52,7 +54,7 @@ class Saver:
             self._record(saving_since=0)
             resources.return_freed_memory()
         seconds = time.monotonic() - began
-        self._record(saved=self._board.read().checkpoints.saved + 1, last_error="")
+        self._record(saved=self._state.read().checkpoints.saved + 1, last_error="")
         self._record(last_seconds=seconds)
         self.note_newest(path, manifest)
         items = sum(table.size for table in manifest.tables.values())
@@ -79,7 +81,7 @@ class Saver:
 
     def _record(self, **fields: object) -> None:
         if self._settings.data_dir:
-            with self._board.edit() as status:
+            with self._state.edit() as status:
                 for name, value in fields.items():
                     setattr(status.checkpoints, name, value)
 
@@ -92,13 +94,13 @@ class Saver:
     def _save_once(self, engine: Engine, taken_at: float) -> tuple[Path, Manifest]:
         with self._store.workspace("written") as written, self._store.workspace("next") as folder:
             self._snapshot(engine, written)
-            fitted = fitting.fit(Checkpoint(written), folder, self._config)
+            migrated = migration.migrate(Checkpoint(written), folder, self._config)
             (written / CHUNKS).rename(folder / CHUNKS)
-            status = self._board.read()
+            status = self._state.read()
             loss = status.last_loss
             manifest = Manifest(
                 taken_at=taken_at,
-                tables={name: table.counts for name, table in fitted.items()},
+                tables={name: table.counts for name, table in migrated.items()},
                 files={name: FileDigest.of(folder / name) for name in DATA_FILES},
                 declaration=self._config.to_document(),
                 max_priorities=dict(status.max_priorities),
@@ -106,8 +108,8 @@ class Saver:
             )
             manifest.write(folder / MANIFEST)
             path = self._store.publish(folder)
-        report_fitting(fitted)
-        if any(table.infinite_priorities for table in fitted.values()):
+        report_migration(migrated)
+        if any(table.infinite_priorities for table in migrated.values()):
             engine.fault = engine.fault or "a table holds an infinite priority"
         return path, manifest
 
@@ -115,7 +117,7 @@ class Saver:
         """Moves a checkpoint that was begun after this call to `target`."""
         earlier = set(engine.saves.glob("*"))
         watch = self.stall_watch(engine)
-        self._board.engine_is_saving = True
+        self._state.engine_is_saving = True
         try:
             engine.command("save", watch)
             # Reverb keeps only the save that began last. If that is a stock client's, it will do.
@@ -129,7 +131,7 @@ class Saver:
                 time.sleep(0.002)
             raise EngineRefused("a stock client's checkpoint() kept deleting it")
         finally:
-            self._board.engine_is_saving = False
+            self._state.engine_is_saving = False
             shutil.rmtree(engine.saves, ignore_errors=True)
 
     def stall_watch(self, engine: Engine) -> _StallWatch:
@@ -164,8 +166,8 @@ def is_finished(save: Path) -> bool:
     return (save / DONE).exists()
 
 
-def report_fitting(fitted: dict[str, fitting.Fitted]) -> None:
-    for name, table in fitted.items():
+def report_migration(migrated: dict[str, migration.Migrated]) -> None:
+    for name, table in migrated.items():
         if table.mended_priorities:
             logs.warning(
                 "priorities_mended",

@@ -12,17 +12,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from replaysvc.checkpoints.store import Store
+from replaysvc.checkpoints.store import DataDirectory
+from replaysvc.config.model import Config, Prioritized, Table
 from replaysvc.errors import ReplayError, SpecError
-from replaysvc.server import admin, announcements, logs, ports, requests
-from replaysvc.server.board import Board
+from replaysvc.server import admin, announcements, logs, ports, refusals, requests
 from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
 from replaysvc.server.reporter import Reporter
 from replaysvc.server.restoring import Restorer
 from replaysvc.server.saving import SaveFailed, Saver, is_finished
 from replaysvc.server.settings import Settings
-from replaysvc.specs.model import Config, Prioritized, Table
-from replaysvc.wire import refusals
+from replaysvc.server.state import ServerState
 
 _TICK_SECONDS = 0.05
 # An engine that has run this long was not part of a loop.
@@ -57,17 +56,17 @@ class Stop:
 def run(config: Config, settings: Settings, stop: Stop) -> None:
     """Serves until a stop is requested. Must run in the main thread."""
     _require_engine_can_count(config)
-    board = Board(config, settings)
+    state = ServerState(config, settings)
     with contextlib.ExitStack() as stack:
         port = stack.enter_context(ports.bind(settings.port, loopback=False)).getsockname()[1]
         folder = settings.data_dir or stack.enter_context(
             tempfile.TemporaryDirectory(prefix="replaysvc-", ignore_cleanup_errors=True)
         )
-        store = stack.enter_context(Store.locked(Path(folder).absolute()))
-        admin_port = stack.enter_context(admin.serving(board, settings))
-        announcements.announce_settings(config, settings, board)
+        store = stack.enter_context(DataDirectory.locked(Path(folder).absolute()))
+        admin_port = stack.enter_context(admin.serving(state, settings))
+        announcements.announce_settings(config, settings, state)
         try:
-            _Supervisor(config, settings, stop, board, store, port, admin_port).run()
+            _Supervisor(config, settings, stop, state, store, port, admin_port).run()
         except _Stopped:
             pass
         except OSError as error:
@@ -88,20 +87,20 @@ class _Supervisor:
         config: Config,
         settings: Settings,
         stop: Stop,
-        board: Board,
-        store: Store,
+        state: ServerState,
+        store: DataDirectory,
         port: int,
         admin_port: int,
     ) -> None:
         self._config = config
         self._settings = settings
         self._stop = stop
-        self._board = board
+        self._state = state
         self._store = store
         self._port = port
         self._admin_port = admin_port
         self._restorer = Restorer(config, settings, store, port, stop.check)
-        self._saver = Saver(config, settings, store, board)
+        self._saver = Saver(config, settings, store, state)
         self._wanted_checkpoints: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._serving_since: float | None = None
         self._has_served = False
@@ -117,10 +116,10 @@ class _Supervisor:
                 self._after_crash(death)
 
     def _run_one_engine(self) -> None:
-        self._serving_since, self._board.unavailable = None, "restoring"
+        self._serving_since, self._state.unavailable = None, "restoring"
         restored = self._restorer.restore()
         with contextlib.closing(restored.engine) as engine:
-            announcements.announce_start(restored, self._store, self._board)
+            announcements.announce_start(restored, self._store, self._state)
             if restored.checkpoint and restored.checkpoint.manifest and not restored.is_seed:
                 self._saver.note_newest(restored.checkpoint.path, restored.checkpoint.manifest)
             self._store.note_serving()
@@ -132,7 +131,7 @@ class _Supervisor:
             if not self._stop.requested:
                 self._repair(engine)
             elif self._settings.data_dir:
-                self._board.unavailable = "stopping"
+                self._state.unavailable = "stopping"
                 logs.info("stopping", "stopping: clients are cut off, and everything is saved")
                 self._save_everything(engine, "on stopping")
         if engine.table_died and self._repairs_in_a_row > 1 and not self._stop.requested:
@@ -140,16 +139,16 @@ class _Supervisor:
 
     def _serve(self, engine: Engine, save_at_once: bool) -> None:
         """Returns when it is time to stop, or to repair."""
-        address, board = f"127.0.0.1:{self._port}", self._board
-        reporter = Reporter(board, engine, address, self._settings.hang_timeout)
+        address, state = f"127.0.0.1:{self._port}", self._state
+        reporter = Reporter(state, engine, address, self._settings.hang_timeout)
         reader = requests.RequestReader(
-            board, address, self._config.tables, self._wanted_checkpoints
+            state, address, self._config.tables, self._wanted_checkpoints
         )
         with contextlib.closing(reporter), contextlib.closing(reader):
             while not reporter.has_published:
                 engine.require_alive()
                 time.sleep(0.005)
-            self._serving_since, self._has_served, board.unavailable = time.monotonic(), True, None
+            self._serving_since, self._has_served, state.unavailable = time.monotonic(), True, None
             announcements.announce_serving(self._config, self._port, self._admin_port, engine.pid)
             if save_at_once and self._settings.data_dir:
                 self._checkpoint(engine, "on starting")
@@ -180,16 +179,16 @@ class _Supervisor:
             logs.warning(
                 "checkpoint_refused", f"a checkpoint was asked for, but {_NOTHING_IS_KEPT}"
             )
-            requests.reply(self._board, askers, error=_NOTHING_IS_KEPT)
+            requests.reply(self._state, askers, error=_NOTHING_IS_KEPT)
             return
         try:
             path = self._saver.save(engine, reason)
         except (SaveFailed, EngineDied) as error:
-            requests.reply(self._board, askers, error=str(error))
+            requests.reply(self._state, askers, error=str(error))
             if isinstance(error, EngineDied):
                 raise
         else:
-            requests.reply(self._board, askers, result=logs.printable(str(path)))
+            requests.reply(self._state, askers, result=logs.printable(str(path)))
 
     def _save_everything(self, engine: Engine, reason: str) -> None:
         engine.thaw()
@@ -198,10 +197,10 @@ class _Supervisor:
 
     def _repair(self, engine: Engine) -> None:
         """Moves the data to a new engine: loading rebuilds what a bad priority has broken."""
-        fault = self._board.unavailable = f"repairing: {engine.fault}"
+        fault = self._state.unavailable = f"repairing: {engine.fault}"
         logs.error("repairing", f"{fault}. The engine is restarted with its data")
         self._repairs_in_a_row = 1 + (0 if self._was_steady() else self._repairs_in_a_row)
-        with self._board.edit() as status:
+        with self._state.edit() as status:
             status.repairs += 1
         try:
             self._save_everything(engine, "for the repair")
@@ -233,8 +232,8 @@ class _Supervisor:
         if self._crashes_in_a_row >= _CRASH_LOOP:
             raise ReplayError(f"{death}: giving up on a crash loop, {_CRASH_LOOP} crashes in a row")
         delay = 0.25 * 2 ** (self._crashes_in_a_row - 1)
-        self._board.unavailable = "restarting after a crash"
-        with self._board.edit() as status:
+        self._state.unavailable = "restarting after a crash"
+        with self._state.edit() as status:
             status.crashes += 1
         logs.error("crashed", f"{death}: restarting it in {delay:g} s", delay=delay)
         restart_at = time.monotonic() + delay

@@ -1,1 +1,1 @@
-"""replay.yaml as a typed model, and the item types that follow from it."""
+"""The types of arrays, nests and samples, and how two of them differ."""

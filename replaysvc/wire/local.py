@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from replaysvc.wire.shards import Shards
+from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
 
 _SETTLE_SECONDS = 0.5
@@ -73,7 +73,7 @@ def _settle(shards: Shards, name: str, allowed: Callable[[list[TableInfo], int],
     deadline = time.monotonic() + _SETTLE_SECONDS
     while True:
         own = sum(outbox.items_bound_for(name) for outbox in outboxes())
-        tables = [view.table(name) for view in shards.look()]
+        tables = [view.table(name) for view in shards.fetch_info()]
         answers = {allowed(tables, 0), allowed(tables, own)}
         if len(answers) == 1 or time.monotonic() > deadline:
             return all(answers)

@@ -12,15 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc import lifecycle
+from replaysvc.config.model import Prioritized
 from replaysvc.errors import ReplayError, SpecError
-from replaysvc.specs.model import Prioritized
-from replaysvc.wire import control, encoding, exits, waiting
-from replaysvc.wire.channel import Channel, Unreachable
-from replaysvc.wire.connection import Connection
+from replaysvc.wire.codec import encode
 from replaysvc.wire.generated.control_pb2 import Request
 from replaysvc.wire.generated.reverb_pb2 import MutateRequest
+from replaysvc.wire.rpc import control, retry
+from replaysvc.wire.rpc.channel import Channel, Unreachable
+from replaysvc.wire.rpc.connection import Connection
+from replaysvc.wire.rpc.retry import Wait, WaitReason, log
 from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.waiting import Obstacle, Wait, log
 
 # If every priority is zero, Reverb samples the same one or two items for ever.
 PRIORITY_FLOOR = 1e-8
@@ -75,7 +77,7 @@ class Mutation(NamedTuple):
         # Field 2 of 20 bytes: field 1, the key, and field 2, the priority.
         updates = np.empty((len(self.keys), 22), np.uint8)
         updates[:, [0, 1, 2, 13]] = 0x12, 20, 0x08, 0x11
-        updates[:, 3:13] = encoding.long_varints(self.keys)
+        updates[:, 3:13] = encode.long_varints(self.keys)
         updates[:, 14:] = self.priorities.astype("<f8")[:, None].view(np.uint8)
         return MutateRequest(table=self.table).SerializeToString() + updates.tobytes()
 
@@ -87,7 +89,7 @@ class Mutator:
         self.connection = connection
         # Raised by the next call of the client's.
         self.errors: collections.deque[ReplayError] = collections.deque(maxlen=16)
-        self.obstacle = waiting.NO_ANSWER_YET
+        self.wait_reason = retry.NO_ANSWER_YET
         self.down_since: float | None = None
         self.pending_keys = 0
         self._pending: collections.deque[tuple[int, Callable[[], Mutation]]] = collections.deque()
@@ -103,7 +105,7 @@ class Mutator:
             self._changed.notify_all()
             if not self._is_running:
                 self._is_running = True
-                exits.part_at_exit(self)
+                lifecycle.shut_down_at_exit(self)
                 threading.Thread(target=self._run, name="replaysvc-priorities", daemon=True).start()
 
     def wait_for_backlog(self, keys: int, wait: Wait, skip_if_down: bool) -> None:
@@ -111,9 +113,9 @@ class Mutator:
             while not self._changed.wait_for(lambda: self.pending_keys <= keys, 0.05):
                 if skip_if_down and self.down_since is not None:
                     return
-                wait.endure(self.obstacle)
+                wait.check_deadline(self.wait_reason)
 
-    def part(self, timeout: float) -> None:
+    def shut_down(self, timeout: float) -> None:
         wait = Wait(f"no answer to priority updates from {self.connection.address}", timeout)
         try:
             self.wait_for_backlog(0, wait, skip_if_down=False)
@@ -139,9 +141,9 @@ class Mutator:
             try:
                 self._apply(batch)
             except Unreachable as error:
-                self.obstacle = waiting.unreachable(error)
+                self.wait_reason = retry.unreachable(error)
                 self.down_since = self.down_since or time.monotonic()
-                time.sleep(waiting.RETRY_SECONDS)
+                time.sleep(retry.RETRY_SECONDS)
 
     def _apply(self, batch: list[tuple[int, Callable[[], Mutation]]]) -> None:
         for entry in batch:
@@ -156,7 +158,7 @@ class Mutator:
                 if not self._pending or self._pending[0] is not entry:
                     return
                 self.pending_keys -= self._pending.popleft()[0]
-                self.obstacle, self.down_since = Obstacle("the server is busy"), None
+                self.wait_reason, self.down_since = WaitReason("the server is busy"), None
                 self._changed.notify_all()
 
     def _send(self, mutation: Mutation) -> None:
@@ -167,13 +169,13 @@ class Mutator:
     def _report_largest(self, table: str, priority: float) -> None:
         place = self.connection.address, table
         largest = _largest_seen[place] = max(priority, _largest_seen.get(place, 0.0))
-        view = self.connection.latest or self.connection.look(waiting.ATTEMPT_SECONDS)
+        view = self.connection.latest or self.connection.fetch_info(retry.ATTEMPT_SECONDS)
         if view.status and largest > self._reported.get(table, 1.0):
             request = Request(max_priority=Request.MaxPriority(table=table, priority=largest))
 
             def post(channel: Channel) -> None:
                 message = request.SerializeToString()
-                control.post(channel, control.REQUEST_TABLE, message, waiting.ATTEMPT_SECONDS)
+                control.post(channel, control.REQUEST_TABLE, message, retry.ATTEMPT_SECONDS)
 
             with contextlib.suppress(Unreachable):  # the next update tries again
                 self.connection.attempt(post)

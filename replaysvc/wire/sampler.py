@@ -7,16 +7,16 @@ import time
 
 from replaysvc.errors import ReplayError
 from replaysvc.specs.nests import Nest
-from replaysvc.wire import waiting
-from replaysvc.wire.channel import Unreachable
-from replaysvc.wire.connection import Connection, ServerView
-from replaysvc.wire.decoding import Record
+from replaysvc.wire.codec.decode import Record
+from replaysvc.wire.codec.responses import ResponseReader
 from replaysvc.wire.generated.reverb_pb2 import SampleRequest
-from replaysvc.wire.responses import ResponseReader
-from replaysvc.wire.shards import require_same_items
-from replaysvc.wire.stream import Stream
+from replaysvc.wire.rpc import retry
+from replaysvc.wire.rpc.channel import Unreachable
+from replaysvc.wire.rpc.connection import Connection, ServerInfo
+from replaysvc.wire.rpc.retry import log
+from replaysvc.wire.rpc.shards import require_same_items
+from replaysvc.wire.rpc.stream import Stream
 from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.waiting import log
 
 POLL_SECONDS = 0.05
 _FIRST_PROBE_SECONDS = 0.05
@@ -29,7 +29,7 @@ class Sampler:
     """For one thread. `poll` never waits long; its caller decides when to give up."""
 
     def __init__(self, connection: Connection, table: TableInfo, signature: Nest) -> None:
-        self.obstacle = waiting.NO_ANSWER_YET
+        self.wait_reason = retry.NO_ANSWER_YET
         self.records: list[Record] = []
         # Items that broken streams may have taken from a table which sampling consumes.
         self.maybe_lost = 0
@@ -55,7 +55,7 @@ class Sampler:
                 if not self._receive(count, deadline):
                     return False
         except Unreachable as error:
-            self.obstacle = waiting.unreachable(error)
+            self.wait_reason = retry.unreachable(error)
             time.sleep(patience)
             return False
 
@@ -123,12 +123,12 @@ class Sampler:
         self.records += [result for result in results if type(result) is tuple]
         self._errors += [result for result in results if isinstance(result, ReplayError)]
         self._note_progress()
-        self.obstacle = waiting.NO_ANSWER_YET
+        self.wait_reason = retry.NO_ANSWER_YET
         return True
 
-    def _diagnose(self, view: ServerView, wanted: int) -> TableInfo:
+    def _diagnose(self, view: ServerInfo, wanted: int) -> TableInfo:
         table = view.table(self._table.name)
-        self.obstacle = waiting.why_no_samples(table, wanted)
+        self.wait_reason = retry.why_no_samples(table, wanted)
         return table
 
     def _note_progress(self) -> None:

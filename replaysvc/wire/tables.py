@@ -8,10 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from replaysvc.specs import items
-from replaysvc.specs.model import Limiter, Prioritized, Selector, Table
+from replaysvc.config import items
+from replaysvc.config.model import Limiter, Prioritized, Selector, Table
 from replaysvc.specs.nests import Nest
-from replaysvc.wire import signatures
+from replaysvc.wire.codec import schema
 from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.tensors_pb2 import Structure
 
@@ -37,7 +37,7 @@ class TableInfo:
     @functools.cached_property
     def signature(self) -> Nest | None:
         """One item as Reverb holds it."""
-        return None if self._signature is None else signatures.decode_signature(self._signature)
+        return None if self._signature is None else schema.decode_signature(self._signature)
 
     @functools.cached_property
     def spec(self) -> Nest | None:
@@ -45,7 +45,7 @@ class TableInfo:
         return self.signature if self.declaration is None else items.item_spec(self.declaration)
 
     @property
-    def is_rationed(self) -> bool:
+    def is_rate_limited(self) -> bool:
         """Whether a sample uses something up: an item, or a ratio limiter's credit."""
         return self.max_times_sampled > 0 or self.limiter.has_ratio
 

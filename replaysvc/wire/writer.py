@@ -9,16 +9,15 @@ import time
 from collections.abc import Callable, Sequence
 
 from replaysvc.errors import ReplayError
-from replaysvc.wire import waiting
-from replaysvc.wire.channel import Unreachable
-from replaysvc.wire.connection import ServerView
 from replaysvc.wire.generated.reverb_pb2 import InsertResponse
-from replaysvc.wire.ledger import Block, Ledger
-from replaysvc.wire.receipts import Receipts
-from replaysvc.wire.shards import Shards, require_same_items
-from replaysvc.wire.stream import Stream
+from replaysvc.wire.inflight import Block, InFlight, Receipts
+from replaysvc.wire.rpc import retry
+from replaysvc.wire.rpc.channel import Unreachable
+from replaysvc.wire.rpc.connection import ServerInfo
+from replaysvc.wire.rpc.retry import Wait, WaitReason, log
+from replaysvc.wire.rpc.shards import Shards, require_same_items
+from replaysvc.wire.rpc.stream import Stream
 from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.waiting import Obstacle, Wait, log
 
 # A small receive window makes the server gather its acknowledgements while we are busy, instead
 # of sending a few at a time. Each message costs far more than each key in it.
@@ -43,9 +42,9 @@ class Writer:
         on_alarm: Callable[[], None] = lambda: None,
         follow_status: bool = False,
     ) -> None:
-        self.ledger = Ledger()
+        self.in_flight = InFlight()
         # The server that takes the items, as last seen.
-        self.view: ServerView | None = None
+        self.view: ServerInfo | None = None
         # Why nothing can be sent until something changes on the server.
         self.failure: ReplayError | None = None
         self.maybe_lost = 0
@@ -57,7 +56,7 @@ class Writer:
         self._wake = threading.Event()
         self._stream: Stream | None = None
         self._receipts: dict[str, Receipts] = {}
-        self._obstacle = waiting.NO_ANSWER_YET
+        self._wait_reason = retry.NO_ANSWER_YET
         self._alarm_at = self._probe_at = self._wakes_at = self._down_since = math.inf
         self._chores_at = time.monotonic() + _PROBE_SECONDS
         self._closed = False
@@ -65,9 +64,9 @@ class Writer:
 
     def send(self, block: Block) -> None:
         with self._progress:
-            if not self.ledger.unacknowledged:
+            if not self.in_flight.unacknowledged:
                 self._expect_progress()
-            self.ledger.add(block)
+            self.in_flight.add(block)
             self._alarm_at = math.inf
             self._transmit()
 
@@ -85,15 +84,15 @@ class Writer:
         self._wake_by(self._probe_at)
         with self._progress:
             while not is_done():
-                before = self.ledger.acknowledged
+                before = self.in_flight.acknowledged
                 if self._progress.wait_for(is_done, min(0.1, max(0.0, wait.remaining))):
                     return
                 self.raise_failure()
                 if self._closed:
                     raise ReplayError(f"the adder for {self._name} was closed")
-                moving = self.ledger.acknowledged > before
-                wait.endure(
-                    Obstacle("items go in slowly", True) if moving else self._obstacle, advice
+                moving = self.in_flight.acknowledged > before
+                wait.check_deadline(
+                    WaitReason("items go in slowly", True) if moving else self._wait_reason, advice
                 )
 
     def raise_failure(self) -> None:
@@ -102,7 +101,7 @@ class Writer:
 
     def waiting_for(self, table: str) -> int:
         with self._progress:
-            return self.ledger.waiting_for(table)
+            return self.in_flight.waiting_for(table)
 
     def close(self) -> None:
         """Stops at once. Unacknowledged items may or may not arrive."""
@@ -119,7 +118,7 @@ class Writer:
 
     def _transmit(self) -> None:
         if self._stream:
-            for request in self.ledger.unsent_requests():
+            for request in self.in_flight.unsent_requests():
                 self._stream.send(request)
 
     def _expect_progress(self) -> None:
@@ -131,7 +130,7 @@ class Writer:
             return
         keys = InsertResponse.FromString(response).keys
         with self._progress:
-            self.ledger.acknowledge(keys)
+            self.in_flight.acknowledge(keys)
             if self.view:
                 self._receipts[self.view.address].add(len(keys))
             self._expect_progress()
@@ -165,10 +164,10 @@ class Writer:
 
     def _next_duty(self) -> float:
         if not self._stream:
-            pause = _PROBE_SECONDS / 2 if self.failure else waiting.RETRY_SECONDS
+            pause = _PROBE_SECONDS / 2 if self.failure else retry.RETRY_SECONDS
             return time.monotonic() + pause
         due = min(self._alarm_at, self._chores_at)
-        if self.ledger.unacknowledged:
+        if self.in_flight.unacknowledged:
             due = min(due, self._probe_at)
         return due
 
@@ -180,12 +179,12 @@ class Writer:
         if not stream:
             self._connect(self._shard)
             return
-        if self.ledger.unacknowledged and time.monotonic() >= self._probe_at:
+        if self.in_flight.unacknowledged and time.monotonic() >= self._probe_at:
             self._probe_at = time.monotonic() + _PROBE_SECONDS / 2
             view = stream.probe()
             self._down_since = math.inf
-            obstacles = (waiting.why_no_inserts(view.table(table.name)) for table in self._tables)
-            self._obstacle = next(filter(None, obstacles), waiting.NO_ANSWER_YET)
+            wait_reasons = (retry.why_no_inserts(view.table(table.name)) for table in self._tables)
+            self._wait_reason = next(filter(None, wait_reasons), retry.NO_ANSWER_YET)
         if time.monotonic() >= self._chores_at:
             self._chores_at = time.monotonic() + _PROBE_SECONDS
             with contextlib.suppress(Unreachable):
@@ -193,13 +192,13 @@ class Writer:
 
     def _do_chores(self, stream: Stream) -> None:
         if self._follow_status:
-            stream.connection.look(waiting.ATTEMPT_SECONDS, fresh_status=True)
+            stream.connection.fetch_info(retry.ATTEMPT_SECONDS, fresh_status=True)
         if self._shard != self._home:
-            self._shards.connections[self._home].look(_PROBE_SECONDS / 4)
+            self._shards.connections[self._home].fetch_info(_PROBE_SECONDS / 4)
             # Moving with items in flight would store them twice, so new blocks are held back.
             with self._progress:
                 self._stream = None
-                drained = self._progress.wait_for(self.ledger.is_wire_idle, _PROBE_SECONDS / 4)
+                drained = self._progress.wait_for(self.in_flight.is_wire_idle, _PROBE_SECONDS / 4)
                 if not drained and not self._closed:
                     self._stream = stream
                     self._transmit()
@@ -220,8 +219,8 @@ class Writer:
         with self._progress:
             self._account_for_restart(stream.view)
             self.view, self.failure = stream.view, None
-            self._obstacle, self._down_since = waiting.NO_ANSWER_YET, math.inf
-            self.ledger.rewind()
+            self._wait_reason, self._down_since = retry.NO_ANSWER_YET, math.inf
+            self.in_flight.rewind()
             self._expect_progress()
             if self._closed:
                 stream.close()
@@ -235,9 +234,9 @@ class Writer:
         stream.close()
 
     def _note_outage(self, error: Unreachable) -> None:
-        self._obstacle = waiting.unreachable(error)
+        self._wait_reason = retry.unreachable(error)
         now = time.monotonic()
-        if self._down_since == math.inf and self.ledger.unacknowledged:
+        if self._down_since == math.inf and self.in_flight.unacknowledged:
             log.warning("lost the connection for %s (%s); reconnecting", self._name, error)
         self._down_since = min(self._down_since, now)
         connections = self._shards.connections
@@ -247,7 +246,7 @@ class Writer:
                 self._drop(self._stream)
             self._shard = (self._shard + 1) % len(connections)
 
-    def _account_for_restart(self, view: ServerView) -> None:
+    def _account_for_restart(self, view: ServerInfo) -> None:
         receipts = self._receipts.setdefault(view.address, Receipts(view))
         if lost := receipts.settle(view):
             self.maybe_lost += lost

@@ -9,7 +9,7 @@ from reverb.cc.checkpointing import checkpoint_pb2
 from tensorflow.core.framework import tensor_shape_pb2
 
 from replaysvc.specs import nests
-from replaysvc.wire import signatures
+from replaysvc.wire.codec import schema
 from replaysvc.wire.generated import reverb_pb2, tensors_pb2
 
 pytestmark = pytest.mark.reverb
@@ -68,5 +68,5 @@ def test_only_requests_and_responses_go_unchecked():
 @pytest.mark.parametrize("name", [*nests.DTYPE_NAMES, "string"])
 def test_dtype_numbers_are_tensorflows(name):
     number = tf.as_dtype(name).as_datatype_enum
-    assert signatures.dtype_code(nests.dtype_named(name)) == number
-    assert signatures.dtype_of(number) == np.dtype(tf.as_dtype(name).as_numpy_dtype)
+    assert schema.dtype_code(nests.dtype_named(name)) == number
+    assert schema.dtype_of(number) == np.dtype(tf.as_dtype(name).as_numpy_dtype)

@@ -18,7 +18,7 @@ import replaysvc
 from tests.acme import stock
 from tests.acme.stock import EXTRAS, SPEC, assert_same
 from tests.acme_setup import acme_client
-from tests.support import running_server
+from tests.harness import running_server
 
 pytestmark = pytest.mark.reverb
 

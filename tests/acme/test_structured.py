@@ -22,7 +22,7 @@ from reverb import structured_writer as sw
 import replaysvc
 from replaysvc.datasets import make_reverb_dataset
 from tests.acme import page, stock
-from tests.support import running_server
+from tests.harness import running_server
 
 pytestmark = pytest.mark.reverb
 

@@ -3,7 +3,7 @@
 import dm_env
 import numpy as np
 
-from replaysvc.specs.model import Config
+from replaysvc.config.model import Config
 
 # Episodes of these numbers of actions. Observations count up from 100 across all of them.
 LENGTHS = (3, 6, 2, 9)

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-from replaysvc.specs.loading import dump
+from replaysvc.config.loading import dump
 from tests.checks.environments import FILE
 from tests.checks.tables import CONFIG
 

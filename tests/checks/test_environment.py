@@ -5,7 +5,7 @@ import yaml
 from dm_env import specs
 
 from replaysvc.checks.environment import check_environment
-from replaysvc.specs.model import Config
+from replaysvc.config.model import Config
 from tests.checks.environments import FILE, Walk, doubles, observing
 
 TABLES = Config(**yaml.safe_load(FILE)).tables

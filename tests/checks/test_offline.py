@@ -11,7 +11,7 @@ import tree
 
 from replaysvc import ReplayError, SpecError
 from replaysvc.checkpoints import reading, records
-from replaysvc.datasets.offline import open_checkpoint
+from replaysvc.datasets.offline.saved import open_checkpoint
 from replaysvc.testing import assert_matches
 from replaysvc.wire.generated.reverb_pb2 import Chunk
 from tests.checks.tables import CONFIG, FILLED, LENGTHS, ROWS

@@ -12,13 +12,14 @@ from dm_env import specs
 from hypothesis import given, settings
 
 from replaysvc import SpecError
-from replaysvc.specs import items, nests
-from replaysvc.specs.loading import dump
-from replaysvc.specs.model import Config
+from replaysvc.config import items
+from replaysvc.config.loading import dump
+from replaysvc.config.model import Config
+from replaysvc.specs import nests
 from replaysvc.testing import assert_matches, fake_batches, fake_dataset
 from tests.checks.environments import FILE
 from tests.checks.tables import CONFIG
-from tests.specs.samples import edited, nest_documents
+from tests.config.samples import edited, nest_documents
 
 CASES = [
     ("transitions", {}),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import replaysvc
 from tests.deployment.tools import DOCKER, ROOT, free_port, listening, run, tool
-from tests.support import eventually
+from tests.harness import eventually
 
 RULES = DOCKER / "prometheus/alerts.yaml"
 NAMED_METRICS = set(re.findall(r"replaysvc_\w+", RULES.read_text()))

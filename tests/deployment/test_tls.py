@@ -21,8 +21,7 @@ import pytest
 import replaysvc
 from tests.deployment.hosts import CLIENT_IP, SERVER_IP, on_host, two_hosts
 from tests.deployment.tools import DOCKER, make_certificates, run, running_proxy, tool
-from tests.server.harness import ServerProcess, cli
-from tests.support import eventually
+from tests.harness import ServerProcess, cli, eventually
 
 PROXY = f"{SERVER_IP}:8443"
 SCALAR = {"shape": [], "dtype": "int64"}

@@ -8,7 +8,7 @@ import pytest
 
 import replaysvc
 from tests.deployment.tools import ROOT, free_port, make_certificates, run, running_proxy
-from tests.server.harness import cli
+from tests.harness import cli
 
 
 @pytest.fixture(scope="module")

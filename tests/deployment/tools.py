@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import eventually
+from tests.harness import eventually
 
 ROOT = Path(__file__).parents[2]
 DOCKER = ROOT / "docker"

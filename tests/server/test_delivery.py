@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import replaysvc
-from tests.server.harness import PATIENCE, wait_for
-from tests.server.relay import Relay
+from tests.harness import PATIENCE, eventually
+from tests.relay import Relay
 
 
 def steps(dtype="int64", **settings):
@@ -25,13 +25,13 @@ def steps(dtype="int64", **settings):
     return {"n_step": n_step, "environment": environment, "max_size": 1_000_000, **settings}
 
 
-TABLES = {"ledger": steps(queue=True), "replay": steps(sampler={"prioritized": 1})}
+TABLES = {"in_flight": steps(queue=True), "replay": steps(sampler={"prioritized": 1})}
 
 
 class Actor:
     """One long episode."""
 
-    def __init__(self, address, table="ledger", first=0, timeout=PATIENCE):
+    def __init__(self, address, table="in_flight", first=0, timeout=PATIENCE):
         self.adder = replaysvc.connect(address, timeout).adder(table, max_in_flight_items=500)
         self.first = self.last = first
         self.adder.add_first(dm_env.restart(first))
@@ -50,8 +50,8 @@ class Actor:
 
 def drain(server):
     with replaysvc.connect(server.address, PATIENCE) as replay:
-        size = replay.tables()["ledger"].size
-        with contextlib.closing(replay.batches("ledger", size)) as batches:
+        size = replay.tables()["in_flight"].size
+        with contextlib.closing(replay.batches("in_flight", size)) as batches:
             data = next(batches).data
     assert np.array_equal(data.next_observation - data.observation, data.reward)
     return data.observation.tolist()
@@ -68,7 +68,7 @@ def under_load(actors):
     def wait_for_progress():
         before = [actor.adder.stats().items_acknowledged for actor in actors]
         for actor, count in zip(actors, before, strict=True):
-            wait_for(lambda a=actor, c=count: a.adder.stats().items_acknowledged > c + 1000)
+            eventually(lambda a=actor, c=count: a.adder.stats().items_acknowledged > c + 1000)
 
     with concurrent.futures.ThreadPoolExecutor(len(actors)) as threads:
         futures = [threads.submit(act, actor) for actor in actors]
@@ -116,10 +116,10 @@ def test_a_kill_loses_only_what_came_after_the_checkpoint_and_both_sides_say_so(
 
 
 def test_a_restart_acknowledges_nothing_that_a_full_queue_has_not_taken(server):
-    server.start({"ledger": steps(queue=True, max_size=5)})
+    server.start({"in_flight": steps(queue=True, max_size=5)})
     actor = Actor(server.address)
     actor.step(21)
-    wait_for(lambda: actor.adder.stats().items_acknowledged == 5)
+    eventually(lambda: actor.adder.stats().items_acknowledged == 5)
     server.stop()
     assert actor.adder.stats().items_acknowledged == 5
     server.start(TABLES)

@@ -13,8 +13,8 @@ import pytest
 
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.server.embedded import serve
-from replaysvc.wire.connection import Connection
-from tests.server.harness import PATIENCE, is_running, numbers, wait_for
+from replaysvc.wire.rpc.connection import Connection
+from tests.harness import PATIENCE, eventually, is_running, numbers
 
 CONFIG = {"tables": {"numbers": numbers()}}
 
@@ -22,22 +22,22 @@ CONFIG = {"tables": {"numbers": numbers()}}
 SCRIPT = """
 import json, os, signal, sys, time
 from replaysvc.server.embedded import serve
-from replaysvc.wire.connection import Connection
+from replaysvc.wire.rpc.connection import Connection
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with serve(json.loads(sys.argv[1]), data_dir="data") as server:
     if (child := os.fork()) == 0:
-        Connection(server.address).look(60)
+        Connection(server.address).fetch_info(60)
         sys.exit()  # leaves the block, which must not stop the server
     assert os.waitpid(child, 0)[1] == 0
-    print(*Connection(server.address).look(60).tables, flush=True)
+    print(*Connection(server.address).fetch_info(60).tables, flush=True)
     time.sleep(600)
 """
 
 
 def table_names(server):
     with contextlib.closing(Connection(server.address)) as connection:
-        return list(connection.look(PATIENCE).tables)
+        return list(connection.fetch_info(PATIENCE).tables)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
@@ -55,7 +55,7 @@ def test_the_server_saves_and_ends_with_its_parent(tmp_path, ending):
         finally:
             os.killpg(script.pid, ending)
     assert len(family) == 2
-    wait_for(lambda: not any(is_running(member.pid) for member in family))
+    eventually(lambda: not any(is_running(member.pid) for member in family))
     assert (tmp_path / "data/generation-00000001/manifest.json").exists()
 
 

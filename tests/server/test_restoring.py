@@ -6,9 +6,9 @@ from pathlib import Path
 import grpc
 import pytest
 
-from replaysvc.specs.model import Prioritized
+from replaysvc.config.model import Prioritized
 from replaysvc.wire.generated.control_pb2 import Request, Status
-from tests.server.harness import ServerProcess, numbers, wait_for
+from tests.harness import ServerProcess, eventually, numbers
 
 RATIO = {"min_size": 10, "samples_per_insert": 2, "error_buffer": 10}
 TABLES = {
@@ -32,7 +32,7 @@ def saved(tmp_path_factory):
     server.insert("queue", range(1, 11))
     server.sample("queue", 3)
     server.request(Request(max_priority={"table": "ranked", "priority": 2.5}))
-    wait_for(lambda: server.view().status.max_priorities)
+    eventually(lambda: server.view().status.max_priorities)
     server.stop()
     return server.data
 

@@ -10,7 +10,7 @@ import pytest
 from replaysvc.checkpoints.reading import find_checkpoint
 from replaysvc.errors import ReplayError
 from replaysvc.wire.generated.control_pb2 import Request, Status
-from tests.server.harness import cli, numbers, wait_for
+from tests.harness import cli, eventually, numbers
 
 TABLES = {"numbers": numbers()}
 
@@ -110,7 +110,7 @@ def test_a_kill_during_a_save_leaves_the_generation_before(server):
     server.checkpoint()
     server.insert("numbers", range(2, 40), padding=1_000_000)
     server.request(Request(id=1, checkpoint={}))
-    wait_for(lambda: any(server.data.glob(".replaysvc/scratch/unpublished/*/chunks.tfrecord")))
+    eventually(lambda: any(server.data.glob(".replaysvc/scratch/unpublished/*/chunks.tfrecord")))
     os.kill(server.engine_pid, signal.SIGSTOP)
     server.kill()
     assert server.start().view().tables["numbers"].size == 1
@@ -121,10 +121,10 @@ def test_the_status_is_published_during_a_save(server):
     server.start(TABLES)
     server.insert("numbers", range(1, 80), padding=1_000_000)
     server.request(Request(id=1, checkpoint={}))
-    wait_for(lambda: any(server.data.glob(".replaysvc/scratch/unpublished/*/chunks.tfrecord")))
+    eventually(lambda: any(server.data.glob(".replaysvc/scratch/unpublished/*/chunks.tfrecord")))
     earlier = server.view().status.published_at
     server.request(Request(max_priority={"table": "numbers", "priority": 2}))
-    wait_for(lambda: server.view().status.max_priorities)
+    eventually(lambda: server.view().status.max_priorities)
     status = server.view().status
     assert status.published_at > earlier
     assert status.checkpoints.saving_since

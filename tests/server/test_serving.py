@@ -10,13 +10,13 @@ import subprocess
 import psutil
 import pytest
 
+from replaysvc.config.model import Limiter, Prioritized
 from replaysvc.errors import SpecError
 from replaysvc.server import resources
 from replaysvc.server.settings import Settings
-from replaysvc.specs.model import Limiter, Prioritized
-from replaysvc.wire.channel import Channel
 from replaysvc.wire.generated.control_pb2 import Request, Status
-from tests.server.harness import COMMAND, PATIENCE, ServerProcess, cli, numbers, wait_for
+from replaysvc.wire.rpc.channel import Channel
+from tests.harness import COMMAND, PATIENCE, ServerProcess, cli, eventually, numbers
 
 ODD_NAME = 'a "b" [red]\\ \N{SNOWMAN}'
 ENVIRONMENT = {
@@ -69,7 +69,7 @@ def test_tables_have_their_settings_signatures_and_declarations(shared):
 
 def test_the_status_is_republished(shared):
     first = shared.view().status.published_at
-    wait_for(lambda: shared.view().status.published_at > first)
+    eventually(lambda: shared.view().status.published_at > first)
 
 
 def test_the_log_holds_no_noise_and_says_that_nothing_is_kept(shared):
@@ -87,16 +87,16 @@ def test_only_sound_maximum_priorities_are_published(shared):
     for table, priority in [("queue", 7), ("queue", float("inf")), ("queue", 3), ("nope", 9)]:
         shared.request(Request(max_priority={"table": table, "priority": priority}))
     shared.request(Request(max_priority={"table": "anything", "priority": 2}))
-    wait_for(lambda: "anything" in shared.view().status.max_priorities)
+    eventually(lambda: "anything" in shared.view().status.max_priorities)
     assert shared.view().status.max_priorities == {"queue": 7, "anything": 2}
 
 
 def test_health_and_metrics(shared):
     assert [shared.get(path)[0] for path in ("/healthz", "/readyz", "/x")] == [200, 200, 404]
-    wait_for(lambda: shared.metric("table_samples_total", table=ODD_NAME) == 3)
+    eventually(lambda: shared.metric("table_samples_total", table=ODD_NAME) == 3)
     assert shared.metric("table_size", table=ODD_NAME) == 7
     assert 0 < shared.metric("memory_bytes") < shared.metric("memory_limit_bytes")
-    wait_for(lambda: shared.metric("table_blocked_seconds", table="queue", operation="insert"))
+    eventually(lambda: shared.metric("table_blocked_seconds", table="queue", operation="insert"))
     assert shared.metric("table_blocked_seconds", table="queue", operation="sample") == 0
     assert shared.metric("table_blocked_seconds", table="transitions", operation="sample") > 0
     assert shared.metric("checkpoint_age_seconds") is None

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from replaysvc.checkpoints.reading import find_checkpoint
-from tests.server.harness import PATIENCE, cli, numbers
+from tests.harness import PATIENCE, cli, numbers
 
 pytestmark = pytest.mark.reverb
 

@@ -9,7 +9,7 @@ import pytest
 
 from replaysvc.errors import ReplayError
 from replaysvc.wire.generated.control_pb2 import Status
-from tests.server.harness import is_running, numbers, wait_for
+from tests.harness import eventually, is_running, numbers
 
 TABLES = {"weighted": numbers(sampler={"prioritized": 0.6}), "other": numbers()}
 
@@ -37,9 +37,9 @@ def test_a_crashed_engine_is_restarted_from_the_last_checkpoint(server):
     server.checkpoint()
     server.insert("other", [11])
     os.kill(server.engine_pid, signal.SIGABRT)
-    wait_for(lambda: server.get("/readyz")[0] == 503)
+    eventually(lambda: server.get("/readyz")[0] == 503)
     assert server.get("/healthz")[0] == 200
-    wait_for(lambda: server.get("/readyz")[0] == 200)
+    eventually(lambda: server.get("/readyz")[0] == 200)
     view = server.view()
     assert (view.tables["other"].size, view.status.start) == (10, Status.UNCLEAN)
     assert server.metric("engine_restarts_total", cause="crash") == 1
@@ -59,7 +59,7 @@ def test_the_engine_dies_with_its_supervisor(server):
     server.start(TABLES)
     os.kill(server.engine_pid, signal.SIGSTOP)  # it cannot notice anything itself
     server.process.kill()
-    wait_for(lambda: not is_running(server.engine_pid))
+    eventually(lambda: not is_running(server.engine_pid))
 
 
 def test_a_hung_engine_is_replaced(server):

@@ -1,0 +1,119 @@
+"""Writes items that are already made, such as those read from a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaysvc.adders import chunking, validation
+from replaysvc.config import chunk_sizes, items
+from replaysvc.errors import SpecError
+from replaysvc.specs import nests
+from replaysvc.specs.arrays import as_array
+from replaysvc.specs.nests import Leaf, Nest
+from replaysvc.specs.samples import Step
+from replaysvc.trajectories import frames
+from replaysvc.wire.codec import encode
+from replaysvc.wire.codec.encode import Inline, Items, Keys
+from replaysvc.wire.inflight import Block
+from replaysvc.wire.priorities import checked_priorities
+from replaysvc.wire.rpc.shards import Shards
+from replaysvc.wire.writer import Writer
+
+_BLOCK_BYTES = 16 << 20
+
+
+def insert(shards: Shards, name: str, batch: Nest, priorities: Any) -> None:
+    table = shards.table(name)
+    if table.spec is None:
+        raise SpecError(f"table {name!r} has no signature to check items against")
+    try:
+        columns = _columns(table.spec, batch)
+    except SpecError as error:
+        raise SpecError(f"table {name!r}: {error}") from None
+    count = len(columns[0].values)
+    given = as_array(1.0 if priorities is None else priorities, "priorities")
+    if given.shape not in ((), (count,)):
+        raise SpecError(f"priorities has shape {given.shape}, expected ({count},)")
+    checked = checked_priorities(np.broadcast_to(given, (count,)), table)
+    if not count:
+        return
+    step = max(1, _BLOCK_BYTES // max(1, sum(column.values[0].nbytes for column in columns)))
+    keys, writer = Keys(), Writer(shards, [table], shards.next_home())
+    try:
+        for start in range(0, count, step):
+            part = slice(start, start + step)
+            writer.send(_block(name, [_part_of(c, part) for c in columns], checked[part], keys))
+            advice = f". The first {start} items are in; some more may follow."
+            writer.wait_until(lambda: not writer.in_flight.unacknowledged, shards.timeout, advice)
+    finally:
+        writer.close()
+
+
+def _block(table: str, columns: list[Inline], priorities: NDArray[np.float64], keys: Keys) -> Block:
+    count = len(priorities)
+    sizes = chunking.items_in_each_chunk(np.zeros(count, bool), chunking.items_per_chunk(columns))
+    chunk_keys = keys.many(len(sizes))
+    made = Items(table, keys.many(count), priorities, columns, sizes, chunk_keys, chunk_keys)
+    is_large = any(column.values[0, :1].nbytes >= chunk_sizes.LARGE_ROW_BYTES for column in columns)
+    return Block(encode.encode_items(made, compress=is_large), {table: made.keys.tolist()})
+
+
+def _part_of(column: Inline, part: slice) -> Inline:
+    lengths = None if column.lengths is None else column.lengths[part]
+    return Inline(column.values[part], column.squeeze, lengths)
+
+
+def _columns(spec: Nest, batch: Nest) -> list[Inline]:
+    """Checks a batch, and takes off the padding of open items where a mask shows it."""
+    mask = None
+    if isinstance(spec, Step) and isinstance(getattr(batch, "extras", None), Mapping):
+        mask = batch.extras.get("mask")
+        declared = spec.extras if isinstance(spec.extras, Mapping) else {}
+        # A mask that the reader added is not stored.
+        extras = {
+            k: v for k, v in batch.extras.items() if k in declared or k not in items.MASK_KEYS
+        }
+        batch = batch._replace(extras=extras)
+    lengths = None if mask is None else np.count_nonzero(as_array(mask, "mask"), axis=1)
+    given = dict(nests.labelled_leaves(batch))
+    expected = dict(nests.labelled_leaves(spec))
+    if given.keys() != expected.keys():
+        raise SpecError(f"the items have the fields {list(given)}, expected {list(expected)}")
+    arrays = {label: as_array(given[label], label) for label in expected}
+    count = next(iter(arrays.values())).shape[:1] or (1,)
+    columns = []
+    for label, leaf in expected.items():
+        is_open = leaf.shape[:1] == (None,)
+        shape = (*arrays[label].shape[1:2], *leaf.shape[1:]) if is_open else leaf.shape
+        values = validation.cast(arrays[label], leaf.dtype, (*count, *shape), label)
+        if leaf.frame_stack_axis is not None:
+            starts = arrays.get("start_of_episode") if isinstance(spec, Step) else None
+            columns.append(_frames(values, leaf, starts, lengths, label))
+        elif is_open or (isinstance(spec, Step) and leaf.shape[:1] == spec.start_of_episode.shape):
+            columns.append(Inline(values, False, lengths if is_open else None))
+        else:
+            columns.append(Inline(values[:, None], True))
+    return columns
+
+
+def _frames(stacks: NDArray[Any], leaf: Leaf, starts: Any, lengths: Any, label: str) -> Inline:
+    assert leaf.frame_stack_axis is not None
+    stacks = np.moveaxis(stacks, leaf.frame_stack_axis + 1, 1 if starts is None else 2)
+    if starts is None:
+        return Inline(stacks, False)
+    runs = []
+    for index, item in enumerate(stacks):
+        rows = item if lengths is None else item[: lengths[index]]
+        run = frames.frames_of(rows, starts[index])
+        if run is None:
+            raise SpecError(f"{label} of item {index} is not a stack of the last frames")
+        runs.append(run)
+    sizes = np.array([len(run) for run in runs], np.int64)
+    padded = np.zeros((len(runs), max(sizes, default=0), *stacks.shape[3:]), leaf.dtype)
+    for row, run in zip(padded, runs, strict=True):
+        row[: len(run)] = run
+    return Inline(padded, False, sizes)

@@ -1,0 +1,160 @@
+"""Works out what an adder writes: each table's kind of item, and the type of a row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaysvc.adders.buffer import Row
+from replaysvc.config import items
+from replaysvc.config.model import Environment, Episode, Kind, NStep, Sequence
+from replaysvc.errors import SpecError
+from replaysvc.specs import nests
+from replaysvc.specs.arrays import as_array
+from replaysvc.specs.differences import describe, require_same
+from replaysvc.specs.nests import Leaf, Nest
+from replaysvc.specs.samples import Step, Transition
+from replaysvc.wire.tables import TableInfo
+
+
+class Target(NamedTuple):
+    table: TableInfo
+    kind: Kind
+
+    def item_spec(self, row: Row) -> Nest:
+        return items.spec_of(
+            self.kind, Environment.model_construct(**_environment(row)), row.extras
+        )
+
+
+def target_for(table: TableInfo, wanted: Kind | None) -> Target:
+    """The table's own kind, which must agree with every setting that the adder was given."""
+    declared = table.declaration and table.declaration.kind
+    if not declared:
+        if wanted is None:
+            raise SpecError(
+                f"table {table.name!r} does not declare how its items are made: build an "
+                "NStepTransitionAdder, a SequenceAdder or an EpisodeAdder for it"
+            )
+        return Target(table, wanted)
+    if wanted is not None:
+        if type(wanted) is not type(declared):
+            raise SpecError(f"table {table.name!r} holds {declared!r}, not {wanted!r}")
+        for name in sorted(wanted.model_fields_set):
+            ours, theirs = getattr(wanted, name), getattr(declared, name)
+            if not _same_setting(ours, theirs):
+                raise SpecError(
+                    f"table {table.name!r} declares {name} as {theirs!r}, but this adder has "
+                    f"{ours!r}: their items would mean different things"
+                )
+    return Target(table, declared)
+
+
+def _same_setting(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, float) and isinstance(theirs, float):  # a discount, perhaps once float32
+        return bool(np.float32(ours) == np.float32(theirs))
+    mine, other = nests.children(ours), nests.children(theirs)
+    if mine is None or other is None or dict(mine).keys() != dict(other).keys():
+        return bool(ours == theirs)
+    return all(_same_setting(ours[key], theirs[key]) for key, _ in mine)
+
+
+def declared_row(targets: list[Target]) -> Row | None:
+    for table, _ in targets:
+        if table.declaration and table.declaration.kind and table.declaration.environment:
+            return Row(**dict(table.declaration.environment), extras=table.declaration.extras)
+    return None
+
+
+def observation_spec(targets: list[Target], observation: Any, batched: bool) -> Nest:
+    """Where no table is declared: the signature's, or else the first observation's."""
+    for target in targets:
+        if target.table.signature is not None:
+            return _signature_row(target).observation
+    return _spec_of_values(observation, "observation", batched)
+
+
+def inferred_row(targets: list[Target], observation: Nest, step: Row, batched: bool) -> Row:
+    """Where no table is declared: the row type from a signature and from the first step."""
+    target = next((t for t in targets if t.table.signature is not None), None)
+    if target is None:
+        rest = [_spec_of_values(getattr(step, name), name, batched) for name in Row._fields[1:]]
+        return Row(observation, *rest)
+    row = _signature_row(target)
+    if not isinstance(target.kind, NStep):
+        return row
+    # A transition's signature shows rewards and discounts only after they were broadcast.
+    return row._replace(
+        reward=_before_broadcast(row.reward, step.reward, "reward", batched),
+        discount=_before_broadcast(row.discount, step.discount, "discount", batched),
+    )
+
+
+def require_fit(target: Target, row: Row, is_padded: bool) -> None:
+    """Raises SpecError unless items made of such rows are what the table holds."""
+    expected, kind = target.table.spec, target.kind
+    if expected is None:
+        return
+    if not isinstance(kind, NStep) and hasattr(expected, "start_of_episode"):
+        # A signature may leave time open, and may fix it for episodes that are padded.
+        padded = kind.max_length if isinstance(kind, Episode) and is_padded else None
+        if expected.start_of_episode.shape in ((None,), (padded,)):
+            expected = target.item_spec(_signature_row(target))
+    context = f"table {target.table.name!r} holds other items than this adder makes"
+    require_same(expected, target.item_spec(row), context)
+
+
+def _environment(row: Row) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in Row._fields[:4]}
+
+
+def _signature_row(target: Target) -> Row:
+    signature, kind = target.table.spec, target.kind
+    needed = Transition if isinstance(kind, NStep) else Step
+    if getattr(signature, "_fields", None) != needed._fields:
+        raise SpecError(
+            f"table {target.table.name!r} holds {describe(signature)}, but this adder writes a "
+            f"{needed.__name__}"
+        )
+    row = Row(*(getattr(signature, name) for name in Row._fields))
+    if isinstance(kind, NStep):
+        return row
+    extras, untimed = row.extras, {}
+    if isinstance(extras, Mapping):
+        names = kind.first_row_only if isinstance(kind, Sequence) else ()
+        untimed = {name: extras[name] for name in names if name in extras}
+        skipped = (*untimed, *(items.MASK_KEYS if kind.mask else ()))
+        extras = {key: value for key, value in extras.items() if key not in skipped}
+    row = Row(*nests.map_leaves(_without_time, row._replace(extras=extras)))
+    return row._replace(extras={**row.extras, **untimed}) if untimed else row
+
+
+def _without_time(leaf: Leaf) -> Leaf:
+    axis = leaf.frame_stack_axis
+    return Leaf(leaf.shape[1:], leaf.dtype, frame_stack_axis=None if axis is None else axis - 1)
+
+
+def _spec_of_values(values: Any, name: str, batched: bool) -> Nest:
+    if values is None and name == "extras":
+        return ()
+    leaves = []
+    for label, value in nests.labelled_leaves(values, name):
+        # A first reward of 0 must not make the column an integer one.
+        is_plain = name in ("reward", "discount") and type(value) is int
+        array = as_array(float(value) if is_plain else value, label)
+        leaves.append(Leaf(array.shape[batched:], array.dtype))
+    return nests.builder(values)(leaves)
+
+
+def _before_broadcast(spec: Nest, values: Any, label: str, batched: bool) -> Nest:
+    entries, given = nests.children(spec), dict(nests.children(values) or ())
+    if entries is not None and given.keys() == dict(entries).keys():
+        parts = [_before_broadcast(child, given[key], label, batched) for key, child in entries]
+        if isinstance(spec, Mapping):
+            return dict(zip(dict(entries), parts, strict=True))
+        return spec._make(parts) if nests.is_named_tuple(spec) else tuple(parts)
+    if entries is not None and given:
+        return spec  # another structure, which storing the step will name
+    return Leaf(as_array(values, label).shape[batched:], nests.leaves(spec)[0].dtype)

@@ -1,0 +1,150 @@
+"""The type of a table's items, derived from its declaration."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replaysvc.config import limits
+from replaysvc.config.model import Environment, Episode, Kind, NStep, Sequence, Table
+from replaysvc.specs import nests
+from replaysvc.specs.messages import Faults, FieldError, likely_fix
+from replaysvc.specs.nests import Leaf, Nest
+from replaysvc.specs.samples import Step, Transition
+
+FLAG = Leaf((), np.dtype(bool))
+MASK_KEYS = ("is_last", "mask")
+
+
+def item_spec(table: Table) -> Nest | None:
+    """One item as a learner gets it, or None for an unchecked table."""
+    if table.kind is None:
+        return None if table.signature == "unchecked" else table.signature
+    assert table.environment is not None
+    return spec_of(table.kind, table.environment, () if table.extras is None else table.extras)
+
+
+def spec_of(kind: Kind, environment: Environment, extras: Nest) -> Transition | Step:
+    if isinstance(kind, NStep):
+        reward, discount = _return_specs(environment, kind.discount)
+        observation = environment.observation
+        return Transition(observation, environment.action, reward, discount, observation, extras)
+    row = Step(
+        environment.observation,
+        environment.action,
+        environment.reward,
+        environment.discount,
+        FLAG,
+        with_mask(extras, FLAG, FLAG) if kind.mask else extras,
+    )
+    length = None if isinstance(kind, Episode) or kind.end_of_episode == "truncate" else kind.length
+    step: Step = nests.map_leaves(lambda leaf: leaf.with_leading(length), row)
+    if isinstance(kind, Sequence) and kind.first_row_only:
+        for name in kind.first_row_only:
+            if not isinstance(extras, Mapping) or name not in extras:
+                keys = list(extras) if isinstance(extras, Mapping) else []
+                fix = likely_fix(name, keys) if keys else "declare extras as a mapping that has it"
+                raise FieldError(f"{name!r} is not a key of extras: {fix}", ("first_row_only",))
+        untimed = {name: extras[name] for name in kind.first_row_only}
+        return step._replace(extras={**step.extras, **untimed})
+    return step
+
+
+def with_mask(extras: Nest, mask: Any, is_last: Any) -> dict[str, Any]:
+    if not isinstance(extras, Mapping):
+        if nests.children(extras) != []:
+            raise FieldError("is kept in extras, so extras must be a mapping or absent", ("mask",))
+        extras = {}
+    for key in MASK_KEYS:
+        if key in extras:
+            raise FieldError(f"needs the key {key!r} of extras: rename that field", ("mask",))
+    return {**extras, "is_last": is_last, "mask": mask}
+
+
+def return_terms(reward: Nest, discount: Nest, agent_discount: Any) -> list[Nest]:
+    """The three terms of a return under one structure. The agent's discounts become arrays."""
+
+    def as_arrays(value: Any, models: list[Nest]) -> Any:
+        # A list of discounts goes with a tuple of rewards, or else with one array's elements.
+        parts = [dict(entries) for entries in map(nests.children, models) if entries is not None]
+        if isinstance(value, Mapping):
+            return {k: as_arrays(v, [p.get(k) for p in parts]) for k, v in value.items()}
+        if isinstance(value, tuple) and parts:
+            return tuple(as_arrays(v, [p.get(i) for p in parts]) for i, v in enumerate(value))
+        try:
+            return np.asarray(value, np.float64)
+        except (TypeError, ValueError):
+            raise FieldError("must be nested like the rewards", ("discount",)) from None
+
+    return nests.broadcast_structures(
+        {
+            "reward": reward,
+            "discount": discount,
+            "n_step.discount": as_arrays(agent_discount, [reward, discount]),
+        }
+    )
+
+
+def _return_specs(environment: Environment, agent_discount: Any) -> tuple[Nest, Nest]:
+    def combined(*terms: Any) -> Leaf:
+        *typed, _ = terms
+        try:
+            shape = np.broadcast_shapes(*(term.shape for term in terms))
+        except ValueError:
+            shapes = ", ".join(str(list(term.shape)) for term in terms)
+            message = f"the shapes of the reward and the discounts do not broadcast: {shapes}"
+            raise FieldError(message, ("discount",)) from None
+        try:
+            dtype = np.result_type(*(leaf.dtype for leaf in typed))
+        except TypeError:  # bfloat16 has no common type with some
+            dtype = np.dtype("float32")
+        return Leaf(shape, np.dtype("float32") if dtype.kind in "biu" else dtype)
+
+    rewards, discounts, agent = return_terms(
+        environment.reward, environment.discount, agent_discount
+    )
+    return (
+        nests.map_leaves(combined, rewards, discounts, agent),
+        nests.map_leaves(combined, discounts, agent),
+    )
+
+
+def stored_spec(item: Nest) -> Nest:
+    """An item as Reverb holds it, which is the table's signature.
+
+    A frame stack is stored as its frames: k of them in a transition, and in a sequence as many as
+    its rows need.
+    """
+
+    def stored(leaf: Leaf) -> Leaf:
+        axis = leaf.frame_stack_axis
+        if axis is None:
+            return Leaf(leaf.shape, leaf.dtype)
+        frame = leaf.shape[:axis] + leaf.shape[axis + 1 :]
+        shape = (None, *frame[1:]) if isinstance(item, Step) else (leaf.shape[axis], *frame)
+        return Leaf(shape, leaf.dtype)
+
+    return nests.map_leaves(stored, item)
+
+
+def checked_leaf_count(table: Table) -> int:
+    """Raises FieldError unless the table's parts make an item that is within the limits."""
+    faults = Faults()
+    with faults.under(table.kind_key):
+        spec = item_spec(table)
+    faults.raise_any()
+    if spec is None:
+        return 0
+    leaves = nests.leaves(spec)
+    if not leaves:
+        faults.add("holds no leaf: declare one, or write `signature: unchecked`", "signature")
+    if len(leaves) > limits.MAX_LEAVES:
+        faults.add(f"an item has more than {limits.MAX_LEAVES} leaves: join some into one array")
+    rows = table.sequence.length if table.sequence else 1
+    size = sum(leaf.nbytes * (rows if None in leaf.shape else 1) for leaf in leaves)
+    if size > limits.MAX_ITEM_BYTES:
+        faults.add(f"an item of {size:,} bytes is over the limit of 1 GiB", table.kind_key)
+    faults.raise_any()
+    return len(leaves)

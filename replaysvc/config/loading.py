@@ -1,0 +1,122 @@
+"""Reading and writing replay.yaml."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from replaysvc.config import limits
+from replaysvc.config.model import Config
+from replaysvc.errors import SpecError
+from replaysvc.specs.messages import FieldError, listed
+from replaysvc.specs.nests import Path
+
+if TYPE_CHECKING:
+    from replaysvc.config.yaml_text import Node
+
+ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+# Top-level keys that only hold anchors, as in a Compose file.
+ANCHOR_PREFIX = "x-"
+_FIELD_PART = re.compile(r"(\w+)|\['(.*?)'\]|\[(\d+)\]")
+
+
+class FileMistake(NamedTuple):
+    file: str
+    line: int | None
+    message: str
+
+    def __str__(self) -> str:
+        file = self.file if self.file.isprintable() else repr(self.file)
+        return f"{file}:{self.line}: {self.message}" if self.line else f"{file}: {self.message}"
+
+
+class FileError(SpecError):
+    """A replay.yaml that cannot be used, with every mistake found in it."""
+
+    def __init__(self, mistakes: list[FileMistake]) -> None:
+        super().__init__(mistakes)
+        self.mistakes = mistakes
+
+    def __str__(self) -> str:
+        return listed(self.mistakes)
+
+
+class LoadedFile(NamedTuple):
+    """A configuration, and its document, which knows the line of each setting."""
+
+    config: Config
+    document: Node
+
+    def line_of(self, table: str, field: str) -> int:
+        """The line that declares a field such as `observation['pixels']`, or else its table."""
+        path: Path = tuple(
+            int(index) if index else name or key for name, key, index in _FIELD_PART.findall(field)
+        )
+        path = ("observation", *path[1:]) if path[:1] == ("next_observation",) else path
+        own = self.document.children["tables"].children[table]
+        environment = own.children.get("environment") or self.document.children.get("environment")
+        for scope in (own, environment, self.document):
+            if path and scope and path[0] in scope.children:
+                return scope.line_of(path)
+        return own.line
+
+
+def load(path: str | os.PathLike[str]) -> Config:
+    """Reads a replay.yaml. Raises SpecError with the file, line and likely fix of each mistake."""
+    return load_file(path).config
+
+
+def config_from(source: ConfigSource) -> Config:
+    """Takes a Config, the path of a replay.yaml, or what one holds."""
+    return load(source) if isinstance(source, str | os.PathLike) else Config.model_validate(source)
+
+
+def load_file(path: str | os.PathLike[str]) -> LoadedFile:
+    from replaysvc.config import yaml_text
+
+    file = os.fspath(path)
+    try:
+        document, mistakes = yaml_text.parse(yaml_text.decode(_read(file)))
+    except yaml_text.UnreadableYaml as error:
+        raise FileError([FileMistake(file, *error.mistake)]) from None
+    try:
+        config = Config.model_validate(_settings(document.value))
+    except FieldError as error:
+        mistakes += [yaml_text.Mistake(document.line_of(x.path), str(x)) for x in error.faults]
+    if mistakes:
+        raise FileError([FileMistake(file, *mistake) for mistake in sorted(mistakes)])
+    return LoadedFile(config, document)
+
+
+def dump(config: Config) -> str:
+    """Readable YAML that loads back as an equal configuration."""
+    from replaysvc.config import yaml_text
+
+    document = config.to_document()
+    inherited = {"environment": document.get("environment"), "extras": document.get("extras", [])}
+    for table in document["tables"].values():
+        for key, value in inherited.items():
+            # By repr, since the order of a named tuple's fields counts.
+            if key in table and repr(table[key]) == repr(value):
+                del table[key]
+    return yaml_text.write(document)
+
+
+def _read(file: str) -> bytes:
+    try:
+        with open(file, "rb") as stream:
+            content = stream.read(limits.MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise FileError([FileMistake(file, None, f"cannot be read: {error.strerror}")]) from None
+    if len(content) > limits.MAX_FILE_BYTES:
+        raise FileError([FileMistake(file, None, "is over the limit of 1 MiB for a replay.yaml")])
+    return content
+
+
+def _settings(document: Any) -> Any:
+    if not isinstance(document, dict):
+        raise FieldError("a replay.yaml is a mapping with the keys `environment` and `tables`")
+    return {key: value for key, value in document.items() if not key.startswith(ANCHOR_PREFIX)}

@@ -1,0 +1,98 @@
+"""The memory that a full table takes in the server, estimated without compression."""
+
+from __future__ import annotations
+
+from replaysvc.config import chunk_sizes, items
+from replaysvc.config.model import Episode, NStep, Sequence, Table
+from replaysvc.specs import nests
+from replaysvc.specs.nests import Leaf, Nest
+
+# What Reverb 0.14 spends on messages and indexes, migrated to measurements.
+_ITEM_OVERHEAD = 430
+_SLICE_OVERHEAD = 170
+_CHUNK_OVERHEAD = 400
+_TENSOR_OVERHEAD = 550
+
+
+def estimate_bytes(table: Table) -> int:
+    """For a full table. Large columns are compressed, so images usually take far less.
+
+    Episodes count at their longest. An open dimension of a `signature` counts as 1, and an
+    unchecked table counts only Reverb's overhead.
+    """
+    spec, kind = items.item_spec(table), table.kind
+    if kind is None:
+        item = _inline([] if spec is None else [leaf.nbytes for leaf in nests.leaves(spec)], 1)
+    elif isinstance(kind, NStep):
+        item = _transition_bytes(spec)
+    else:
+        item = _window_bytes(spec, kind)
+    return round(table.max_size * (_ITEM_OVERHEAD + item))
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.0f} PB"
+
+
+def _transition_bytes(spec: Nest) -> float:
+    leaves = nests.leaves(spec)
+    # A large next observation is a later item's observation.
+    stored = filter(_is_large, nests.leaves(spec._replace(next_observation=())))
+    return (
+        _inline([leaf.nbytes for leaf in leaves if not _is_large(leaf)], 1)
+        + _SLICE_OVERHEAD * sum(map(_is_large, leaves))
+        + sum(
+            _shared(leaf, 1, chunk_sizes.TRANSITION_CHUNK_ROWS, chunk_sizes.TRANSITION_CHUNK_BYTES)
+            for leaf in stored
+        )
+    )
+
+
+def _window_bytes(spec: Nest, kind: Sequence | Episode) -> float:
+    rows = kind.length if isinstance(kind, Sequence) else kind.max_length
+    new_rows = min(kind.period, rows) if isinstance(kind, Sequence) else rows
+    inline, shared = [], 0.0
+    if isinstance(kind, Sequence) and kind.first_row_only:
+        extras = dict(spec.extras)
+        once = nests.leaves([extras.pop(name) for name in kind.first_row_only])
+        inline, spec = [leaf.nbytes for leaf in once], spec._replace(extras=extras)
+    for row in map(Leaf.without_leading, nests.leaves(spec)):
+        if _is_large(row) or row.nbytes * (rows - new_rows) > chunk_sizes.MAX_REPEATED_BYTES:
+            shared += _shared(row, new_rows, max(new_rows, 16), chunk_sizes.SEQUENCE_CHUNK_BYTES)
+            shared += _SLICE_OVERHEAD * (1 + rows / max(new_rows, 16))
+        else:
+            inline.append(rows * row.nbytes)
+    return shared + _inline(inline, rows)
+
+
+def _inline(sizes: list[int], rows: int) -> float:
+    """One item's share, for columns of these sizes."""
+    fitting = min(
+        chunk_sizes.INLINE_CHUNK_BYTES // max(1, sum(sizes)), chunk_sizes.INLINE_CHUNK_ROWS // rows
+    )
+    chunk = _CHUNK_OVERHEAD + len(sizes) * _TENSOR_OVERHEAD
+    return (
+        sum(sizes)
+        + len(sizes) * _SLICE_OVERHEAD
+        + chunk / _clamped(fitting, chunk_sizes.INLINE_CHUNK_ITEMS)
+    )
+
+
+def _shared(row: Leaf, count: int, chunk_rows: int, chunk_bytes: int) -> float:
+    """`count` steps of one column. A frame stack adds one frame a step."""
+    axis = row.frame_stack_axis
+    size = row.nbytes if axis is None else row.nbytes // row.fixed_shape[axis]
+    rows_in_a_chunk = _clamped(chunk_bytes // max(1, size), chunk_rows)
+    return count * (size + (_CHUNK_OVERHEAD + _TENSOR_OVERHEAD) / rows_in_a_chunk)
+
+
+def _is_large(leaf: Leaf) -> bool:
+    return leaf.frame_stack_axis is not None or leaf.nbytes >= chunk_sizes.LARGE_ROW_BYTES
+
+
+def _clamped(count: int, most: int) -> int:
+    return max(1, min(count, most))

@@ -1,0 +1,1 @@
+"""Checkpoints as data, with no server."""

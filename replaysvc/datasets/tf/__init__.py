@@ -1,0 +1,1 @@
+"""Batches in tf.data. Importing a module of this package imports TensorFlow."""

@@ -1,0 +1,155 @@
+"""Batches as a tf.data dataset."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from replaysvc import lifecycle
+from replaysvc.datasets.iterator import Batches
+from replaysvc.datasets.reading import Reading
+from replaysvc.datasets.tf import shutdown
+from replaysvc.errors import ReplayTimeout
+from replaysvc.specs import nests
+from replaysvc.specs.nests import Leaf, Nest
+from replaysvc.wire.rpc.retry import log
+
+_open_iterators: dict[int, Iterator[Any]] = {}
+_tokens = itertools.count()
+_latest_timeout: collections.deque[str] = collections.deque(maxlen=1)
+
+
+def tensor_spec(leaf: Leaf) -> Any:
+    return tf.TensorSpec(leaf.shape, tf.string if leaf.dtype.hasobject else tf.as_dtype(leaf.dtype))
+
+
+def reading_dataset(reading: Reading) -> Any:
+    """Small batches cross into TensorFlow several at a time, since each crossing has its price."""
+    size, group = reading.batch_size, reading.read_ahead // 3
+    if group < 2 or not reading.can_group:
+        spec = reading.batcher.spec(size)
+        return to_dataset(functools.partial(Batches, reading), spec, reading.read_ahead == 0)
+    grouped = dataclasses.replace(reading, batch_size=group * size, read_ahead=2)
+
+    def split(column: Any) -> Any:
+        return tf.reshape(column, [group, size, *column.shape[1:]])
+
+    groups = to_dataset(functools.partial(Batches, grouped), reading.batcher.spec(group * size))
+    return groups.map(_as_written(lambda sample: tf.nest.map_structure(split, sample))).unbatch()
+
+
+def to_dataset(
+    open_batches: Callable[[], Iterator[Any]], spec: Nest, on_demand: bool = False
+) -> Any:
+    """A dataset whose every iterator reads its own `open_batches()`.
+
+    It is built on `map`, not on a generator: an exception ends a generator for good, and one that
+    is alive at exit makes TensorFlow print an error. `on_demand` keeps tf.data from reading ahead.
+    """
+    specs = [tensor_spec(leaf) for leaf in nests.leaves(spec)]
+    blanks = [np.zeros(0, leaf.dtype) for leaf in nests.leaves(spec)]
+    build = nests.builder(spec)
+
+    def fetch(token: Any) -> list[Any]:
+        number = int(token[0])
+        shutdown.note_caller()
+        if lifecycle.is_exiting():  # a wait begun now would never be ended
+            raise StopIteration
+        if number not in _open_iterators:
+            _open_iterators[number] = open_batches()
+        try:
+            return [False, *nests.leaves(next(_open_iterators[number]))]
+        except ReplayTimeout as error:
+            log.warning("%s", error)
+            _latest_timeout.append(str(error))
+            return [True, *blanks]
+
+    def next_batch(token: Any) -> Any:
+        is_late, *columns = tf.numpy_function(fetch, [token], [tf.bool, *(s.dtype for s in specs)])
+        with tf.control_dependencies([_raise_deadline_exceeded_if(tf.reshape(is_late, []))]):
+            return build([tf.ensure_shape(c, s.shape) for c, s in zip(columns, specs, strict=True)])
+
+    def batches(_: Any) -> Any:
+        token = tf.ensure_shape(tf.numpy_function(_new_token, [], tf.int64), [1])
+        tokens = tf.data.Dataset.from_tensors(token).repeat()
+        # Unlike its successor, this `map` takes a StopIteration for the end of the data.
+        return tf.compat.v1.data.Dataset.map(tokens, _as_written(next_batch))
+
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    # How far to read ahead is the iterator's choice.
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
+    if on_demand:
+        options.experimental_optimization.apply_default_optimizations = False
+    return tf.data.Dataset.range(1).flat_map(_as_written(batches)).with_options(options)
+
+
+def _new_token() -> NDArray[np.int64]:
+    """Names one iterator's batches, which are dropped when TensorFlow lets go of the token.
+
+    TensorFlow keeps the array itself, and no copy, if it starts on a boundary of 64 bytes.
+    """
+    room = np.full(9, next(_tokens), np.int64)
+    weakref.finalize(room, _open_iterators.pop, int(room[0]), None).atexit = False
+    start = -room.ctypes.data % 64 // room.itemsize
+    return room[start : start + 1]
+
+
+def explaining_timeouts(dataset: Any) -> Any:
+    """Makes eager iteration of this dataset say why it timed out. In a graph only the log can."""
+    dataset.__class__ = _explaining_dataset(dataset.__class__)
+    return dataset
+
+
+@functools.cache
+def _explaining_dataset(plain: Any) -> type:
+    def iterate(dataset: Any) -> Any:
+        iterator = plain.__iter__(dataset)
+        iterator.__class__ = _explaining_iterator(iterator.__class__)
+        return iterator
+
+    return type(plain.__name__, (plain,), {"__iter__": iterate})
+
+
+@functools.cache
+def _explaining_iterator(plain: Any) -> type:
+    def advance(iterator: Any) -> Any:
+        try:
+            return plain.__next__(iterator)
+        except tf.errors.DeadlineExceededError:
+            if not _latest_timeout:
+                raise
+            raise tf.errors.DeadlineExceededError(None, None, _latest_timeout.pop()) from None
+
+    return type(plain.__name__, (plain,), {"__next__": advance})
+
+
+def _as_written(function: Callable[..., Any]) -> Any:
+    return tf.autograph.experimental.do_not_convert(function)
+
+
+def _raise_deadline_exceeded_if(condition: Any) -> Any:
+    """No Python exception becomes that error, but an Unbatch op that is never fed raises it."""
+
+    def time_out() -> Any:
+        return tf.raw_ops.Unbatch(
+            batched_tensor=tf.zeros([0], tf.int32),
+            batch_index=tf.zeros([0, 3], tf.int64),
+            id=tf.cast(tf.timestamp() * 1e9, tf.int64),
+            timeout_micros=1,
+            shared_name="replaysvc_timeout",
+            name="replaysvc_timed_out_see_the_log",
+        )
+
+    return tf.cond(condition, time_out, lambda: tf.zeros([0], tf.int32))

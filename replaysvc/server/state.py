@@ -1,0 +1,48 @@
+"""What the supervisor's threads know, in the form in which it is published."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Iterator
+
+from replaysvc.config.model import Config
+from replaysvc.server import resources
+from replaysvc.server.settings import Settings
+from replaysvc.wire.generated.control_pb2 import Status
+from replaysvc.wire.rpc import control
+from replaysvc.wire.tables import TableInfo
+
+
+class ServerState:
+    def __init__(self, config: Config, settings: Settings) -> None:
+        # The last that an engine reported. Replaced whole, never changed.
+        self.tables: dict[str, TableInfo] = {}
+        # Why clients are not being served; None while they are.
+        self.unavailable: str | None = "starting"
+        self.engine_is_saving = False
+        self.created_at = time.time()
+        self.changed = threading.Event()
+        self._lock = threading.Lock()
+        self._status = Status(
+            version=control.STATUS_VERSION,
+            config_json=json.dumps(config.to_document()),
+            memory_limit_bytes=resources.memory_limit(),
+        )
+        if settings.data_dir:
+            self._status.checkpoints.every_seconds = settings.checkpoint_every
+
+    @contextlib.contextmanager
+    def edit(self, *, announce: bool = True) -> Iterator[Status]:
+        with self._lock:
+            # A message's memory only grows as it is edited, so each edit starts from a copy.
+            self._status = Status.FromString(self._status.SerializeToString())
+            yield self._status
+        if announce:
+            self.changed.set()
+
+    def read(self) -> Status:
+        with self._lock:
+            return Status.FromString(self._status.SerializeToString())

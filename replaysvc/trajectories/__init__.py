@@ -1,0 +1,1 @@
+"""Windows, returns and frame stacks as pure NumPy, for writers and readers alike."""

@@ -1,0 +1,1 @@
+"""Items to bytes and back. Nothing here opens a socket."""

@@ -1,0 +1,193 @@
+"""Items to the bytes of insert requests: the general encoder.
+
+Serialised requests can be joined, since protobuf appends repeated fields. Every function here
+returns such a piece.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import cramjam
+import numpy as np
+from numpy.typing import NDArray
+
+from replaysvc.wire.codec import schema
+from replaysvc.wire.generated.reverb_pb2 import Chunk, InsertRequest
+
+# A chunk's key, and an offset and a length along its first dimension.
+Slice: TypeAlias = tuple[int, int, int]
+
+
+class Inline(NamedTuple):
+    """A column that each item carries itself."""
+
+    values: NDArray[Any]  # [items, rows, ...]
+    squeeze: bool
+    # The rows that each item uses, where that varies.
+    lengths: NDArray[np.int64] | None = None
+
+
+class Shared(NamedTuple):
+    """A column that points into chunks which many items use."""
+
+    slices: Sequence[Sequence[Slice]]
+    squeeze: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Items:
+    """Items for one table. Runs of them share the chunk that holds their inline columns."""
+
+    table: str
+    keys: NDArray[np.uint64]
+    priorities: NDArray[np.float64]
+    columns: Sequence[Inline | Shared]
+    chunk_sizes: NDArray[np.int64]
+    chunk_keys: NDArray[np.uint64]
+    chunk_episodes: NDArray[np.uint64]
+
+
+class Keys:
+    """Fresh keys, counted from a random start. The top bit makes each ten bytes on the wire."""
+
+    def __init__(self) -> None:
+        self._next = (1 << 63) + secrets.randbelow((1 << 63) - (1 << 56))
+
+    def one(self) -> int:
+        self._next += 1
+        return self._next - 1
+
+    def many(self, count: int) -> NDArray[np.uint64]:
+        first = self._next
+        self._next += int(count)  # NumPy 2 would try to fit the sum into a count's own dtype
+        return np.arange(count, dtype=np.uint64) + np.uint64(first)
+
+
+def encode_items(items: Items, delta: bool = False, compress: bool = False) -> bytes:
+    request = InsertRequest()
+    keys, priorities = items.keys.tolist(), items.priorities.tolist()
+    inline = [column for column in items.columns if isinstance(column, Inline)]
+    first = 0
+    for size, chunk_key, episode in zip(
+        items.chunk_sizes.tolist(),
+        items.chunk_keys.tolist(),
+        items.chunk_episodes.tolist(),
+        strict=True,
+    ):
+        members = range(first, first + size)
+        first += size
+        if inline:
+            tensors = [_rows_of(column, members) for column in inline]
+            _fill_chunk(request.chunks.add(), chunk_key, episode, tensors, compress or delta, delta)
+        offsets = [0] * len(inline)
+        for member in members:
+            item = request.items.add(
+                key=keys[member], table=items.table, priority=priorities[member]
+            )
+            add_column = item.flat_trajectory.columns.add
+            index = 0
+            for column in items.columns:
+                add_slice = add_column(squeeze=column.squeeze).chunk_slices.add
+                if isinstance(column, Shared):
+                    for key, offset, length in column.slices[member]:
+                        add_slice(chunk_key=key, offset=offset, length=length)
+                    continue
+                rows = column.values.shape[1] if column.lengths is None else column.lengths[member]
+                add_slice(chunk_key=chunk_key, offset=offsets[index], length=rows, index=index)
+                offsets[index] += rows
+                index += 1
+    return request.SerializeToString()
+
+
+def encode_chunk(key: int, episode: int, rows: NDArray[Any], delta: bool = False) -> bytes:
+    """A compressed chunk of one column."""
+    request = InsertRequest()
+    _fill_chunk(request.chunks.add(), key, episode, [rows], True, delta)
+    return request.SerializeToString()
+
+
+def encode_keep(keys: Iterable[int]) -> bytes:
+    return InsertRequest(keep_chunk_keys=keys).SerializeToString()
+
+
+def only_items(request: bytes, keys: set[int]) -> bytes:
+    """The request without the items whose keys are not given."""
+    whole = InsertRequest.FromString(request)
+    kept = [item for item in whole.items if item.key in keys]
+    return InsertRequest(chunks=whole.chunks, items=kept).SerializeToString()
+
+
+def literal_prefix(size: int) -> bytes:
+    """What makes `size` raw bytes valid Snappy. It costs no compressing and keeps one layout."""
+    if not size:
+        return varint(0)
+    return varint(size) + b"\xfc" + (size - 1).to_bytes(4, "little")
+
+
+def varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])
+
+
+_SHIFTS = np.arange(0, 70, 7, dtype=np.uint64)
+_CONTINUES = np.array([0x80] * 9 + [0], np.uint8)
+
+
+def long_varints(values: NDArray[np.uint64]) -> NDArray[np.uint8]:
+    """Each value as a varint of ten bytes, [values, 10]. Protobuf accepts padded ones."""
+    groups: NDArray[np.uint8] = (values[:, None] >> _SHIFTS).astype(np.uint8)
+    groups |= _CONTINUES
+    return groups
+
+
+def is_delta_encodable(dtype: np.dtype[Any], dimensions: int) -> bool:
+    return dtype.kind in "iu" and dimensions >= 2
+
+
+def _rows_of(column: Inline, members: range) -> NDArray[Any]:
+    values = column.values[members.start : members.stop]
+    if column.lengths is None:
+        return values.reshape(len(values) * values.shape[1], *values.shape[2:])
+    return np.concatenate([column.values[i, : column.lengths[i]] for i in members])
+
+
+def _fill_chunk(
+    chunk: Chunk,
+    key: int,
+    episode: int,
+    tensors: Sequence[NDArray[Any]],
+    compress: bool,
+    delta: bool,
+) -> None:
+    chunk.MergeFromString(_framing(tuple([(t.dtype, t.shape) for t in tensors]), delta))
+    chunk.chunk_key = key
+    chunk.sequence_range.episode_id = episode
+    for message, tensor in zip(chunk.data.tensors, tensors, strict=True):
+        if delta and is_delta_encodable(tensor.dtype, tensor.ndim):
+            tensor = np.concatenate([tensor[:1], tensor[1:] - tensor[:-1]])
+        raw = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data
+        if compress:
+            message.tensor_content = bytes(cramjam.snappy.compress_raw(raw))
+        else:
+            message.tensor_content = literal_prefix(len(raw)) + raw
+
+
+@functools.lru_cache(maxsize=4096)
+def _framing(types: tuple[tuple[np.dtype[Any], tuple[int, ...]], ...], delta: bool) -> bytes:
+    """The part of a chunk that its tensors' dtypes and shapes decide."""
+    chunk = Chunk(delta_encoded=delta, data_tensors_len=len(types))
+    chunk.sequence_range.end = types[0][1][0] - 1
+    for dtype, shape in types:
+        chunk.data_uncompressed_size += math.prod(shape) * dtype.itemsize
+        sizes = schema.encode_shape(shape).SerializeToString()
+        chunk.data.tensors.add(dtype=schema.dtype_code(dtype), tensor_shape=sizes)
+    return chunk.SerializeToString()

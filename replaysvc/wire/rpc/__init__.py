@@ -1,0 +1,1 @@
+"""Connections and calls. Nothing here reads a tensor."""

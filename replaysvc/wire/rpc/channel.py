@@ -1,0 +1,121 @@
+"""One gRPC connection to a Reverb server. Each call here is a single attempt."""
+
+from __future__ import annotations
+
+import dataclasses
+import pathlib
+import queue
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import grpc
+
+from replaysvc.errors import ReplayError, SpecError
+from replaysvc.lifecycle import is_forked, note_channel, refuse_after_fork
+
+_SERVICE = "/deepmind.reverb.ReverbService/"
+_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    # A new channel must be a new connection, free of an old one's back-off or dead socket.
+    ("grpc.use_local_subchannel_pool", 1),
+    # Retrying is ours to do: only we know which items were acknowledged.
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_http_proxy", 0),
+)
+# The server understood these calls and said no. Any other failure may pass.
+_REFUSALS = ("INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "UNIMPLEMENTED")
+
+
+class Unreachable(ReplayError):
+    """One attempt got no answer. Callers try again; users see ReplayTimeout instead."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tls:
+    """Paths of PEM files: the authority to trust, and this client's certificate and key."""
+
+    ca: str | None = None
+    cert: str | None = None
+    key: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.cert is None) != (self.key is None):
+            raise SpecError("a client certificate needs both cert and key")
+
+    def read(self) -> list[bytes | None]:
+        return [_read_pem(name, getattr(self, name)) for name in ("ca", "key", "cert")]
+
+
+def _read_pem(name: str, path: str | None) -> bytes | None:
+    if path is None:
+        return None
+    try:
+        content = pathlib.Path(path).read_bytes()
+    except OSError as error:
+        raise SpecError(f"{name}: cannot read {path!r}: {error.strerror}") from None
+    if b"-----BEGIN " not in content:
+        raise SpecError(f"{name}: {path!r} is not a PEM file")
+    return content
+
+
+class Channel:
+    """Calls take and return bytes."""
+
+    def __init__(
+        self, address: str, tls: Tls | None = None, options: Sequence[tuple[str, int]] = ()
+    ) -> None:
+        note_channel(self)
+        self.address = address
+        if tls is None:
+            self._channel = grpc.insecure_channel(address, [*_OPTIONS, *options])
+        else:
+            credentials = grpc.ssl_channel_credentials(*tls.read())
+            self._channel = grpc.secure_channel(address, credentials, [*_OPTIONS, *options])
+
+    def call(self, method: str, request: bytes, timeout: float | None) -> bytes:
+        refuse_after_fork()
+        try:
+            response: bytes = self._channel.unary_unary(_SERVICE + method)(request, timeout=timeout)
+        except (grpc.RpcError, ValueError) as error:
+            raise self.translate(error) from None
+        return response
+
+    def stream(self, method: str, requests: Iterator[bytes], timeout: float | None = None) -> Any:
+        """A call that iterates over responses and has `cancel()`."""
+        refuse_after_fork()
+        try:
+            return self._channel.stream_stream(_SERVICE + method)(requests, timeout=timeout)
+        except (grpc.RpcError, ValueError) as error:
+            raise self.translate(error) from None
+
+    def exchange(self, method: str, request: bytes, timeout: float) -> bytes:
+        """Sends one request on a stream and returns the first response."""
+        # Reverb drops pending answers when the requests end, so the stream is held open.
+        requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        requests.put(request)
+        call = self.stream(method, iter(requests.get, b""), timeout)
+        try:
+            response: bytes = next(call)
+        except (grpc.RpcError, StopIteration) as error:
+            raise self.translate(error) from None
+        finally:
+            requests.put(b"")
+            call.cancel()
+        return response
+
+    def translate(self, error: Any) -> ReplayError:
+        if not hasattr(error, "code"):  # a closed channel, or a stream that just ended
+            return Unreachable("the connection was closed")
+        details = repr(str(error.details())[:300])
+        if error.code().name in _REFUSALS:
+            return ReplayError(f"the server at {self.address} refused the call: {details}")
+        return Unreachable("no answer" if is_expiry(error) else details)
+
+    def close(self) -> None:
+        if not is_forked():
+            self._channel.close()
+
+
+def is_expiry(error: Any) -> bool:
+    return hasattr(error, "code") and error.code().name == "DEADLINE_EXCEEDED"

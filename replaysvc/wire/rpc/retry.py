@@ -1,0 +1,101 @@
+"""How long a caller waits, and what it is told meanwhile."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from typing import NamedTuple
+
+from replaysvc.errors import ReplayTimeout
+from replaysvc.wire.tables import TableInfo
+
+UNREACHABLE_SECONDS = 120.0
+RETRY_SECONDS = 0.1
+ATTEMPT_SECONDS = 2.0
+_FIRST_REPORT_SECONDS = 10.0
+_LONGEST_SILENCE_SECONDS = 600.0
+
+log = logging.getLogger("replaysvc")
+
+
+class WaitReason(NamedTuple):
+    """Why nothing is moving. A rate limiter is a healthy reason; a silent server is not."""
+
+    reason: str
+    healthy: bool = False
+
+
+NO_ANSWER_YET = WaitReason("the server has not answered")
+
+
+class Wait:
+    """One wait. Without a timeout, only an unhealthy wait_reason ends it."""
+
+    def __init__(self, missing: str, timeout: float | None) -> None:
+        self._missing = missing
+        self._timeout = timeout
+        self._started = self._last_healthy = time.monotonic()
+        self._next_report = _FIRST_REPORT_SECONDS
+
+    @property
+    def remaining(self) -> float:
+        if self._timeout is None:
+            return self._last_healthy + UNREACHABLE_SECONDS - time.monotonic()
+        return self._started + self._timeout - time.monotonic()
+
+    @property
+    def attempt_seconds(self) -> float:
+        """The deadline for one call. Even the last attempt gets a fair chance."""
+        return min(ATTEMPT_SECONDS, max(0.5, self.remaining))
+
+    def check_deadline(self, wait_reason: WaitReason, advice: str = "") -> None:
+        """Goes on waiting, or raises ReplayTimeout."""
+        now = time.monotonic()
+        if wait_reason.healthy:
+            self._last_healthy = now
+        elapsed = now - self._started
+        if self.remaining <= 0:
+            seconds = math.floor(elapsed) if self._timeout is None else self._timeout
+            raise ReplayTimeout(f"{self._missing} in {seconds:g} s: {wait_reason.reason}{advice}")
+        if elapsed >= self._next_report:
+            self._next_report = elapsed + min(2 * elapsed, _LONGEST_SILENCE_SECONDS)
+            log.warning(
+                "%s in %.0f s, still waiting: %s", self._missing, elapsed, wait_reason.reason
+            )
+
+
+def unreachable(error: Exception) -> WaitReason:
+    return WaitReason(f"the server is unreachable ({error})")
+
+
+def why_no_samples(table: TableInfo, wanted: int) -> WaitReason:
+    if table.size > table.inserts:
+        return _dead(table)
+    if table.size < table.limiter.min_size:
+        start = table.limiter.min_size
+        return WaitReason(f"it holds {table.size} items and samples start at {start}", True)
+    if table.samples_allowed >= wanted:
+        return NO_ANSWER_YET
+    if table.max_times_sampled == 1 and table.size < wanted:
+        return WaitReason(f"it holds {table.size} items and the batch needs {wanted} more", True)
+    return WaitReason(f"the rate limiter waits for more inserts ({_balance(table)})", True)
+
+
+def why_no_inserts(table: TableInfo) -> WaitReason | None:
+    if table.size > table.inserts:
+        return _dead(table)
+    if table.inserts_allowed:
+        return None
+    if table.max_times_sampled and table.size >= table.max_size:
+        return WaitReason(f"the queue is full ({table.size} items) and waits for a learner", True)
+    return WaitReason(f"the rate limiter waits for more samples ({_balance(table)})", True)
+
+
+def _balance(table: TableInfo) -> str:
+    ratio = table.limiter.samples_per_insert
+    return f"{table.inserts} inserts and {table.samples} samples, at {ratio:g} samples an insert"
+
+
+def _dead(table: TableInfo) -> WaitReason:
+    return WaitReason(f"{table.name!r} has stopped working, as it does after a bad priority")

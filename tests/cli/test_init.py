@@ -1,0 +1,89 @@
+"""replaysvc init"""
+
+import collections
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+from dm_env import specs
+
+from replaysvc.config import loading, memory
+from replaysvc.config.model import Environment
+from replaysvc.demo.catch import Catch
+from replaysvc.gym.loading import load_environment
+from replaysvc.gym.starter import starter_file
+
+
+class Awkward(Catch):
+    def observation_spec(self):
+        pair = collections.namedtuple("Pair", ["z", "a"])
+        tiny = specs.BoundedArray((2,), np.float64, [-np.inf, 1e-30], 1e30)
+        return {"dtype": pair(tiny, (specs.Array((), bool),)), "on: #": specs.DiscreteArray(2)}
+
+    def reward_spec(self):
+        return specs.Array((2,), np.float64)
+
+
+class Wide(Catch):
+    def observation_spec(self):
+        return specs.BoundedArray((100,), np.int32, -np.arange(100), np.arange(100))
+
+
+def loaded(text, folder):
+    (folder / "replay.yaml").write_text(text)
+    return loading.load(folder / "replay.yaml")
+
+
+@pytest.mark.parametrize(
+    "name", ["CartPole-v1", "Pendulum-v1", "Blackjack-v1", "ALE/Pong-v5", f"{__name__}:Awkward"]
+)
+def test_the_file_declares_the_environment(name, tmp_path):
+    config = loaded(starter_file(name), tmp_path)
+    expected = Environment.from_specs(load_environment(name))
+    assert (config.environment.observation, config.environment.action) == (
+        expected.observation,
+        expected.action,
+    )
+    assert config.environment.reward == expected.reward
+    assert memory.estimate_bytes(config.tables["transitions"]) <= 8 * 2**30
+
+
+def test_long_lists_of_bounds_become_the_widest(tmp_path):
+    leaf = loaded(starter_file(f"{__name__}:Wide"), tmp_path).environment.observation
+    assert (leaf.minimum, leaf.maximum) == (-99, 99)
+
+
+def test_the_commented_settings_work(tmp_path):
+    text = re.sub(r"(?m)^( *)# ( *[a-z_]+:)", r"\1\2", starter_file("CartPole-v1"))
+    tables = loaded(text, tmp_path).tables
+    assert list(tables) == ["transitions", "sequences", "rollouts"]
+    assert tables["transitions"].rate_limit.samples_per_insert == 32
+    assert "log_prob" in tables["rollouts"].extras
+
+
+def test_the_command_finds_a_module_in_the_folder_and_keeps_an_existing_file(tmp_path):
+    def init(*arguments):
+        # The script, unlike `python -m`, does not put the current folder on the path itself.
+        script = Path(sysconfig.get_path("scripts"), "replaysvc")
+        command = [sys.executable, script, "init", "--env", "mine:Catch", *arguments]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    missing = init()
+    assert (missing.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "No module named 'mine'" in missing.stderr
+    assert "Traceback" not in missing.stderr
+
+    (tmp_path / "mine.py").write_text("from replaysvc.demo.catch import Catch; print('hello')")
+    file = tmp_path / "replay.yaml"
+    file.write_text("mine")
+    refused = init()
+    assert (refused.returncode, file.read_text()) == (2, "mine")
+    assert "--force" in refused.stderr
+
+    assert init("--force").returncode == 0
+    assert loading.load(file).environment.observation.shape == (10, 9)
+    assert init("--output", "-").stdout == file.read_text()

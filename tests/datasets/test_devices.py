@@ -1,0 +1,236 @@
+"""Batches on TensorFlow's, JAX's and PyTorch's devices."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import replaysvc
+from replaysvc import ReplayTimeout, SpecError
+from replaysvc.datasets.images import map_images
+from replaysvc.specs.samples import ReplaySample, Step
+from tests.datasets import device_tables
+from tests.datasets.device_tables import (
+    SIZE,
+    check_keys_reach_their_items,
+    check_scaled,
+    in_new_process,
+    numbered,
+)
+from tests.harness import running_server
+
+left_alive = []  # until the interpreter exits
+
+
+@pytest.fixture(scope="module")
+def address():
+    with running_server(device_tables.CONFIG) as server:
+        yield server.address
+
+
+@pytest.fixture
+def replay(address):
+    with replaysvc.connect(address, timeout=60) as client:
+        device_tables.refill(client)
+        yield client
+
+
+def as_floats(array):
+    return np.asarray(array).astype(np.float32)
+
+
+def torch_floats(tensor):
+    return tensor.float().cpu().numpy()
+
+
+def test_time_is_no_dimension_of_an_image():
+    observation = {"ram": np.ones((1, 5, 2), np.uint8), "pixels": np.ones((1, 5, 2, 2), np.uint8)}
+    sample = ReplaySample(None, Step(observation, (), (), (), np.ones((1, 5), bool)))
+    scaled = map_images(np.float16, sample, np.uint8).data.observation
+    assert (scaled["ram"].dtype, scaled["pixels"].dtype) == (np.uint8, np.float16)
+    del observation["pixels"]
+    with pytest.raises(SpecError, match="no image to scale"):
+        map_images(np.float16, sample, np.uint8)
+
+
+def use_tensorflow(address, kind):
+    import tensorflow as tf
+
+    first = tf.config.list_physical_devices(kind)[0]
+    part = tf.config.LogicalDeviceConfiguration(memory_limit=512 if kind == "GPU" else None)
+    tf.config.set_logical_device_configuration(first, [part, part])
+    tf.keras.mixed_precision.set_global_policy("mixed_float16")
+    strategy = tf.distribute.MirroredStrategy([f"{kind}:0", f"{kind}:1"])
+    replay = replaysvc.connect(address)
+
+    sample = next(iter(replay.dataset("items", 4, device=f"{kind}:1", scale_images=True)))
+    check_scaled(sample, tf.float16, as_floats)
+    assert sample.data.observation["pixels"].backing_device.endswith(f"{kind}:1")
+    assert sample.info.probability.dtype == tf.float64
+
+    samples = iter(replay.distributed_dataset(strategy, "items", 8, scale_images=True))
+    for index, part in enumerate(strategy.experimental_local_results(next(samples))):
+        check_scaled(part, tf.float16, as_floats)
+        assert part.data.action.shape == (4,)
+        assert part.data.observation["pixels"].backing_device.endswith(f"{kind}:{index}")
+
+    @tf.function
+    def gathered(samples):
+        parts = strategy.run(lambda sample: (sample.info.key, sample.data.action), (next(samples),))
+        return [tf.concat(strategy.experimental_local_results(part), 0) for part in parts]
+
+    keys, actions = gathered(samples)
+    check_keys_reach_their_items(replay, keys, actions.numpy())
+
+    # Each iterator takes four items of the queue, and no more.
+    taken = []
+    for scale_images in (False, True):
+        staged = iter(replay.dataset("queue", 4, device=f"{kind}:1", scale_images=scale_images))
+        taken += list(next(staged).data.action.numpy())
+        spread = iter(replay.distributed_dataset(strategy, "queue", 4, scale_images=scale_images))
+        taken += sorted(gathered(spread)[1].numpy())
+        left_alive.extend([staged, spread])
+        assert taken == list(range(len(taken)))
+        assert replay.tables()["queue"].size == SIZE - len(taken)
+
+    with pytest.raises(SpecError, match="7 does not split evenly over 2 replicas"):
+        replay.distributed_dataset(strategy, "items", 7)
+    for device in ("GPU:7", "cuda"):
+        with pytest.raises(SpecError, match=f"no device '{device}'"):
+            replay.dataset("items", 4, device=device)
+
+    hasty = replaysvc.connect(address, timeout=2)
+    samples = iter(hasty.dataset("empty", 2, device=f"{kind}:1", read_ahead=0))
+    with pytest.raises(tf.errors.DeadlineExceededError):
+        next(samples)
+    replay.insert("empty", numbered([5]))
+    assert next(samples).data.action.numpy().tolist() == [5, 5]
+
+    # Each has had its only batch, and is waiting for the next as the process exits.
+    sources = {
+        "queue": replay.distributed_dataset(strategy, "queue", 2, read_ahead=1),
+        "other_queue": replay.dataset("other_queue", 2, device=f"{kind}:1", read_ahead=1),
+    }
+    for table, dataset in sources.items():
+        replay.insert(table, numbered(range(2)))
+        left_alive.append(iter(dataset))
+        next(left_alive[-1])
+
+
+def test_tensorflow_on_two_logical_cpus_and_an_exit_while_waiting(replay, address):
+    in_new_process(use_tensorflow, address, "CPU")
+
+
+@pytest.mark.gpu
+def test_tensorflow_on_two_logical_gpus(replay, address):
+    import tensorflow as tf
+
+    if not tf.config.list_physical_devices("GPU"):
+        pytest.skip("no GPU")
+    in_new_process(use_tensorflow, address, "GPU")
+
+
+def use_jax(address, platform):
+    os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+
+    devices = jax.devices(platform)[:2]
+    mesh = jax.sharding.Mesh(np.array(devices), "batch")
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("batch"))
+    replay = replaysvc.connect(address)
+    batches = replay.jax_batches("items", 4, sharding=sharding, image_dtype=jax.numpy.bfloat16)
+    sample = next(batches)
+    check_scaled(sample, jax.numpy.bfloat16, as_floats)
+    for leaf in jax.tree_util.tree_leaves(sample):
+        assert [len(shard.data) for shard in leaf.addressable_shards] == [4 // len(devices)] * len(
+            devices
+        )
+    keys = jax.jit(lambda sample: sample.info.key)(sample)
+    check_keys_reach_their_items(replay, keys, sample.data.action.tolist())
+    assert "tensorflow" not in sys.modules
+    replay.clear("items")
+    left_alive.append(batches)
+
+
+def test_jax_over_two_cpus_without_tensorflow(replay, address):
+    in_new_process(use_jax, address, "cpu")
+
+
+@pytest.mark.gpu
+def test_jax_on_gpus(replay, address):
+    import jax
+
+    if jax.default_backend() != "gpu":
+        pytest.skip("no GPU")
+    in_new_process(use_jax, address, "gpu")
+
+
+def test_jax_takes_from_a_queue_only_what_it_delivers(replay):
+    for start in range(0, SIZE, 4):
+        with replay.jax_batches("queue", 4) as batches:
+            assert next(batches).data.action.tolist() == list(range(start, start + 4))
+
+
+def test_jax_refuses_an_integer_that_it_would_cut_short(replay):
+    replay.insert("empty", numbered([2**40]))
+    with replay.jax_batches("empty", 1) as batches, pytest.raises(SpecError, match=r"action.*x64"):
+        next(batches)
+
+
+@pytest.mark.parametrize("framework", ["jax", "torch"])
+def test_an_iterator_works_after_a_timeout(replay, address, framework):
+    pytest.importorskip(framework)
+    with replaysvc.connect(address, timeout=0.3) as hasty:
+        open_source = hasty.jax_batches if framework == "jax" else hasty.torch_dataset
+        batches = iter(open_source("empty", 2))
+        with pytest.raises(ReplayTimeout):
+            next(batches)
+        replay.insert("empty", numbered([5]))
+        for _ in range(100):  # A loaded machine may need more than one short wait.
+            try:
+                assert next(batches).data.action.tolist() == [5, 5]
+                break
+            except ReplayTimeout:
+                continue
+        else:
+            pytest.fail("no batch came after the timeout")
+        batches.close()
+
+
+def use_torch(address, device):
+    import torch
+
+    replay = replaysvc.connect(address)
+    samples = iter(replay.torch_dataset("items", 4, device=device, image_dtype=torch.bfloat16))
+    sample = next(samples)
+    check_scaled(sample, torch.bfloat16, torch_floats)
+    assert sample.data.observation["speed"].dtype == torch.bfloat16
+    assert (sample.info.key.dtype, sample.info.key.device.type) == (torch.int64, device)
+    check_keys_reach_their_items(replay, sample.info.key, sample.data.action.tolist())
+    assert "tensorflow" not in sys.modules
+    left_alive.append(samples)
+
+
+def test_torch_without_tensorflow(replay, address):
+    pytest.importorskip("torch")
+    in_new_process(use_torch, address, "cpu")
+
+
+@pytest.mark.gpu
+def test_torch_on_a_gpu(replay, address):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("no GPU")
+    in_new_process(use_torch, address, "cuda")
+
+
+def test_torch_in_a_spawned_worker(replay):
+    torch = pytest.importorskip("torch")
+    dataset = replay.torch_dataset("items", 4, image_dtype=torch.float16)
+    loader = torch.utils.data.DataLoader(
+        dataset, batch_size=None, num_workers=1, multiprocessing_context="spawn"
+    )
+    sample = next(iter(loader))
+    check_scaled(sample, torch.float16, torch_floats)
+    check_keys_reach_their_items(replay, sample.info.key, sample.data.action.tolist())
