@@ -43,6 +43,7 @@ def _common_options(
 
 
 def main() -> None:
+    output.escape_what_cannot_be_encoded()
     try:
         build_app()(prog_name="replaysvc")
     except ReplayError as error:

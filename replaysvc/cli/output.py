@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import io
+import sys
+
 from rich.console import Console
 from rich.text import Text
 
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.server.logs import printable
+
+
+def escape_what_cannot_be_encoded() -> None:
+    """Makes standard output do as standard error does. Redirected on Windows, it is not UTF-8."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def console(*, stderr: bool = False) -> Console:
