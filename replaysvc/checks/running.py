@@ -56,11 +56,14 @@ def run_checks(
     def add(check: str, subject: str, findings: list[Finding]) -> None:
         outcomes.append(Outcome(check, subject, [_placed(x, file, source) for x in findings]))
 
-    add("file", file, [])
+    warnings = [
+        Finding(x.message, severity="warning", file=x.file, line=x.line) for x in source.warnings
+    ]
+    add("file", file, warnings)
     if play:
         add("env", play.env, _play(config, play))
     if server:
-        add("server", server.address, _look(config, server, timeout))
+        add("server", server.address, _compare_with_server(config, server, timeout))
     if checkpoint is not None:
         add("checkpoint", checkpoint, check_checkpoint(config, checkpoint, progress))
     if against:
@@ -83,7 +86,7 @@ def _play(config: Config, play: Play) -> list[Finding]:
                 env.close()
 
 
-def _look(config: Config, server: Connection, timeout: float) -> list[Finding]:
+def _compare_with_server(config: Config, server: Connection, timeout: float) -> list[Finding]:
     try:
         with contextlib.closing(server):
             return check_server(config, server.fetch_info(timeout).tables)

@@ -87,8 +87,12 @@ def choice_schema(words: Collection[str]) -> dict[str, Any]:
     return {"anyOf": [{"enum": list(words)}, {"type": "string", "pattern": pattern}]}
 
 
-def _whole(least: int, most: int) -> BeforeValidator:
-    return BeforeValidator(lambda value: values.whole(value, least, most))
+def _whole(least: int) -> BeforeValidator:
+    return BeforeValidator(lambda value: values.whole(value, least, limits.MAX_INT32))
+
+
+def _whole_schema(least: int) -> WithJsonSchema:
+    return described("Whole", minimum=least, maximum=limits.MAX_INT32)
 
 
 def _finite(*, zero: bool) -> BeforeValidator:
@@ -137,10 +141,9 @@ def _reader(**options: bool) -> PlainValidator:
     return PlainValidator(lambda document: documents.nest_from_document(document, **options))
 
 
-Rows = Annotated[int, _whole(1, limits.MAX_INT32), described("Whole", minimum=1)]
-EpisodeRows = Annotated[int, _whole(2, limits.MAX_INT32), described("Whole", minimum=2)]
-Uses = Annotated[int, _whole(0, limits.MAX_INT32), described("Whole", minimum=0)]
-Items = Annotated[int, _whole(1, limits.MAX_INT64), described("Whole", minimum=1)]
+Count = Annotated[int, _whole(1), _whole_schema(1)]
+EpisodeRows = Annotated[int, _whole(2), _whole_schema(2)]
+Uses = Annotated[int, _whole(0), _whole_schema(0)]
 Exponent = Annotated[float, _finite(zero=True), described("Number", minimum=0)]
 Ratio = Annotated[float, _finite(zero=False), described("Number", exclusiveMinimum=0)]
 Slack = Annotated[float | tuple[float, float], BeforeValidator(_read_slack), described("Numbers")]

@@ -14,6 +14,5 @@ MAX_LEAVES_OF_ALL_TABLES = 50_000
 MAX_DIMENSIONS = 16
 MAX_ITEM_BYTES = 1 << 30
 
-# Reverb counts rows and uses in 32 bits, and items in 64.
+# Reverb counts rows and uses in 32 bits, and its Python binding takes a table's size in 32 too.
 MAX_INT32 = 2**31 - 1
-MAX_INT64 = 2**63 - 1

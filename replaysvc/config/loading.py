@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -49,6 +50,7 @@ class LoadedFile(NamedTuple):
 
     config: Config
     document: Node
+    warnings: list[FileMistake]
 
     def line_of(self, table: str, field: str) -> int:
         """The line that declares a field such as `observation['pixels']`, or else its table."""
@@ -66,7 +68,10 @@ class LoadedFile(NamedTuple):
 
 def load(path: str | os.PathLike[str]) -> Config:
     """Reads a replay.yaml. Raises SpecError with the file, line and likely fix of each mistake."""
-    return load_file(path).config
+    loaded = load_file(path)
+    for warning in loaded.warnings:
+        logging.getLogger("replaysvc").warning("%s", warning)
+    return loaded.config
 
 
 def config_from(source: ConfigSource) -> Config:
@@ -79,7 +84,7 @@ def load_file(path: str | os.PathLike[str]) -> LoadedFile:
 
     file = os.fspath(path)
     try:
-        document, mistakes = yaml_text.parse(yaml_text.decode(_read(file)))
+        document, mistakes, warnings = yaml_text.parse(yaml_text.decode(_read(file)))
     except yaml_text.UnreadableYaml as error:
         raise FileError([FileMistake(file, *error.mistake)]) from None
     try:
@@ -88,7 +93,7 @@ def load_file(path: str | os.PathLike[str]) -> LoadedFile:
         mistakes += [yaml_text.Mistake(document.line_of(x.path), str(x)) for x in error.faults]
     if mistakes:
         raise FileError([FileMistake(file, *mistake) for mistake in sorted(mistakes)])
-    return LoadedFile(config, document)
+    return LoadedFile(config, document, [FileMistake(file, *warning) for warning in warnings])
 
 
 def dump(config: Config) -> str:

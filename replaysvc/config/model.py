@@ -54,7 +54,7 @@ _EnvironmentField = Annotated[Environment | None, BeforeValidator(_read_environm
 class NStep(Model):
     """Transitions over up to `steps` steps."""
 
-    steps: fields.Rows
+    steps: fields.Count
     discount: fields.Discount = Field(description="The agent's discount, from 0 to 1.")
     short_starts: fields.Flag = Field(
         default=True, description="Also write the shorter items at an episode's start."
@@ -69,8 +69,8 @@ _MASK = "Add the columns `mask` and `is_last` to extras."
 class Sequence(Model):
     """Windows of `length` rows that start every `period` rows."""
 
-    length: fields.Rows
-    period: fields.Rows
+    length: fields.Count
+    period: fields.Count
     end_of_episode: Annotated[
         EndOfEpisode,
         BeforeValidator(lambda value: values.choice(value, _END_BEHAVIOURS)),
@@ -133,7 +133,7 @@ class Limiter(NamedTuple):
 class RateLimit(Model):
     """When sampling may start, and how it keeps pace with inserting."""
 
-    min_size: fields.Items = Field(default=1, description="Samples start at this many items.")
+    min_size: fields.Count = Field(default=1, description="Samples start at this many items.")
     samples_per_insert: fields.Ratio | None = None
     error_buffer: fields.Slack | None = Field(
         default=None, description="Samples either side of the ratio, or the two bounds themselves."
@@ -183,7 +183,7 @@ class Table(Model):
     signature: fields.Signature | None = Field(
         default=None, description="For items that other writers shape: their nest, or `unchecked`."
     )
-    max_size: fields.Items = Field(description="The most items that the table holds.")
+    max_size: fields.Count = Field(description="The most items that the table holds.")
     sampler: _SelectorField = "uniform"
     remover: _SelectorField = "fifo"
     rate_limit: RateLimit | None = None
@@ -246,7 +246,7 @@ class Table(Model):
 class Config(Model):
     """A whole replay.yaml."""
 
-    version: fields.Rows = Field(default=FORMAT_VERSION, description="The file format's version.")
+    version: fields.Count = Field(default=FORMAT_VERSION, description="The file format's version.")
     environment: _EnvironmentField = None
     extras: fields.Extras = Field(default=(), description="What actors add to each step.")
     tables: dict[str, Table]

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from replaysvc.config.limits import MAX_DOCUMENT_DEPTH, MAX_DOCUMENT_VALUES
+from replaysvc.specs.messages import shown
 from replaysvc.specs.nests import Path
 
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,99}")
@@ -24,6 +25,7 @@ _NOT_FINITE = re.compile(r"[-+]?\.inf|\.nan", re.IGNORECASE)
 _TEXT_TAG = "tag:yaml.org,2002:str"
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
 _MERGE_KEY = "<<"
+_READ_AS_SPACE = {"\t": "tab", "\N{NO-BREAK SPACE}": "no-break space"}
 
 
 class Mistake(NamedTuple):
@@ -65,12 +67,12 @@ def decode(content: bytes) -> str:
         raise UnreadableYaml(line, "this is not UTF-8 text: save the file as UTF-8") from None
 
 
-def parse(text: str) -> tuple[Node, list[Mistake]]:
-    """The document, and the mistakes that did not stop the reading."""
-    text = "".join(map(_with_plain_spaces, text.splitlines(keepends=True)))
-    builder = _Builder(yaml.parse(text, Loader=yaml.SafeLoader))
+def parse(typed: str) -> tuple[Node, list[Mistake], list[Mistake]]:
+    """The document, the mistakes that did not stop the reading, and warnings."""
+    text = "".join(map(_with_plain_spaces, typed.splitlines(keepends=True)))
+    builder = _Builder(yaml.parse(text, Loader=yaml.SafeLoader), typed)
     try:
-        return builder.document(), builder.mistakes
+        return builder.document(), builder.mistakes, builder.warnings
     except yaml.MarkedYAMLError as error:
         raise _syntax_mistake(error, text) from None
     except yaml.reader.ReaderError as error:
@@ -79,7 +81,11 @@ def parse(text: str) -> tuple[Node, list[Mistake]]:
 
 
 def _with_plain_spaces(line: str) -> str:
-    """Only a tab that indents is ambiguous. No-break spaces come with text pasted from a page."""
+    """Only a tab that indents is ambiguous. No-break spaces come with text pasted from a page.
+
+    Quoted names change too. A name cannot hold either character, and refusing one would lock a
+    file out of the checkpoints that were saved under the name with a space.
+    """
     line = line.replace("\N{NO-BREAK SPACE}", " ")
     content = line.lstrip(" \t")
     if not content.strip() or content.startswith("#"):
@@ -143,11 +149,13 @@ def _scalar_value(text: str) -> Any:
 
 
 class _Builder:
-    def __init__(self, events: Iterator[Any]) -> None:
+    def __init__(self, events: Iterator[Any], typed: str) -> None:
         self._events = events
+        self._typed = typed
         self._anchors: dict[str, Node] = {}
         self._values = 0
         self.mistakes: list[Mistake] = []
+        self.warnings: list[Mistake] = []
 
     def document(self) -> Node:
         root = Node(None, 1, {})
@@ -178,6 +186,8 @@ class _Builder:
         if isinstance(event, yaml.ScalarEvent):
             is_text = event.tag == _TEXT_TAG or (event.style and not event.tag)
             value, children = event.value if is_text else _scalar_value(event.value), {}
+            if is_text:
+                self._warn_of_changed_spaces(event)
         elif isinstance(event, yaml.SequenceStartEvent):
             children = self._elements(depth + 1)
             value = [child.value for child in children.values()]
@@ -200,6 +210,7 @@ class _Builder:
             line = _line(event)
             if not isinstance(event, yaml.ScalarEvent):
                 raise UnreadableYaml(line, "a key must be plain text")
+            self._warn_of_changed_spaces(event)
             key, child = event.value, self._node(next(self._events), depth)
             if key == _MERGE_KEY and not event.style:
                 sources = child.children.values() if isinstance(child.value, list) else [child]
@@ -213,6 +224,13 @@ class _Builder:
             else:
                 own[key] = child._replace(line=line)
         return merged | own
+
+    def _warn_of_changed_spaces(self, scalar: Any) -> None:
+        typed = self._typed[scalar.start_mark.index : scalar.end_mark.index]
+        for character, name in _READ_AS_SPACE.items():
+            if character in typed and " " in scalar.value:
+                message = f"a {name} is read as a space, which gives {shown(scalar.value)}"
+                self.warnings.append(Mistake(_line(scalar), f"{message}: type a space"))
 
     def _until_end(self) -> Iterator[Any]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):

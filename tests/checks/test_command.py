@@ -1,5 +1,6 @@
 """`replaysvc check`, as it is typed."""
 
+import io
 import json
 import os
 import shlex
@@ -34,7 +35,7 @@ tables:
 @pytest.fixture
 def check(run):
     def check(text, *arguments):
-        Path("replay.yaml").write_text(text)
+        Path("replay.yaml").write_text(text, "utf-8")
         return run("check", "replay.yaml", *arguments)
 
     return check
@@ -249,3 +250,18 @@ print({"tensorflow", "reverb", "jax", "torch", "gymnasium"} & set(sys.modules))
     command = [sys.executable, "-c", script, tmp_path, filled.address, filled.folder]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.endswith("\nset()\n"), done.stderr
+
+
+def test_a_tab_in_a_name_is_a_warning(check):
+    result = check(FILE.replace("rollouts", '"roll\touts"'))
+    assert result.status == 0
+    assert "replay.yaml:12: warning: a tab is read as a space" in result.out
+
+
+@pytest.mark.parametrize("report_format", ["text", "json", "junit", "github"])
+def test_names_that_the_output_cannot_encode_are_escaped(check, monkeypatch, report_format):
+    stdout = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    monkeypatch.setattr(sys, "stdout", stdout)
+    text = FILE.replace("rollouts", "\N{CYRILLIC SMALL LETTER YA}")
+    assert check(text, "--env", f"{ENVS}:doubles", "--format", report_format).status == 1
+    assert (b"&#1103;" if report_format == "junit" else rb"\u044f") in stdout.buffer.getvalue()

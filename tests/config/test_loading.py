@@ -95,6 +95,21 @@ def test_spellings_load_the_same(load_text, old, new):
     assert load_text(replaced(old, new)) == load_text(TEXT)
 
 
+@pytest.mark.parametrize("key", ["'my{}windows'", '"my{}windows"', "my{}windows"])
+@pytest.mark.parametrize(("space", "name"), [("\t", "tab"), ("\xa0", "no-break space")])
+def test_an_odd_space_in_a_name_is_a_space_with_a_warning(load_text, caplog, key, space, name):
+    """Checkpoints hold such tables under the name with a space, so the file must keep loading."""
+    assert "my windows" in load_text(replaced("windows", key.format(space))).tables
+    [warning] = caplog.messages
+    assert f"replay.yaml:10: a {name} is read as a space, which gives 'my windows'" in warning
+
+
+def test_odd_spaces_outside_names_get_no_warning(load_text, caplog):
+    text = replaced("1000000", "1\xa0000\xa0000\t# a\tb").replace("windows:", "'windows':\t")
+    assert load_text(text) == load_text(TEXT)
+    assert caplog.messages == []
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("line_end", ["\r\n", "\r", " \n", "\t\n", "\t# why\n"])
 def test_encodings_and_line_ends_load_the_same(load_text, encoding, line_end):
@@ -105,6 +120,8 @@ def test_encodings_and_line_ends_load_the_same(load_text, encoding, line_end):
     ("old", "new", "line", "message"),
     [
         ("max_size: 10\n", "max_sise: 10\n", 12, "max_sise: unknown key: did you mean 'max_size'"),
+        ("max_size: 10\n", "max_size: 2147483648\n", 12, "must be at most 2,147,483,647"),
+        ("min_size: 1000", "min_size: 2147483648", 9, "must be at most 2,147,483,647"),
         ("tables:", "table:", 4, "did you mean 'tables'"),
         ("shape: [17], dtype", "shap: [17], dtype", 2, "did you mean 'shape'"),
         ("sampler: max_heap", "max_size: 5", 8, "'max_size' is already given on line 7"),
@@ -132,7 +149,7 @@ def test_encodings_and_line_ends_load_the_same(load_text, encoding, line_end):
         ("steps: 5", "steps: true", 6, "must be a number"),
         ("steps: 5", "steps: 2.5", 6, "whole number"),
         ("period: 40", "period: 0", 11, "at least 1"),
-        ("1000000", "1e19", 7, "at most 9,223,372,036,854,775,807"),
+        ("1000000", "1e19", 7, "at most 2,147,483,647"),
         ("1000000", "1:30", 7, "must be a number"),
         ("0.99", "99", 6, "from 0 to 1"),
         ("{steps: 5, discount: 0.99}", "5", 6, "such as {steps: 5, discount: 0.99}"),

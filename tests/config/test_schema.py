@@ -26,10 +26,11 @@ def test_the_published_schema_is_current():
         TEXT + "x-shared: {a: 1}\nextras:\n",
         replaced("1000000", "'1_000_000'"),
         replaced("1000000", "1e6"),
+        replaced("1000000", "2147483647"),
         replaced("zero_pad", "Zero-Pad"),
         replaced("[17]", "17"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_an_editor_accepts_what_loads(text):
     VALIDATOR.validate(yaml.safe_load(text))
@@ -48,6 +49,9 @@ def test_an_editor_accepts_any_nest(nest):
         ("float32", "float"),
         ("shape", "shap"),
         ("steps: 5", "steps: 0"),
+        ("1000000", "2147483648"),
+        ("min_size: 1000", "min_size: 2147483648"),
+        ("length: 80", "length: 2147483648"),
         ("0.99", "2"),
         ("max_heap", "prioritized"),
         ("mask: true", "mask: 1"),
