@@ -57,7 +57,7 @@ def _play(
             action = random_nest(action_spec, generator) if step else None
             call = "step()" if step else "reset()"
             try:
-                timestep = env.step(action) if step else env.reset()
+                timestep = _as_dm_timestep(env.step(action) if step else env.reset())
             except Exception as error:  # The user's code may raise anything.
                 yield Finding(f"{call} raised {_cause(error)} ({moment})")
                 return
@@ -76,6 +76,13 @@ def _play(
         message = f"no episode ended within {max_steps} steps, so no ending was checked"
         yield Finding(f"{message}: raise --max-steps", severity="warning")
     yield Finding(f"played {steps} steps in {episodes} episodes, seed {seed}", severity="note")
+
+
+def _as_dm_timestep(timestep: Any) -> Any:
+    """TF-Agents has a `TimeStep` of its own, with the same fields."""
+    if set(getattr(timestep, "_fields", ())) == set(dm_env.TimeStep._fields):
+        return dm_env.TimeStep(**timestep._asdict())
+    return timestep
 
 
 def _step_type(timestep: Any) -> str:

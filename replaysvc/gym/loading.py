@@ -7,20 +7,22 @@ import importlib
 import inspect
 import os
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import dm_env
 
 from replaysvc.errors import SpecError
-from replaysvc.gym.timesteps import DmEnvironment
+from replaysvc.gym.timesteps import DmEnvironment, DmParallelEnvironment
+
+_IS_VECTOR = "this is a vector environment: name a factory for one of its members"
 
 
 def load_environment(name: str, seed: int | None = None) -> dm_env.Environment:
     """Makes an environment from a Gymnasium id or from `module:factory`.
 
-    A factory returns a dm_env or a Gymnasium environment. `seed` goes to a factory that has a
-    parameter of that name, and to a Gymnasium environment's first reset. Modules are also looked
-    for in the current folder. Every failure is a `SpecError`.
+    A factory returns an environment of dm_env, Gymnasium, TF-Agents or PettingZoo's parallel API.
+    `seed` goes to a factory that has a parameter of that name, and to the first reset where that
+    takes one. Modules are also looked for in the current folder. Every failure is a `SpecError`.
     """
     try:
         return _as_dm_env(_make(name, seed), seed)
@@ -55,19 +57,31 @@ def _make_registered(name: str) -> Any:
         raise SpecError(
             "a Gymnasium id needs `pip install gymnasium`; name others as module:factory"
         ) from None
-    if name not in gymnasium.registry:
-        with contextlib.suppress(ImportError):
-            importlib.import_module("ale_py")  # registers the Atari games
+    for package in ("ale_py", "mo_gymnasium"):  # importing one registers its environments
+        if name not in gymnasium.registry:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(package)
     # Gymnasium's checker would only warn of what `replaysvc check` reports.
     return gymnasium.make(name, disable_env_checker=True)
 
 
 def _as_dm_env(env: Any, seed: int | None) -> Any:
     if hasattr(env, "observation_spec"):
+        if getattr(env, "batched", False) is True:  # TF-Agents
+            _refuse(env, _IS_VECTOR)
         return env
     if hasattr(env, "single_observation_space"):
-        env.close()
-        raise SpecError("this is a vector environment: name a factory for one of its members")
-    if hasattr(env, "observation_space"):
+        _refuse(env, _IS_VECTOR)
+    if not hasattr(env, "observation_space"):
+        raise SpecError(f"expected a dm_env or Gymnasium environment, got a {type(env).__name__}")
+    if not callable(env.observation_space):
         return DmEnvironment(env, seed)
-    raise SpecError(f"expected a dm_env or Gymnasium environment, got a {type(env).__name__}")
+    # PettingZoo has a space for each agent.
+    if hasattr(env, "agent_iter"):
+        _refuse(env, "its agents take turns: name PettingZoo's `parallel_env` in place of `env`")
+    return DmParallelEnvironment(env, seed)
+
+
+def _refuse(env: Any, reason: str) -> NoReturn:
+    env.close()
+    raise SpecError(reason)

@@ -16,6 +16,8 @@ def record(env: Any, replay: Any, table: str | Sequence[str], **adder_options: A
     """
     import gymnasium
 
+    if not hasattr(gymnasium.vector, "VectorWrapper"):
+        raise SpecError(f"record needs Gymnasium 1.1 or later, not {gymnasium.__version__}")
     from replaysvc.gym.wrappers import Recorder, VectorRecorder
 
     if isinstance(env, gymnasium.vector.VectorEnv):

@@ -15,6 +15,9 @@ def spec_from_space(space: Any, name: str = "space") -> Nest:
     """The nest of dm_env specs for a Gymnasium space. `name` is what errors call it."""
     from gymnasium import spaces
 
+    if not isinstance(space, spaces.Space):
+        kind = f"{type(space).__module__}.{type(space).__name__}"
+        raise SpecError(f"{name} is a {kind}, not one of Gymnasium's spaces")
     if isinstance(space, spaces.Dict):
         return {key: spec_from_space(part, f"{name}[{key!r}]") for key, part in space.items()}
     if isinstance(space, spaces.Tuple):

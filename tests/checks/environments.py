@@ -1,5 +1,7 @@
 """Environments for `--env tests.checks.environments:NAME`, most of them with a planted fault."""
 
+import collections
+
 import dm_env
 import numpy as np
 from dm_env import specs
@@ -68,3 +70,16 @@ def shouting():
         raise RuntimeError("50%\n::error::forged \x1b[2J <&>")
 
     return Walk(spoil)
+
+
+class AgentsWalk(Walk):
+    """Gives timesteps of TF-Agents' form: a class of its own, with arrays for step types."""
+
+    TimeStep = collections.namedtuple("TimeStep", "step_type reward discount observation")
+
+    def reset(self):
+        return self.TimeStep(np.int32(0), np.float32(0), np.float32(1), super().reset().observation)
+
+    def step(self, action):
+        step_type, *rest = super().step(action)
+        return self.TimeStep(np.array(step_type, np.int32), *rest)

@@ -6,7 +6,7 @@ from dm_env import specs
 
 from replaysvc.checks.environment import check_environment
 from replaysvc.config.model import Config
-from tests.checks.environments import FILE, Walk, doubles, observing
+from tests.checks.environments import FILE, AgentsWalk, Walk, doubles, observing
 
 TABLES = Config(**yaml.safe_load(FILE)).tables
 POSITION = "observation['position']"
@@ -78,3 +78,9 @@ def test_what_may_be_harmless_is_a_warning():
     assert messages(Walk(actions=2), "warning") == ["action.maximum is 1, expected 3"]
     assert "no episode ended within 3 steps" in messages(Walk(), "warning", max_steps=3)[0]
     assert messages(Walk(actions=2), max_steps=3) == []
+
+
+def test_the_timesteps_of_tf_agents_are_checked_like_any():
+    assert messages(AgentsWalk()) == []
+    [found] = messages(AgentsWalk(lambda step: step._replace(discount=1.5)))
+    assert found.startswith("discount is 1.5")

@@ -11,11 +11,14 @@ import numpy as np
 import pytest
 from dm_env import specs
 
+from replaysvc import SpecError
+from replaysvc.checks.running import Play, run_checks
 from replaysvc.config import loading, memory
 from replaysvc.config.model import Environment
 from replaysvc.demo.catch import Catch
 from replaysvc.gym.loading import load_environment
 from replaysvc.gym.starter import starter_file
+from replaysvc.specs import nests
 
 
 class Awkward(Catch):
@@ -50,6 +53,36 @@ def test_the_file_declares_the_environment(name, tmp_path):
     )
     assert config.environment.reward == expected.reward
     assert memory.estimate_bytes(config.tables["transitions"]) <= 8 * 2**30
+
+
+@pytest.mark.parametrize(
+    ("name", "rewards"),
+    [
+        ("TwoGoals", {"": "float32[2]"}),
+        ("summed_goals", {"": "float32[]"}),
+        ("Race", {"['hare']": "float32[]", "['tortoise']": "float32[]"}),
+    ],
+)
+def test_several_objectives_or_agents_give_a_file_that_passes_its_check(name, rewards, tmp_path):
+    name = f"tests.gym.envs:{name}"
+    reward = loaded(starter_file(name), tmp_path).environment.reward
+    assert {label: str(leaf) for label, leaf in nests.labelled_leaves(reward)} == rewards
+    report = run_checks(str(tmp_path / "replay.yaml"), play=Play(name, 3, 100, 0))
+    assert [x.severity for outcome in report.outcomes for x in outcome.findings] == ["note"]
+
+
+def test_an_agent_that_has_left_keeps_its_observation_and_earns_nothing():
+    env = load_environment("tests.gym.envs:Race")
+    env.reset()
+    first, last = (env.step({"hare": 0, "tortoise": 0}) for _ in range(2))
+    assert (first.mid(), last.last()) == (True, True)
+    assert first.discount == last.discount == last.reward == {"hare": 0, "tortoise": 1}
+    assert (last.observation["hare"][0], last.observation["tortoise"][0]) == (2, 3)
+
+
+def test_agents_that_take_turns_are_refused():
+    with pytest.raises(SpecError, match="parallel_env"):
+        starter_file("tests.gym.envs:RaceInTurns")
 
 
 def test_long_lists_of_bounds_become_the_widest(tmp_path):

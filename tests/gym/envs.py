@@ -49,3 +49,53 @@ class Sloppy(Walk):
 
 def many_walks():
     return gymnasium.vector.SyncVectorEnv([Walk])
+
+
+class TwoGoals(Walk):
+    """Of MO-Gymnasium's form."""
+
+    reward_space = spaces.Box(0, 99, (2,), np.float32)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, np.float32([reward, 1]), *rest
+
+
+def summed_goals():
+    return gymnasium.wrappers.TransformReward(TwoGoals(), np.sum)
+
+
+class Race:
+    """Of PettingZoo's parallel form. The hare terminates at once, and the tortoise is truncated."""
+
+    possible_agents = ("hare", "tortoise")
+
+    def observation_space(self, agent):
+        return spaces.Box(1, 9, (len(agent),), np.float32)
+
+    def action_space(self, agent):
+        return spaces.Discrete(len(agent))
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time = list(self.possible_agents), 1
+        return self._observe(), {}
+
+    def step(self, actions):
+        assert list(actions) == self.agents
+        self.time += 1
+        observations, rewards = self._observe(), dict.fromkeys(self.agents, 1.0)
+        terminated = {agent: agent == "hare" for agent in self.agents}
+        truncated = dict.fromkeys(self.agents, self.time == 3)
+        self.agents = [x for x in self.agents if not (terminated[x] or truncated[x])]
+        return observations, rewards, terminated, truncated, {}
+
+    def close(self):
+        pass
+
+    def _observe(self):
+        return {agent: np.full(len(agent), self.time, np.float32) for agent in self.agents}
+
+
+class RaceInTurns(Race):
+    def agent_iter(self):
+        return iter(self.agents)
