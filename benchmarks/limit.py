@@ -7,8 +7,7 @@ import replaysvc
 from benchmarks import workloads
 from benchmarks.workloads import Stopwatch
 from replaysvc.adders.adder import Adder
-from replaysvc.adders.options import Options
-from replaysvc.adders.recorder import Plan
+from replaysvc.adders.options import Options, Plan
 from replaysvc.wire import writer
 from replaysvc.wire.generated.reverb_pb2 import InsertResponse, SampleRequest
 from replaysvc.wire.inflight import InFlight
@@ -39,9 +38,15 @@ def _build_requests(address, work):
     requests, in_flight = [], InFlight()
 
     class Recorder(writer.Writer):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.in_flight = in_flight
+
         def send(self, block):
             in_flight.add(block)
-            requests.append((*in_flight.unsent_requests(), sum(map(len, block.keys.values()))))
+            keys = [key for each in block.keys.values() for key in each]
+            requests.extend((request, len(keys)) for request in in_flight.unsent_requests())
+            in_flight.acknowledge(keys)
 
     plan = Plan(Shards(address), {work.table("ours"): None}, Options(), 0, writer_class=Recorder)
     with Adder(plan, None) as adder:

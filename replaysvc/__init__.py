@@ -3,18 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from replaysvc import moved
 from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
 
 if TYPE_CHECKING:
     from replaysvc import adders, datasets
+    from replaysvc import gym as gym
+    from replaysvc import testing as testing
     from replaysvc.client import Client, connect
     from replaysvc.config.loading import dump as dump_config
     from replaysvc.config.loading import load as load_config
     from replaysvc.config.model import Config
-    from replaysvc.datasets.offline.saved import open_checkpoint
-    from replaysvc.server.embedded import serve
+    from replaysvc.datasets.offline.saved import SavedReplay, SavedTable, open_checkpoint
+    from replaysvc.server.embedded import Server, serve
     from replaysvc.server.reverb_tables import config_from_tables
     from replaysvc.specs.samples import ReplaySample, SampleInfo, Step, Transition
+    from replaysvc.wire.tables import TableInfo
 
 __all__ = [
     "Client",
@@ -23,8 +27,12 @@ __all__ = [
     "ReplaySample",
     "ReplayTimeout",
     "SampleInfo",
+    "SavedReplay",
+    "SavedTable",
+    "Server",
     "SpecError",
     "Step",
+    "TableInfo",
     "Transition",
     "adders",
     "config_from_tables",
@@ -42,7 +50,11 @@ _ON_USE = {
     "Config": "config.model:Config",
     "ReplaySample": "specs.samples:ReplaySample",
     "SampleInfo": "specs.samples:SampleInfo",
+    "SavedReplay": "datasets.offline.saved:SavedReplay",
+    "SavedTable": "datasets.offline.saved:SavedTable",
+    "Server": "server.embedded:Server",
     "Step": "specs.samples:Step",
+    "TableInfo": "wire.tables:TableInfo",
     "Transition": "specs.samples:Transition",
     "adders": "adders",
     "config_from_tables": "server.reverb_tables:config_from_tables",
@@ -55,6 +67,8 @@ _ON_USE = {
     "serve": "server.embedded:serve",
     "testing": "testing",
 }
+
+moved.install()
 
 
 def __getattr__(name: str) -> Any:

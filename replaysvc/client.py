@@ -1,31 +1,52 @@
-"""connect(): a thin front for the adders and the datasets."""
+"""`connect`: a thin front for the adders and the datasets."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from numpy.typing import ArrayLike, DTypeLike
+from typing_extensions import Self, Unpack
 
 from replaysvc.adders import Adder, VectorAdder, acme, insert
+from replaysvc.adders.options import AdderOptions, make_plan
 from replaysvc.adders.priorities import Priority, priorities_by_table
+from replaysvc.adders.vector import AutoresetMode
 from replaysvc.datasets.iterator import Batches
-from replaysvc.datasets.reading import plan_reading
+from replaysvc.datasets.reading import ReadOptions, Tables, plan_reading
 from replaysvc.datasets.updates import Updates
 from replaysvc.lifecycle import is_forked
-from replaysvc.wire import local
+from replaysvc.specs.arguments import checks_keywords
+from replaysvc.specs.nests import Nest
+from replaysvc.specs.samples import Data
+from replaysvc.wire import limiter
 from replaysvc.wire.checkpoint import save_checkpoint
 from replaysvc.wire.rpc.channel import Tls
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo, combined
 
+if TYPE_CHECKING:
+    import jax
+    import tensorflow as tf
+    import torch
+
+    from replaysvc.datasets.jax import JaxBatches
+    from replaysvc.datasets.torch import TorchDataset
+
 _Path: TypeAlias = str | os.PathLike[str]
-# A table's name, or names with their shares of each batch.
-_Tables: TypeAlias = str | Mapping[str, float]
 _Priorities: TypeAlias = Priority | Mapping[str, Priority]
 
 
+class _TableAdderOptions(AdderOptions, acme.KindOptions, total=False):
+    pass
+
+
+class _VectorAdderOptions(AdderOptions, total=False):
+    priority_fns: _Priorities  # Acme's name for `priority`
+
+
+@checks_keywords()
 def connect(
     address: str | Sequence[str],
     timeout: float | None = None,
@@ -34,10 +55,15 @@ def connect(
     cert: _Path | None = None,
     key: _Path | None = None,
 ) -> Client:
-    """A client of the server at `host:port`, or of a list of shards. It connects on first use.
+    """A client of one server, or of several shards. It connects on first use.
 
-    `timeout` bounds every wait, in seconds. Without it a rate limiter is waited for without end,
-    and an unreachable server for two minutes. The paths of PEM files turn on TLS.
+    Args:
+        address: `host:port`, or a list of those for shards.
+        timeout: Seconds that any wait may take. Without it, a rate limiter is waited for without
+            end, and an unreachable server for two minutes.
+        ca: The PEM file of the authority to trust. Any of these three paths turns on TLS.
+        cert: This client's certificate.
+        key: That certificate's key.
     """
     paths = [None if path is None else os.fspath(path) for path in (ca, cert, key)]
     return Client(Shards(address, timeout, Tls(*paths) if any(paths) else None))
@@ -52,165 +78,235 @@ class Client:
 
     @property
     def server_address(self) -> str:
+        """The address given to `connect`; for shards, all of them with commas between."""
         return self._shards.name
 
     def tables(self) -> dict[str, TableInfo]:
         """Each table's settings and counts, summed over the shards that answer."""
-        views = self._shards.fetch_info()
-        return {name: combined([v.table(name) for v in views]) for name in views[0].tables}
+        servers = self._shards.fetch_info()
+        return {
+            name: combined([s.tables[name] for s in servers if name in s.tables])
+            for name in servers[0].tables
+        }
 
+    @checks_keywords(_TableAdderOptions)
     def adder(
-        self, table: str | Sequence[str], *, priority: _Priorities = None, **options: Any
+        self,
+        table: str | Sequence[str],
+        *,
+        priority: _Priorities = None,
+        **options: Unpack[_TableAdderOptions],
     ) -> Adder:
-        """An adder of the kind that the table declares. Several tables can share one."""
-        priorities = priorities_by_table(table, options.pop("priority_fns", priority))
-        return acme.adder_for(self, priorities, options)
+        """An adder of the kind that the table declares.
 
+        Args:
+            table: A name, or several whose tables share an environment.
+            priority: Of new items: a number (1 by default), "max", a function of one item, a
+                `BlockPriority`, or a mapping with one of those for each table.
+            **options: See `AdderOptions`. The keywords of the kind's own constructor work too.
+        """
+        priorities = priorities_by_table(table, options.pop("priority_fns", priority))
+        return acme.adder_for(self._shards, priorities, options)
+
+    @checks_keywords(_VectorAdderOptions)
     def vector_adder(
         self,
         table: str | Sequence[str],
         num_envs: int,
         *,
-        autoreset_mode: Any = "next_step",
+        autoreset_mode: AutoresetMode = "next_step",
         priority: _Priorities = None,
-        **options: Any,
+        **options: Unpack[_VectorAdderOptions],
     ) -> VectorAdder:
-        """An adder that takes one step of many environments in each call."""
-        priorities = priorities_by_table(table, options.pop("priority_fns", priority))
-        return VectorAdder(acme.make_plan(self, priorities, options), num_envs, autoreset_mode)
+        """An adder that takes one step of many environments in each call.
 
-    def insert(self, table: str, items: Any, priorities: Any = None) -> None:
-        """Writes a batch of ready-made items, and returns once the server holds them."""
+        Args:
+            table: As for `adder`, as are `priority` and `options`.
+            num_envs: How many environments, up to 65,536.
+            autoreset_mode: How they start their next episode, in Gymnasium's terms.
+        """
+        priorities = priorities_by_table(table, options.pop("priority_fns", priority))
+        return VectorAdder(make_plan(self._shards, priorities, options), num_envs, autoreset_mode)
+
+    @checks_keywords()
+    def insert(
+        self, table: str, items: Nest, priorities: ArrayLike | Literal["max"] | None = None
+    ) -> None:
+        """Writes ready-made items, and returns once the server holds them.
+
+        Args:
+            table: Its name.
+            items: A nest like a batch's `data`. Values are checked and cast as adders do.
+            priorities: One for all, one for each, or "max". By default, 1.
+        """
         insert.insert(self._shards, table, items, priorities)
 
+    @checks_keywords(ReadOptions)
     def batches(
-        self,
-        table: _Tables,
-        batch_size: int,
-        *,
-        read_ahead: int | None = None,
-        pad_to: int | None = None,
-        mask: bool = False,
-        expect: Any = None,
-    ) -> Batches:
-        """An endless iterator of `ReplaySample`s of NumPy arrays."""
-        options: dict[str, Any] = {
-            "read_ahead": read_ahead,
-            "pad_to": pad_to,
-            "mask": mask,
-            "expect": expect,
-        }
-        return Batches(plan_reading(self._shards, table, batch_size, **options))
+        self, table: Tables, batch_size: int, **options: Unpack[ReadOptions]
+    ) -> Batches[Data]:
+        """An endless iterator of `ReplaySample`s of NumPy arrays.
 
+        Args:
+            table: A name, or a mapping of names to their shares of each batch.
+            batch_size: The first dimension of every array.
+            **options: See `ReadOptions`.
+        """
+        return Batches(plan_reading(self._shards, table, batch_size, options))
+
+    @checks_keywords(ReadOptions)
     def dataset(
         self,
-        table: _Tables,
+        table: Tables,
         batch_size: int,
         *,
         device: str | None = None,
         scale_images: bool = False,
-        **options: Any,
-    ) -> Any:
-        """`batches` as a `tf.data.Dataset`, staged on a device if one is named."""
-        from replaysvc.datasets.tf import devices
-        from replaysvc.datasets.tf.dataset import explaining_timeouts, reading_dataset
+        **options: Unpack[ReadOptions],
+    ) -> tf.data.Dataset:
+        """`batches` as a `tf.data.Dataset` with static shapes.
 
-        reading = plan_reading(self._shards, table, batch_size, **options)
-        ahead = reading.read_ahead > 0
-        staged = devices.stage(reading_dataset(reading), device, scale_images, read_ahead=ahead)
-        return explaining_timeouts(staged)
+        Args:
+            device: Such as "GPU:0". Batches are copied there ahead of their use.
+            scale_images: Casts uint8 images to Keras's compute type, from 0 to 1, on the device.
+        """
+        from replaysvc.datasets.tf import dataset, devices
 
+        reading = plan_reading(self._shards, table, batch_size, options)
+        batches, ahead = dataset.reading_dataset(reading), reading.reads_ahead
+        return dataset.explaining_timeouts(
+            devices.stage(batches, device, scale_images, read_ahead=ahead)
+        )
+
+    @checks_keywords(ReadOptions)
     def distributed_dataset(
         self,
-        strategy: Any,
-        table: _Tables,
+        strategy: tf.distribute.Strategy,
+        table: Tables,
         global_batch_size: int,
         *,
         scale_images: bool = False,
-        **options: Any,
-    ) -> Any:
-        """A dataset for a `tf.distribute` strategy, with the batch split over its replicas."""
-        from replaysvc.datasets.tf import devices
-        from replaysvc.datasets.tf.dataset import reading_dataset
+        **options: Unpack[ReadOptions],
+    ) -> tf.distribute.DistributedDataset:
+        """`dataset` for a `tf.distribute` strategy.
 
-        whole = plan_reading(self._shards, table, global_batch_size, **options)
+        Args:
+            strategy: Each of its replicas gets an equal part of the batch.
+            global_batch_size: The size of all the parts together.
+        """
+        from replaysvc.datasets.tf import dataset, devices
 
-        def part(size: int) -> Any:
-            return reading_dataset(dataclasses.replace(whole, batch_size=size))
+        whole = plan_reading(self._shards, table, global_batch_size, options)
 
-        ahead = whole.read_ahead > 0
-        return devices.distribute(strategy, part, global_batch_size, scale_images, read_ahead=ahead)
+        def part(size: int) -> tf.data.Dataset:
+            return dataset.reading_dataset(whole._replace(batch_size=size))
 
+        return devices.distribute(
+            strategy, part, global_batch_size, scale_images, read_ahead=whole.reads_ahead
+        )
+
+    @checks_keywords(ReadOptions)
     def jax_batches(
         self,
-        table: _Tables,
+        table: Tables,
         batch_size: int,
         *,
-        sharding: Any = None,
-        image_dtype: Any = None,
-        **options: Any,
-    ) -> Any:
-        """`batches` as JAX arrays, on a device or a sharding."""
+        sharding: jax.sharding.Sharding | jax.Device | None = None,
+        image_dtype: DTypeLike | None = None,
+        **options: Unpack[ReadOptions],
+    ) -> JaxBatches[Data]:
+        """`batches` as JAX arrays.
+
+        Args:
+            sharding: A device or a sharding. By default, JAX's default device.
+            image_dtype: Casts uint8 images to this type, from 0 to 1, on the device.
+        """
         from replaysvc.datasets.jax import JaxBatches
 
-        batches = self.batches(table, batch_size, **options)
-        ahead = options.get("read_ahead") != 0
-        return JaxBatches(batches, sharding=sharding, image_dtype=image_dtype, read_ahead=ahead)
+        reading = plan_reading(self._shards, table, batch_size, options)
+        return JaxBatches(reading, sharding, image_dtype)
 
+    @checks_keywords(ReadOptions)
     def torch_dataset(
         self,
-        table: _Tables,
+        table: Tables,
         batch_size: int,
         *,
-        device: Any = None,
-        image_dtype: Any = None,
-        **options: Any,
-    ) -> Any:
-        """`batches` as a PyTorch `IterableDataset`."""
+        device: torch.device | str | int | None = None,
+        image_dtype: torch.dtype | None = None,
+        **options: Unpack[ReadOptions],
+    ) -> TorchDataset[Data]:
+        """`batches` as a PyTorch `IterableDataset`. It connects when it is iterated over.
+
+        Args:
+            device: Where the tensors go. By default, the CPU.
+            image_dtype: Casts uint8 images to this type, from 0 to 1, on the device.
+        """
         from replaysvc.datasets.torch import TorchDataset
 
-        open_batches = functools.partial(self.batches, table, batch_size, **options)
-        return TorchDataset(open_batches, device=device, image_dtype=image_dtype)
+        return TorchDataset(self._shards, table, batch_size, options, device, image_dtype)
 
+    @checks_keywords()
     def can_sample(self, table: str, count: int = 1) -> bool:
-        """Whether the table would give this many samples without waiting for another process."""
-        return local.can_sample(self._shards, table, count)
+        """Whether the table would give `count` samples without waiting for another process."""
+        return limiter.can_sample(self._shards, table, count)
 
+    @checks_keywords()
     def can_insert(self, table: str, count: int = 1) -> bool:
-        """Whether the table would take this many items on top of this process's unsent ones."""
-        return local.can_insert(self._shards, table, count)
+        """Whether the table would take `count` items on top of this process's unsent ones."""
+        return limiter.can_insert(self._shards, table, count)
 
-    def update_priorities(self, table: str | Iterable[str], keys: Any, priorities: Any) -> Any:
+    @checks_keywords()
+    def update_priorities(
+        self, table: str | Iterable[str], keys: ArrayLike, priorities: ArrayLike
+    ) -> tf.Operation | None:
         """Checks the whole batch, then sends it in the background. Works in `tf.function`.
 
-        For a mixture, pass the same mapping as to `batches`.
+        Args:
+            table: As given to `batches`.
+            keys: A sample's `info.key`, as it came.
+            priorities: One for each key, from any framework.
         """
         return self._updates.update(table, keys, priorities)
 
-    def delete(self, table: str | Iterable[str], keys: Any) -> None:
-        """Removes items, and returns once they are gone."""
+    @checks_keywords()
+    def delete(self, table: str | Iterable[str], keys: ArrayLike) -> None:
+        """Removes the items with these keys, and returns once they are gone."""
         self._updates.delete(table, keys)
         self.flush()
 
+    @checks_keywords()
     def mutate_priorities(
         self,
         table: str,
         updates: Mapping[int, float] | None = None,
         deletes: Sequence[int] | None = None,
     ) -> None:
-        """As `reverb.Client.mutate_priorities`: it returns once the changes are applied."""
+        """As `reverb.Client.mutate_priorities`: it returns once the changes are applied.
+
+        Args:
+            table: Its name.
+            updates: New priorities, by key.
+            deletes: The keys of items to remove.
+        """
         if updates:
             self._updates.update(table, list(updates), list(updates.values()))
         if deletes is not None:
             self._updates.delete(table, deletes)
         self.flush()
 
+    @checks_keywords()
     def clear(self, table: str) -> None:
         """Removes every item of a table, on every shard, and resets its limiter."""
         self._shards.clear(table)
 
+    @checks_keywords()
     def flush(self, timeout: float | None = None) -> None:
-        """Returns once earlier priority updates are applied, and raises their errors."""
+        """Returns once earlier priority updates are applied, and raises their errors.
+
+        Args:
+            timeout: Seconds until `ReplayTimeout`. By default, the client's timeout.
+        """
         self._updates.flush(timeout)
 
     def checkpoint(self) -> str:
@@ -225,7 +321,7 @@ class Client:
             self.flush()
             self._shards.close()
 
-    def __enter__(self) -> Client:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -10,15 +10,16 @@ PUBLIC = {
     "replaysvc": """
         Client Config ReplayError ReplaySample ReplayTimeout SampleInfo SpecError Step
         Transition adders config_from_tables connect datasets dump_config load_config
-        open_checkpoint serve
+        open_checkpoint serve SavedReplay SavedTable Server TableInfo
     """,
     "replaysvc.adders": """
         DEFAULT_PRIORITY_TABLE Adder AdderStats BlockPriority EndBehavior EpisodeAdder
-        NStepTransitionAdder SequenceAdder Step VectorAdder
+        NStepTransitionAdder SequenceAdder Step VectorAdder AdderOptions
     """,
     "replaysvc.datasets": """
         Batches SarsaTransition importance_weights make_reverb_dataset n_step_transitions
         one_step_transitions sarsa_transitions split_burn_in valid_transitions
+        Contents FieldStatistics ReadOptions
     """,
     "replaysvc.gym": """
         autoreset_mode record spec_from_space

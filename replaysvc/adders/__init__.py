@@ -9,6 +9,7 @@ from replaysvc.adders.acme import (
 )
 from replaysvc.adders.adder import Adder
 from replaysvc.adders.base import AdderStats
+from replaysvc.adders.options import AdderOptions
 from replaysvc.adders.priorities import BlockPriority
 from replaysvc.adders.vector import VectorAdder
 from replaysvc.specs.samples import Step
@@ -16,6 +17,7 @@ from replaysvc.specs.samples import Step
 __all__ = [
     "DEFAULT_PRIORITY_TABLE",
     "Adder",
+    "AdderOptions",
     "AdderStats",
     "BlockPriority",
     "EndBehavior",

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
+
+from typing_extensions import Unpack
 
 from replaysvc.adders.adder import Adder
-from replaysvc.adders.cutters import PaddingFn
-from replaysvc.adders.options import options_from
+from replaysvc.adders.options import AdderOptions, FlowOptions, Plan, make_plan
 from replaysvc.adders.priorities import Priority
-from replaysvc.adders.recorder import Plan
 from replaysvc.adders.tables import target_for
 from replaysvc.config import items, model
+from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
+from replaysvc.specs.arguments import checks_keywords, require_known
 from replaysvc.specs.nests import Nest
-from replaysvc.wire.rpc.shards import shards_of
+from replaysvc.trajectories.builders import PaddingFn
+from replaysvc.wire.rpc.shards import Server, Shards, shards_of
 
 DEFAULT_PRIORITY_TABLE = "priority_table"
 _Kind = TypeVar("_Kind", model.NStep, model.Sequence, model.Episode)
@@ -39,37 +42,57 @@ class EndBehavior(enum.Enum):
     TRUNCATE = "truncate"
 
 
-def make_plan(
-    client: Any,
+class KindOptions(TypedDict, total=False):
+    """What `Client.adder` passes on to the constructor for its table's kind."""
+
+    priority_fns: Priority | Mapping[str, Priority]
+    short_starts: bool | None
+    end_of_episode_behavior: EndBehavior | str | None
+    mask: bool | None
+    first_row_only: Sequence[str] | None
+    padding_fn: PaddingFn | None
+    chunk_length: int | None
+    pad_end_of_episode: bool | None
+    break_end_of_episode: bool | None
+    validate_items: bool
+    get_signature_timeout_ms: int | None
+
+
+def _plan(
+    client: Server,
     priorities: Mapping[str, Priority] | None,
-    options: Mapping[str, Any],
+    options: AdderOptions,
     padding_fn: PaddingFn | None = None,
 ) -> Plan:
-    shards = shards_of(client)
-    settings = options_from(options)
-    home = shards.next_home() if settings.shard is None else settings.shard
-    if home >= len(shards.connections):
-        raise SpecError(f"shard is {home}, but the client has {len(shards.connections)} servers")
-    return Plan(
-        shards, dict(priorities or {DEFAULT_PRIORITY_TABLE: None}), settings, home, padding_fn
-    )
+    priorities = priorities or {DEFAULT_PRIORITY_TABLE: None}
+    return make_plan(shards_of(client), priorities, options, padding_fn)
 
 
 class NStepTransitionAdder(Adder):
-    """Writes transitions over up to `n_step` steps."""
+    """Writes transitions over up to `n_step` steps.
 
+    Args:
+        client: Our client, a `reverb.Client`, or one or more addresses.
+        n_step: The most steps in a transition.
+        discount: The agent's discount, or a nest of them like the rewards.
+        priority_fns: The tables to write to, with the priority for each.
+        short_starts: Whether an episode's start gives shorter transitions. None follows the table.
+        **options: See `AdderOptions`.
+    """
+
+    @checks_keywords(AdderOptions)
     def __init__(
         self,
-        client: Any,
+        client: Server,
         n_step: int,
-        discount: Any,
+        discount: float | Nest,
         *,
         priority_fns: Mapping[str, Priority] | None = None,
         short_starts: bool | None = None,
-        **options: Any,
+        **options: Unpack[AdderOptions],
     ) -> None:
         kind = _kind(model.NStep, steps=n_step, discount=discount, short_starts=short_starts)
-        super().__init__(make_plan(client, priority_fns, options), kind)
+        super().__init__(_plan(client, priority_fns, options), kind)
         self.n_step = n_step
 
     @classmethod
@@ -79,11 +102,23 @@ class NStepTransitionAdder(Adder):
 
 
 class SequenceAdder(Adder):
-    """Writes windows of `sequence_length` rows that start every `period` rows."""
+    """Writes windows of `sequence_length` rows that start every `period` rows.
 
+    `client`, `priority_fns` and `options` are as for `NStepTransitionAdder`. Settings left at None
+    follow the table.
+
+    Args:
+        end_of_episode_behavior: What an episode's end adds. `pad_end_of_episode` and
+            `break_end_of_episode` are Acme's older way to say so.
+        mask: Adds `mask` and `is_last` to extras.
+        first_row_only: Keys of extras that are kept for a window's first row only.
+        chunk_length: Ignored, as are `validate_items` and `get_signature_timeout_ms`.
+    """
+
+    @checks_keywords(AdderOptions)
     def __init__(
         self,
-        client: Any,
+        client: Server,
         sequence_length: int,
         period: int,
         *,
@@ -96,9 +131,9 @@ class SequenceAdder(Adder):
         break_end_of_episode: bool | None = None,
         validate_items: bool = True,
         get_signature_timeout_ms: int | None = None,
-        **options: Any,
+        **options: Unpack[AdderOptions],
     ) -> None:
-        # Chunks are laid out for us, checking is always on, and the client has the timeout.
+        # replaysvc chooses the chunks itself, always checks, and takes its client's timeout.
         del chunk_length, validate_items, get_signature_timeout_ms
         kind = _kind(
             model.Sequence,
@@ -110,7 +145,7 @@ class SequenceAdder(Adder):
             mask=mask,
             first_row_only=first_row_only,
         )
-        super().__init__(make_plan(client, priority_fns, options), kind)
+        super().__init__(_plan(client, priority_fns, options), kind)
 
     @classmethod
     def signature(
@@ -123,11 +158,19 @@ class SequenceAdder(Adder):
 
 
 class EpisodeAdder(Adder):
-    """Writes whole episodes of up to `max_sequence_length` rows."""
+    """Writes whole episodes of up to `max_sequence_length` rows.
 
+    The other arguments are as for `SequenceAdder`.
+
+    Args:
+        padding_fn: Takes a shape and a dtype, and gives the value that pads each episode to the
+            full length. Without it, episodes keep their own length.
+    """
+
+    @checks_keywords(AdderOptions)
     def __init__(
         self,
-        client: Any,
+        client: Server,
         max_sequence_length: int,
         delta_encoded: bool = False,
         priority_fns: Mapping[str, Priority] | None = None,
@@ -136,12 +179,16 @@ class EpisodeAdder(Adder):
         chunk_length: int | None = None,
         *,
         mask: bool | None = None,
-        **options: Any,
+        **options: Unpack[FlowOptions],
     ) -> None:
-        del chunk_length  # chunks are laid out for us
-        options.update(delta_encoded=delta_encoded, max_in_flight_items=max_in_flight_items)
+        del chunk_length  # replaysvc chooses the chunks itself
+        every: AdderOptions = {
+            **options,
+            "delta_encoded": delta_encoded,
+            "max_in_flight_items": max_in_flight_items,
+        }
         kind = _kind(model.Episode, max_length=max_sequence_length, mask=mask)
-        super().__init__(make_plan(client, priority_fns, options, padding_fn), kind)
+        super().__init__(_plan(client, priority_fns, every, padding_fn), kind)
 
     @classmethod
     def signature(
@@ -151,18 +198,18 @@ class EpisodeAdder(Adder):
         return SequenceAdder.signature(environment_spec, extras_spec, sequence_length)
 
 
-def adder_for(client: Any, priorities: Mapping[str, Priority], options: dict[str, Any]) -> Adder:
+def adder_for(shards: Shards, priorities: Mapping[str, Priority], options: Any) -> Adder:
     """The adder that declared tables ask for. Tables of different kinds share a plain Adder."""
-    shards = shards_of(client)
     kind, *others = (target_for(shards.table(name), None).kind for name in priorities)
     if any(other != kind for other in others):
-        return Adder(make_plan(client, priorities, options), None)
+        require_known(options, AdderOptions.__annotations__)
+        return Adder(make_plan(shards, priorities, options), None)
     options = {"priority_fns": priorities, **options}
     if isinstance(kind, model.NStep):
-        return NStepTransitionAdder(client, kind.steps, kind.discount, **options)
+        return NStepTransitionAdder(shards, kind.steps, kind.discount, **options)
     if isinstance(kind, model.Sequence):
-        return SequenceAdder(client, kind.length, kind.period, **options)
-    return EpisodeAdder(client, kind.max_length, **options)
+        return SequenceAdder(shards, kind.length, kind.period, **options)
+    return EpisodeAdder(shards, kind.max_length, **options)
 
 
 def _kind(cls: type[_Kind], **settings: Any) -> _Kind:
@@ -195,11 +242,8 @@ def _signature(
     def leaves_in_place(specs: Nest) -> Nest:
         return () if specs is None else nests.map_leaves(nests.leaves_from, specs)
 
-    names = ("observation", "action", "reward", "discount")
-    parts = {name: leaves_in_place(getattr(environment_spec, f"{name}s")) for name in names}
-    spec = items.spec_of(
-        kind, model.Environment.model_construct(**parts), leaves_in_place(extras_spec)
-    )
+    parts = [getattr(environment_spec, f"{name}s") for name in Row._fields[:4]]
+    spec = items.spec_of(kind, Row(*map(leaves_in_place, [*parts, extras_spec])))
 
     def tensor_spec(path: tuple[Any, ...], leaf: nests.Leaf) -> Any:
         shape = leaf.shape if isinstance(kind, model.NStep) else (length, *leaf.shape[1:])

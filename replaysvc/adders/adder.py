@@ -2,134 +2,144 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from replaysvc import lifecycle
+from replaysvc.adders import tables
 from replaysvc.adders.base import BaseAdder
-from replaysvc.adders.buffer import FIRST_PLACE, Row
-from replaysvc.adders.recorder import Plan, Recorder
-from replaysvc.config.model import Kind
+from replaysvc.adders.buffer import ENDED
+from replaysvc.adders.recording import Recording
+from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
-from replaysvc.lifecycle import refuse_after_fork
+from replaysvc.specs.nests import Nest
+
+if TYPE_CHECKING:
+    from dm_env import TimeStep
 
 # dm_env.StepType
 _FIRST, _LAST = 0, 2
 
 
 class Adder(BaseAdder):
-    """Records dm_env time steps. A refused call changes nothing."""
+    """Records the dm_env time steps of one environment. It copies whatever it is given.
 
-    def __init__(self, plan: Plan, kind: Kind | None) -> None:
-        super().__init__(plan, kind)
-        # The newest row's place, and its index in its episode and since the last reset.
-        self._place, self._run = FIRST_PLACE - 1, -1
-        self._t: int | None = None  # None between episodes
+    A call that is refused changes nothing. One that is interrupted has recorded its step or not,
+    as `stats().steps` shows. One thread at a time may add; any may flush, close or ask for stats.
+    """
 
-    def add_first(self, timestep: Any) -> None:
-        """Starts an episode."""
-        self._require_open()
-        refuse_after_fork()
-        if timestep.step_type != _FIRST:
-            raise SpecError("add_first needs an episode's FIRST time step; others go to add")
-        if self._t is not None or self._held:
-            raise SpecError("add_first came in mid-episode: end it with a LAST step, or reset()")
-        recorder = self._recorder or self._start_if_declared(timestep.observation)
-        if recorder:
-            self._begin(recorder, timestep.observation)
+    def add_first(self, timestep: TimeStep) -> None:
+        """Starts an episode.
 
-    def add(self, action: Any, next_timestep: Any, extras: Any = ()) -> None:
-        """Records an action, the time step that followed it, and the action's extras."""
-        step_type = next_timestep.step_type
-        if step_type == _FIRST:
-            raise SpecError("add got a FIRST time step, which belongs to add_first")
-        recorder, t = self._recorder, self._t
-        if recorder is None or t is None or self._is_closed:
-            recorder, t = self._late_start(action, next_timestep, extras), 0
-        refuse_after_fork()
-        t, last = t + 1, bool(step_type == _LAST)
-        history, outbox = recorder.history, recorder.outbox
-        with outbox.lock:
-            if t >= recorder.max_rows:
-                self._abandon(recorder)
-                raise recorder.too_long()
-            if recorder.room <= 0:
-                recorder.make_room()
-            # Nothing reads these rows until the step is committed below.
-            place, wrap = self._place + 1, history.capacity - 1
-            row, next_row = self._place & wrap, place & wrap
-            store_observation, store_action, store_reward, store_discount, store_extras = (
-                recorder.stores
-            )
-            try:
-                store_action(action, row)
-                store_reward(next_timestep.reward, row)
-                store_discount(next_timestep.discount, row)
-                store_extras(extras, row)
-                store_observation(next_timestep.observation, next_row)
-                if history.has_stacks:
-                    history.require_shifted_stacks(row, next_row)
-            except SpecError as error:
-                raise SpecError(f"{recorder.label}: {error}") from None
-            history.t[next_row], history.is_last[next_row] = t, last
-            count = None if last else recorder.known_counts.get(t)
-            if count is None:
-                count = recorder.count_one(t, self._run + 1, last)
-            is_kept = count and outbox.admit()
-            if last:
-                history.clear_actions(next_row)
-            if is_kept and outbox.is_eager:
-                outbox.prioritize(np.array([place]))
+        Args:
+            timestep: What the environment's `reset` gave.
+        """
+        self._require_usable()
+        with self._in_use:
+            if _step_type(timestep, "add_first") != _FIRST:
+                raise SpecError("add_first needs an episode's FIRST time step; others go to add")
+            recording = self._recording
+            if self._held or (recording and recording.buffer.cursor.t != ENDED):
+                raise SpecError(
+                    "add_first came in mid-episode: end it with a LAST step, or reset()"
+                )
+            if recording := recording or self._start_if_declared(timestep.observation):
+                _begin(recording, timestep.observation)
 
-            self._place = outbox.newest[0] = place
-            self._t, self._run = None if last else t, self._run + 1
-            recorder.room -= 1
-            recorder.steps += 1
-            if last:
-                recorder.note_episode_ends(t)
-            if is_kept:
-                outbox.arrivals.append(place)
-                outbox.note_items(count)
-            elif count:
-                outbox.note_dropped(count)
+    def add(self, action: Nest, next_timestep: TimeStep, extras: Nest = ()) -> None:
+        """Records one step.
+
+        Args:
+            action: What the agent did.
+            next_timestep: What the environment's `step` gave for it.
+            extras: Whatever else the table declares for each step, such as a log-probability.
+        """
+        self._require_usable()
+        with self._in_use:
+            step_type = _step_type(next_timestep, "add")
+            if step_type == _FIRST:
+                raise SpecError("add got a FIRST time step, which belongs to add_first")
+            observation, reward = next_timestep.observation, next_timestep.reward
+            step = observation, action, reward, next_timestep.discount, extras
+            recording = self._recording
+            if recording is None or recording.buffer.cursor.t == ENDED or self._held:
+                recording = self._start_from(Row(*step))
+            _add(recording, step, bool(step_type == _LAST))
 
     def reset(self, timeout_ms: int | None = None) -> None:
-        """Gives up the episode in progress, if any, and counts it. With a timeout, also flushes."""
-        self._held = None
-        self._abandon_all(warn=True)
+        """Gives up the episode in progress, if there is one, and counts it.
+
+        Args:
+            timeout_ms: If given, also flushes within this time.
+        """
+        if self._in_use.locked():
+            self._refuse_second_thread()
+        with self._in_use:
+            self._held = None
+            if self._recording and self._recording.buffer.cursor.t != ENDED:
+                lifecycle.refuse_after_fork()
+                self._recording.abandon(warn=True)
         if timeout_ms is not None:
             self.flush(timeout_ms / 1000)
 
-    def _late_start(self, action: Any, timestep: Any, extras: Any) -> Recorder:
-        self._require_open()
+    def _start_from(self, step: Row) -> Recording:
+        """Where no table is declared, the first step says what a row is."""
         if not self._held:
             raise SpecError("add came outside an episode: call add_first with a FIRST time step")
-        step = Row(timestep.observation, action, timestep.reward, timestep.discount, extras)
-        recorder, observation = self._start_from_step(step)
-        self._begin(recorder, observation)
-        return recorder
+        spec, observation = self._held
+        row = tables.inferred_row(self._targets, spec, step)
+        self._try_storing(row, step)
+        recording = self._recording or self._start(row)
+        if recording.buffer.cursor.t == ENDED:
+            _begin(recording, observation)
+        self._held = None
+        return recording
 
-    def _begin(self, recorder: Recorder, observation: Any) -> None:
-        history, outbox = recorder.history, recorder.outbox
-        with outbox.lock:
-            if recorder.room <= 0:
-                recorder.make_room()
-            row = history.rows(self._place + 1)
-            try:
-                recorder.stores.observation(observation, row)
-            except SpecError as error:
-                raise SpecError(f"{recorder.label}: {error}") from None
-            history.t[row], history.is_last[row] = 0, False
-            self._place = outbox.newest[0] = self._place + 1
-            self._t, self._run = 0, self._run + 1
-            recorder.room -= 1
 
-    def _abandon_all(self, warn: bool) -> None:
-        if self._recorder and self._t is not None:
-            refuse_after_fork()
-            with self._recorder.outbox.lock:
-                self._abandon(self._recorder, warn)
+def _begin(recording: Recording, observation: Nest) -> None:
+    buffer = recording.buffer
+    if buffer.cursor.clock >= buffer.reserved_until:
+        recording.sender.make_room()
+    index = buffer.cursor.newest + 1
+    row = buffer.ring.rows(index)
+    try:
+        buffer.stage_first(observation, row)
+    except SpecError as error:
+        raise SpecError(f"{recording.label}: {error}") from None
+    recording.commit(index, row, index, 0, 0, 0)
 
-    def _abandon(self, recorder: Recorder, warn: bool = False) -> None:
-        recorder.abandon([0], warn)
-        self._t, self._run = None, -1
+
+def _add(recording: Recording, step: tuple[Any, ...], last: bool) -> None:
+    buffer = recording.buffer
+    cursor = buffer.cursor
+    index, t = cursor.newest + 1, cursor.t + 1
+    if t >= recording.max_rows:
+        recording.abandon()
+        raise recording.too_long()
+    if cursor.clock >= buffer.reserved_until:
+        recording.sender.make_room()
+    ring = buffer.ring
+    wrap = ring.capacity - 1
+    row, next_row = (index - 1) & wrap, index & wrap
+    try:
+        buffer.stage(step, row, next_row, t, last)
+        if ring.stacks:
+            ring.require_shifted_stacks(row, next_row)
+    except SpecError as error:
+        raise SpecError(f"{recording.label}: {error}") from None
+    if last:
+        ring.mark_last(next_row)
+    if last or (items := recording.cached_counts.get(t)) is None:
+        items = recording.count_one(t, index - cursor.run_start, last)
+    recording.commit(index, next_row, index, ENDED if last else t, 1, items)
+    if last:
+        recording.note_episode_ends(t)
+
+
+def _step_type(timestep: Any, call: str) -> Any:
+    try:
+        return timestep.step_type
+    except AttributeError:
+        raise SpecError(
+            f"{call} got a {type(timestep).__name__}, expected a dm_env.TimeStep: make one with "
+            "dm_env.restart, transition or termination, or use replaysvc.gym.record"
+        ) from None

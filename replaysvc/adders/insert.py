@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders import chunking, validation
+from replaysvc.adders import validation
+from replaysvc.adders.chunking import items_in_each_chunk, most_items_a_chunk
 from replaysvc.config import chunk_sizes, items
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arrays import as_array
 from replaysvc.specs.nests import Leaf, Nest
-from replaysvc.specs.samples import Step
+from replaysvc.specs.samples import Step, Transition
 from replaysvc.trajectories import frames
 from replaysvc.wire.codec import encode
 from replaysvc.wire.codec.encode import Inline, Items, Keys
-from replaysvc.wire.inflight import Block
-from replaysvc.wire.priorities import checked_priorities
+from replaysvc.wire.inflight import NO_BLOCK, Block
+from replaysvc.wire.priorities import checked_priorities, largest_priority
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.writer import Writer
 
@@ -35,6 +37,9 @@ def insert(shards: Shards, name: str, batch: Nest, priorities: Any) -> None:
     except SpecError as error:
         raise SpecError(f"table {name!r}: {error}") from None
     count = len(columns[0].values)
+    if isinstance(priorities, str) and priorities == "max":
+        shards.fetch_info(fresh_status=True)
+        priorities = largest_priority(shards.connections, name)
     given = as_array(1.0 if priorities is None else priorities, "priorities")
     if given.shape not in ((), (count,)):
         raise SpecError(f"priorities has shape {given.shape}, expected ({count},)")
@@ -42,24 +47,29 @@ def insert(shards: Shards, name: str, batch: Nest, priorities: Any) -> None:
     if not count:
         return
     step = max(1, _BLOCK_BYTES // max(1, sum(column.values[0].nbytes for column in columns)))
-    keys, writer = Keys(), Writer(shards, [table], shards.next_home())
-    try:
+    keys, block = Keys(), NO_BLOCK
+    with contextlib.closing(Writer(shards, [table], shards.next_home())) as writer:
+        in_flight = writer.in_flight
         for start in range(0, count, step):
             part = slice(start, start + step)
-            writer.send(_block(name, [_part_of(c, part) for c in columns], checked[part], keys))
+            block = _block(name, [_part_of(c, part) for c in columns], checked[part], keys, block)
+            writer.send(block)
             advice = f". The first {start} items are in; some more may follow."
-            writer.wait_until(lambda: not writer.in_flight.unacknowledged, shards.timeout, advice)
-    finally:
-        writer.close()
+            writer.wait_until(
+                lambda: in_flight.acknowledged == in_flight.total_items, shards.timeout, advice
+            )
 
 
-def _block(table: str, columns: list[Inline], priorities: NDArray[np.float64], keys: Keys) -> Block:
+def _block(
+    table: str, columns: list[Inline], priorities: NDArray[np.float64], keys: Keys, previous: Block
+) -> Block:
     count = len(priorities)
-    sizes = chunking.items_in_each_chunk(np.zeros(count, bool), chunking.items_per_chunk(columns))
+    sizes = items_in_each_chunk(np.zeros(count, bool), most_items_a_chunk(columns))
     chunk_keys = keys.many(len(sizes))
     made = Items(table, keys.many(count), priorities, columns, sizes, chunk_keys, chunk_keys)
     is_large = any(column.values[0, :1].nbytes >= chunk_sizes.LARGE_ROW_BYTES for column in columns)
-    return Block(encode.encode_items(made, compress=is_large), {table: made.keys.tolist()})
+    request = encode.encode_items(made, compress=is_large)
+    return previous.followed_by(request, {table: made.keys.tolist()})
 
 
 def _part_of(column: Inline, part: slice) -> Inline:
@@ -79,17 +89,21 @@ def _columns(spec: Nest, batch: Nest) -> list[Inline]:
         }
         batch = batch._replace(extras=extras)
     lengths = None if mask is None else np.count_nonzero(as_array(mask, "mask"), axis=1)
-    given = dict(nests.labelled_leaves(batch))
+    arrays: dict[str, NDArray[Any]] = {}
+
+    def keep(_: Leaf, label: str) -> validation.Store:
+        return lambda value, _: arrays.update({label: as_array(value, label or "the batch")})
+
+    validation.nest_store(spec, "", keep)(batch, None)
     expected = dict(nests.labelled_leaves(spec))
-    if given.keys() != expected.keys():
-        raise SpecError(f"the items have the fields {list(given)}, expected {list(expected)}")
-    arrays = {label: as_array(given[label], label) for label in expected}
     count = next(iter(arrays.values())).shape[:1] or (1,)
     columns = []
     for label, leaf in expected.items():
         is_open = leaf.shape[:1] == (None,)
         shape = (*arrays[label].shape[1:2], *leaf.shape[1:]) if is_open else leaf.shape
         values = validation.cast(arrays[label], leaf.dtype, (*count, *shape), label)
+        if isinstance(spec, Step | Transition) and validation.must_be_finite(label):
+            validation.require_finite(values, label)
         if leaf.frame_stack_axis is not None:
             starts = arrays.get("start_of_episode") if isinstance(spec, Step) else None
             columns.append(_frames(values, leaf, starts, lengths, label))

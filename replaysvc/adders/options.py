@@ -1,34 +1,68 @@
-"""How an adder sends, and how much it may have in flight."""
+"""What an adder is told, and the sizes of its blocks and its limits that follow from that."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol, TypedDict
 
-from replaysvc.adders.cutters import Cutter
+from replaysvc.adders.feeds import Feed
+from replaysvc.adders.priorities import Priority
 from replaysvc.errors import SpecError
 from replaysvc.specs.arguments import require_count
-from replaysvc.specs.messages import likely_fix
+from replaysvc.specs.nests import Leaf
+from replaysvc.trajectories.builders import PaddingFn
+from replaysvc.wire.rpc.connection import Connection
+from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
+from replaysvc.wire.writer import BlockWriter, Writer
 
-_CONSUMED_ITEMS = 4
-# About what a block and its answer take. An actor that is faster would do little but send.
+# On-policy actors must not run ahead of their learner.
+_QUEUE_ITEMS = 4
+# About one round trip of a block. An actor that sent more often would do little else.
 _BURST_SECONDS = 0.002
 _RATIO_STEPS = 256
 # More would add no speed, and Reverb makes a sample request wait for the inserts queued before it.
-_FREE_ITEMS = 4096
-# A block's fixed cost is spread thin by this many rows, or bytes.
+_UNLIMITED_ITEMS = 4096
+# With this many rows or bytes, a block's fixed cost no longer counts.
 _BLOCK_ROWS, _BLOCK_BYTES = 1024, 4 << 20
-# Chunks are cut where blocks are, so each environment should have several rows in one.
-_FEWEST_BLOCK_STEPS = 8
+# A shared chunk ends with its block, so each environment should have several rows in one.
+_FEWEST_BLOCK_ROWS = 8
+
+
+class FlowOptions(TypedDict, total=False):
+    """The `AdderOptions` that Acme's `EpisodeAdder` does not take by position."""
+
+    max_delay: float
+    max_in_flight_bytes: int
+    when_full: Literal["wait", "drop"]
+    strict: bool
+    shard: int | None
+
+
+class AdderOptions(FlowOptions, total=False):
+    """The keyword arguments that every adder takes.
+
+    Attributes:
+        max_delay: Seconds until a complete item leaves, even if nothing more is added. 0.25.
+        max_in_flight_items: `add` waits while this many items are unacknowledged. 0 makes it
+            synchronous. The default depends on the table.
+        max_in_flight_bytes: The same in bytes. 64 MiB.
+        when_full: "drop" drops and counts a step's items, where "wait" (the default) would wait.
+        strict: Also refuses NaN anywhere, and values outside their declared bounds.
+        delta_encoded: Stores integer arrays as differences over time, compressed.
+        shard: The index of the server to write to. By default, adders take them in turn.
+    """
+
+    max_in_flight_items: int | None
+    delta_encoded: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The keyword arguments that every adder takes; docs/adders.md describes them."""
+    """`AdderOptions`, checked and with their defaults."""
 
     max_in_flight_items: int | None = None
     max_in_flight_bytes: int = 64 << 20
@@ -50,45 +84,70 @@ class Options:
             raise SpecError(f"when_full is {self.when_full!r}, expected 'wait' or 'drop'")
 
 
-def options_from(keywords: Mapping[str, Any]) -> Options:
-    known = [field.name for field in dataclasses.fields(Options)]
-    for name in keywords:
-        if name not in known:
-            raise SpecError(f"an adder has no option {name!r}: {likely_fix(name, known)}")
-    return Options(**keywords)
+class Servers(Protocol):
+    """What an adder needs of `Shards`."""
+
+    connections: list[Connection]
+    timeout: float | None
+
+    def table(self, name: str) -> TableInfo: ...
 
 
-class Window(NamedTuple):
-    # `add` waits once this many finished items are unacknowledged.
-    items: int
+class Plan(NamedTuple):
+    """Everything that an adder was told."""
+
+    shards: Servers
+    priorities: Mapping[str, Priority]  # by table
+    options: Options
+    home: int  # the shard that it writes to while that one is up
+    padding_fn: PaddingFn | None = None
+    writer_class: Callable[..., BlockWriter] = Writer
+
+
+def make_plan(
+    shards: Shards,
+    priorities: Mapping[str, Priority],
+    options: AdderOptions,
+    padding_fn: PaddingFn | None = None,
+) -> Plan:
+    checked = Options(**options)
+    home = shards.next_home() if checked.shard is None else checked.shard
+    if home >= len(shards.connections):
+        raise SpecError(f"shard is {home}, but the client has {len(shards.connections)} servers")
+    return Plan(shards, dict(priorities), checked, home, padding_fn)
+
+
+class Flow(NamedTuple):
+    # `add` waits while this many complete items are unacknowledged.
+    most_items: int
     # A block is sent once it holds this many.
     block_items: int
-    # Items leave at once, unless a block left less than this long ago. None: they await others.
+    # If set, items leave at once, unless a block left less than this long ago.
     burst_seconds: float | None = None
 
 
-def window_for(options: Options, feeds: list[tuple[TableInfo, Cutter]], num_envs: int) -> Window:
-    """The narrowest window that any of the tables asks for, unless the user set one."""
+def flow_for(options: Options, feeds: Sequence[Feed], num_envs: int) -> Flow:
+    """The tightest that any of the tables asks for, unless the user has set a limit."""
     items = options.max_in_flight_items
     if items is None:
-        items = min(_default_items(table, cutter, num_envs) for table, cutter in feeds) * len(feeds)
+        items = min(_default_items(feed, num_envs) for feed in feeds) * len(feeds)
     if options.max_delay == 0:
-        return Window(items, 1)
-    if any(table.max_times_sampled for table, _ in feeds):
-        return Window(items, max(1, items), min(_BURST_SECONDS, options.max_delay))
-    return Window(items, max(1, items // 2))
+        return Flow(items, 1)
+    if any(feed.table.max_times_sampled for feed in feeds):
+        return Flow(items, max(1, items), min(_BURST_SECONDS, options.max_delay))
+    return Flow(items, max(1, items // 2))
 
 
-def block_steps(options: Options, row_bytes: int, num_envs: int) -> int:
-    """The most steps that pass before finished items are sent, however few those are."""
-    step_bytes = max(1, row_bytes) * num_envs
-    steps = max(min(_BLOCK_ROWS // num_envs, _BLOCK_BYTES // step_bytes), _FEWEST_BLOCK_STEPS)
-    return max(2, min(steps, options.max_in_flight_bytes // 4 // step_bytes))
+def block_rows(options: Options, leaves: Sequence[Leaf], num_envs: int) -> int:
+    """The most rows that an environment adds before complete items are sent, however few."""
+    step_bytes = max(1, sum(leaf.nbytes for leaf in leaves)) * num_envs
+    rows = max(min(_BLOCK_ROWS // num_envs, _BLOCK_BYTES // step_bytes), _FEWEST_BLOCK_ROWS)
+    return max(2, min(rows, options.max_in_flight_bytes // 4 // step_bytes))
 
 
-def _default_items(table: TableInfo, cutter: Cutter, num_envs: int) -> int:
-    if table.max_times_sampled:  # on-policy actors must not run ahead of their learner
-        return max(_CONSUMED_ITEMS, num_envs)
-    if table.limiter.has_ratio:
-        return max(_RATIO_STEPS // cutter.period, 2 * num_envs)
-    return max(_FREE_ITEMS, 4 * num_envs)
+def _default_items(feed: Feed, num_envs: int) -> int:
+    if feed.table.max_times_sampled:
+        return max(_QUEUE_ITEMS, num_envs)
+    if feed.table.limiter.has_ratio:
+        return max(_RATIO_STEPS // feed.windowing.period, 2 * num_envs)
+    return max(_UNLIMITED_ITEMS, 4 * num_envs)

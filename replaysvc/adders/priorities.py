@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
@@ -9,9 +10,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.cutters import Cut, Cutter
+from replaysvc.adders.ring import ENV_SHIFT
 from replaysvc.errors import SpecError
 from replaysvc.specs.arrays import as_array
+from replaysvc.specs.nests import Nest
+from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.priorities import checked_priorities
 from replaysvc.wire.tables import TableInfo
 
@@ -20,7 +23,10 @@ from replaysvc.wire.tables import TableInfo
 class BlockPriority:
     """A priority function that takes a block of items at once, and returns one number for each.
 
-    It runs when the block is sent, which may be on a background thread.
+    It runs on a background thread as the block is sent, or in `flush` and `close`.
+
+    Attributes:
+        function: Takes the items as one nest of arrays, like a batch's `data`.
     """
 
     function: Callable[[Any], Any]
@@ -52,35 +58,45 @@ def require_priority(priority: Any, table: str) -> None:
 
 
 class Prioritizer:
-    def __init__(
-        self, priority: Priority, table: TableInfo, cutter: Cutter, largest: Callable[[], float]
-    ) -> None:
-        # As in Acme, a function of one item runs in the `add` that finishes the item.
-        self.is_eager = callable(priority)
-        self.earlier: list[float] = []
-        self._priority: Any = 1.0 if priority is None else priority
-        self._table, self._cutter, self._largest = table, cutter, largest
-        if not self.is_eager and not isinstance(self._priority, str | BlockPriority):
-            self._priority = float(checked_priorities(self._priority, table))
+    """The priorities of one table's new items."""
 
-    def of_each(self, cut: Cut) -> list[float]:
-        items = self._cutter.each(cut) if len(cut.start) else []
-        return [float(self._checked(self._priority(item), 1)[0]) for item in items]
+    def __init__(self, priority: Priority, table: TableInfo, largest: Callable[[], float]) -> None:
+        self.table = table
+        self.item_function = priority if callable(priority) else None
+        self.block_function = priority.function if isinstance(priority, BlockPriority) else None
+        self.follows_max = isinstance(priority, str)
+        self._largest = largest
+        self._constant: float | None = None
+        if not (self.item_function or self.block_function or self.follows_max):
+            self._constant = float(checked_priorities(1.0 if priority is None else priority, table))
+        # What `item_function` gave, by the step index of the row that completed the items.
+        self._staged: dict[int, list[float]] = {}
+        self._most_staged = 0
 
-    def of_block(self, cut: Cut) -> NDArray[np.float64]:
-        count = len(cut.start)
-        if self.is_eager:
-            return np.array(self.earlier)
-        if isinstance(self._priority, BlockPriority):
-            return self._checked(self._priority.function(self._cutter.block(cut)), count)
-        return self.largest(count) if self._priority == "max" else np.full(count, self._priority)
+    def stage(self, steps: Ints, items: Sequence[Nest], sent: Ints) -> None:
+        """Runs `item_function`. `sent` is each environment's newest row that has been encoded."""
+        assert self.item_function
+        if len(self._staged) > self._most_staged:
+            self._staged = {i: x for i, x in self._staged.items() if i > sent[i >> ENV_SHIFT]}
+            self._most_staged = 2 * len(self._staged) + 1024
+        results = collections.defaultdict(list)
+        for step, item in zip(steps.tolist(), items, strict=True):
+            results[step].append(float(self._checked(self.item_function(item), 1)[0]))
+        self._staged.update(results)
 
-    def largest(self, count: int) -> NDArray[np.float64]:
-        return np.full(count, self._largest())
+    def of_items(self, steps: Ints) -> NDArray[np.float64]:
+        """For the items that these rows completed. `of_block` may replace them later."""
+        if self.item_function:
+            return np.array([x for i in dict.fromkeys(steps.tolist()) for x in self._staged[i]])
+        return np.full(len(steps), self._largest() if self._constant is None else self._constant)
+
+    def of_block(self, items: Nest, count: int) -> NDArray[np.float64]:
+        assert self.block_function
+        return self._checked(self.block_function(items), count)
 
     def _checked(self, result: Any, count: int) -> NDArray[np.float64]:
-        label = f"table {self._table.name!r}: the priority function's result"
+        label = f"table {self.table.name!r}: the priority function's result"
         values = as_array(result, label)
         if values.size != count:
             raise SpecError(f"{label} has shape {values.shape}, expected {count} number(s)")
-        return checked_priorities(values.reshape(count), self._table)
+        return checked_priorities(values.reshape(count), self.table)

@@ -1,227 +1,263 @@
-"""Holds finished items, sends them in blocks, and holds `add` back when too many are in flight."""
+"""When an adder's items leave, and when `add` must wait for the server."""
 
 from __future__ import annotations
 
-import array
 import contextlib
-import dataclasses
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaysvc import lifecycle
-from replaysvc.adders.buffer import ENV_SHIFT, FIRST_PLACE, History
-from replaysvc.adders.chunking import Packer
-from replaysvc.adders.cutters import Cutter
-from replaysvc.adders.options import Options, window_for
-from replaysvc.adders.priorities import Prioritizer
+from replaysvc.adders.block_priorities import BlockPriorities, Job
+from replaysvc.adders.buffer import Cursor, StepBuffer, completed_steps
+from replaysvc.adders.chunking import BlockEncoder
+from replaysvc.adders.feeds import Feed
+from replaysvc.adders.options import Plan, block_rows, flow_for
 from replaysvc.errors import ReplayError, ReplayTimeout
-from replaysvc.lifecycle import is_forked, refuse_after_fork
 from replaysvc.trajectories.windows import Ints
-from replaysvc.wire import local
+from replaysvc.wire.codec.encode import Keys
+from replaysvc.wire.inflight import NO_BLOCK
 from replaysvc.wire.rpc.retry import log
-from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.writer import Writer
 
-_BUSY_SECONDS = 0.5
+# Before dropping, wait this long so that the receiving thread can process acknowledgements.
 _GRACE_SECONDS = 0.005
 _STEP_NOT_TAKEN = ". This step was not recorded: repeat the call, or reset() the adder."
 
 
-@dataclasses.dataclass(frozen=True)
-class Feed:
-    """One table that an adder writes to."""
+class _Sent(NamedTuple):
+    """How far the buffer has been encoded, and the last block that this gave."""
 
-    table: TableInfo
-    cutter: Cutter
-    prioritizer: Prioritizer
+    cursor: Cursor
+    job: Job
 
 
-class Outbox:
-    """Its owner holds `lock` around each change to the history, and around calls marked so."""
+class Sender:
+    """`make_room`, `admit`, `prioritize` and `note_commit` are the adding thread's alone."""
 
-    def __init__(
-        self,
-        history: History,
-        feeds: list[Feed],
-        options: Options,
-        timeout: float | None,
-        make_writer: Callable[[Callable[[], None]], Writer],
-    ) -> None:
-        self.lock = threading.Lock()
-        self.feeds = feeds
-        self.tables = frozenset(feed.table.name for feed in feeds)
-        # The places of rows that finished items not yet sent, and how many items that is.
-        self.arrivals = array.array("q")
-        self.unsent = 0
-        # For each environment: the place of its newest row, and of the first since a reset.
-        self.newest = (np.arange(history.num_envs, dtype=np.int64) << ENV_SHIFT) + FIRST_PLACE - 1
-        self.run_starts = self.newest + 1
-        self.sent = self.dropped = 0
-        self.seconds_waiting = self._sent_at = 0.0
-        # How many items had been acknowledged when the last one was dropped.
-        self._stalled_at = -1
+    def __init__(self, buffer: StepBuffer, feeds: list[Feed], plan: Plan) -> None:
+        self.flow = flow_for(plan.options, feeds, buffer.num_envs)
         self.is_closed = False
-        self.window = window_for(options, [(f.table, f.cutter) for f in feeds], history.num_envs)
-        self.is_eager = any(feed.prioritizer.is_eager for feed in feeds)
-        self._options, self._timeout = options, timeout
-        self._packer = Packer(
-            history, {f.table.name: f.cutter for f in feeds}, options.delta_encoded
-        )
-        self._late_error: Exception | None = None
-        self.writer = make_writer(self.hurry)
-        self._ledger = self.writer.in_flight
-        local.register(self)
+        self.seconds_waiting = 0.0
+        self.undelivered = 0
+        self._buffer, self._feeds, self._options = buffer, feeds, plan.options
+        self._shards = plan.shards
+        self._block_rows = block_rows(plan.options, buffer.ring.leaves, buffer.num_envs)
+        # Held while a block is encoded. Reentrant, since a signal handler may close the adder.
+        self._lock = threading.RLock()
+        self._sent = _Sent(buffer.cursor, Job(NO_BLOCK, {}))
+        self._sent_at = 0.0
+        self._encoder: BlockEncoder | None = None
+        self._episode_salt = Keys().one()
+        # How many items had been acknowledged when the last one was dropped.
+        self._dropped_at = -1
+        self._has_stopped = False
+        follows_max = any(feed.prioritizer.follows_max for feed in feeds)
+        tables = [feed.table for feed in feeds]
+        self.writer = plan.writer_class(plan.shards, tables, plan.home, self.send, follows_max)
+        self._priorities = BlockPriorities(self.writer, [feed.prioritizer for feed in feeds])
+        lifecycle.senders.add(self)
         lifecycle.shut_down_at_exit(self)
 
+    @property
+    def items_sent(self) -> int:
+        return self._sent.job.block.total_items
+
+    def make_room(self) -> None:
+        """Sends what is complete, so that the ring may overwrite all but what later items need."""
+        self.send()
+        cursor, leaves = self._buffer.cursor, self._buffer.ring.leaves
+        older_rows = int((cursor.newest + 1 - self._oldest_needed(cursor)).max())
+        older_frames = max((leaf.older_frames for leaf in leaves), default=0)
+        self._buffer.reserve(older_rows + older_frames, self._block_rows)
+
     def admit(self) -> bool:
-        """Locked. Waits for room for a step's items, or returns False if they are to be dropped."""
-        if self._late_error or self.writer.failure:
-            self._raise_errors()
+        """Waits for room for a step's items. False if they are to be dropped instead."""
+        if self._priorities.error or self.writer.failure:
+            self._priorities.raise_error()
+            self.writer.raise_failure()
         if self._has_room():
             return True
         if self._options.when_full == "drop":
-            return self._gets_room_in_time()
-        # The rest of a burst's answers are near, and make room for a whole block.
-        if self.window.burst_seconds and self._awaits_room(self.window.burst_seconds):
-            return True
-        self.send()
-        self._wait_until(self._has_room, self._timeout, _STEP_NOT_TAKEN)
+            return self._finds_room_in_time()
+        # Wait briefly for pending acknowledgements, so that the next request is a full one.
+        if not (self.flow.burst_seconds and self._waits_briefly(self.flow.burst_seconds)):
+            self.send()
+            self._wait_for(self._has_room, self._shards.timeout, _STEP_NOT_TAKEN, in_add=True)
+            self.require_open()
         return True
 
-    def prioritize(self, arrivals: Ints) -> None:
-        """Locked. Runs the functions of single items. If one fails, nothing has changed."""
-        eager = [feed for feed in self.feeds if feed.prioritizer.is_eager]
-        results = [f.prioritizer.of_each(f.cutter.cut(arrivals, self.run_starts)) for f in eager]
-        for feed, priorities in zip(eager, results, strict=True):
-            feed.prioritizer.earlier += priorities
-
-    def note_items(self, count: int) -> None:
-        """Locked. Counts the items of the places just put in `arrivals`."""
-        self.unsent += count
-        most, block_items, burst = self.window
+    def note_commit(self, count: int) -> None:
+        """Sends now, or starts the timer, after a step that completed `count` items."""
+        most, block_items, burst = self.flow
+        items = self._buffer.cursor.items
         if (
-            self.unsent >= block_items
+            items - self._sent.cursor.items >= block_items
             or (burst and time.monotonic() > self._sent_at + burst)
-            or (count > 1 and self.unsent + len(self._ledger.unacknowledged) > most)
+            or (count > 1 and self._unacknowledged() > most)
         ):
             self.send()
             self._honour_explicit_limit()
-        elif self.unsent == count:
+        elif self.writer.timer_at == math.inf:
             # A little early, so that the block has left by the time promised.
-            self.writer.set_alarm((burst or self._options.max_delay) * 0.9)
+            self.writer.set_timer((burst or self._options.max_delay) * 0.9)
 
-    def note_dropped(self, count: int) -> None:
-        if not self.dropped:
-            log.warning("the server is behind, so items are being dropped; see adder.stats()")
-        self.dropped += count
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise ReplayError("this adder is closed")
 
     def send(self) -> None:
-        """Locked. Hands every finished item to the writer."""
-        if not self.unsent:
-            return
-        arrivals, cuts = np.array(self.arrivals, np.int64), {}
-        for feed in self.feeds:
-            cut = feed.cutter.cut(arrivals, self.run_starts)
-            if not len(cut.start):
-                continue
-            try:
-                priorities = feed.prioritizer.of_block(cut)
-            except Exception as error:
-                name = feed.table.name
-                log.error("items for %r get the largest priority instead: %s", name, error)
-                self._late_error, priorities = error, feed.prioritizer.largest(len(cut.start))
-            cuts[feed.table.name] = cut, priorities
-        self.writer.send(self._packer.pack(cuts, self.newest))
-        self._sent_at = time.monotonic()
-        self.sent, self.unsent, self.arrivals = self.sent + self.unsent, 0, array.array("q")
-        for feed in self.feeds:
-            feed.prioritizer.earlier = []
+        """Hands every complete item to the writer."""
+        self._encode()
+        self._priorities.wake()
 
     def flush(self, timeout: float | None) -> None:
-        refuse_after_fork()
-        self._send_unless_busy(_BUSY_SECONDS)
-        timeout = self._timeout if timeout is None else timeout
-        self._wait_until(self._is_drained, timeout, "")
-        self._raise_late_error()
+        """Waits for the items that were complete at the call, and for no later ones."""
+        lifecycle.refuse_after_fork()
+        timeout = self._shards.timeout if timeout is None else timeout
+        total = self._encode()
+        self._priorities.run_here(total, timeout)
+        self._wait_for(lambda: self.writer.in_flight.done_items >= total, timeout)
+        self._priorities.raise_error()
 
-    def close(self) -> None:
+    def stop(self) -> None:
         """Stops at once, and reports what is thereby lost."""
         self.is_closed = True
         self.writer.close()
-        if lost := self.unsent + len(self._ledger.unacknowledged):
-            self.dropped += lost
-            names = sorted(self.tables)
+        self._priorities.close()
+        if not self._has_stopped and (lost := self._unacknowledged()):
+            self.undelivered = lost
+            names = sorted(feed.table.name for feed in self._feeds)
             log.error("an adder for %s ended with %d items that the server never took", names, lost)
+        self._has_stopped = True
 
     def shut_down(self, timeout: float) -> None:
-        if self.is_closed or is_forked():
+        if self._has_stopped or lifecycle.is_forked():
             return
+        self.is_closed = True
         try:
-            self._send_unless_busy(min(timeout, _BUSY_SECONDS))
-            self._wait_until(self._is_drained, timeout, "")
+            self.send()
+            self._wait_for(lambda: not self._unacknowledged(), timeout)
         except ReplayError as error:
             log.error("the last flush failed: %s", error)
         finally:
-            self.close()
+            self.stop()
 
-    def hurry(self) -> None:
-        if not self._send_unless_busy(0.01):
-            self.writer.set_alarm(0.01)
-
-    def items_bound_for(self, table: str) -> int:
-        if self.is_closed or table not in self.tables:
+    def items_bound_for(self, table: str, servers: set[int]) -> int:
+        own = (each.latest.identity for each in self._shards.connections if each.latest)
+        if self._has_stopped or not self._writes_to(table) or servers.isdisjoint(own):
             return 0
-        return self.unsent + self.writer.waiting_for(table)
+        unsent = self._buffer.cursor.items - self.writer.in_flight.total_items
+        return unsent + self.writer.waiting_for(table)
 
-    def _send_unless_busy(self, seconds: float) -> bool:
-        """An `add` that holds the lock for long is waiting for room, and has sent everything."""
-        if not self.lock.acquire(timeout=seconds):
-            return False
-        try:
+    def send_now(self, table: str) -> None:
+        if not self._has_stopped and self._writes_to(table):
             self.send()
-        finally:
-            self.lock.release()
-        return True
 
-    def _is_drained(self) -> bool:
-        return not self.unsent and not self._ledger.unacknowledged
+    def _writes_to(self, table: str) -> bool:
+        return any(feed.table.name == table for feed in self._feeds)
+
+    def _encode(self) -> int:
+        """Queues a block of the items completed since the last. Returns the items queued so far."""
+        with self._lock:
+            sent = self._sent
+            self._priorities.submit(sent.job)  # again, in case an interrupt cut the last call short
+            self.writer.cancel_timer()
+            cursor, job = self._buffer.cursor, sent.job
+            if cursor.items > sent.cursor.items:
+                job, self._sent_at = self._next_job(sent, cursor), time.monotonic()
+            if self._sent is sent:  # unless a signal handler has sent these items meanwhile
+                self._sent = _Sent(cursor, job)
+                self._priorities.submit(job)
+            return self.items_sent
+
+    def _next_job(self, sent: _Sent, cursor: Cursor) -> Job:
+        ring = self._buffer.ring
+        steps = completed_steps(ring, sent.cursor, cursor)
+        items, unprioritized = {}, {}
+        for feed in self._feeds:
+            spans = feed.items(ring, steps, cursor.run_start)
+            if len(spans.start):
+                items[feed] = spans, feed.prioritizer.of_items(spans.step)
+                if feed.prioritizer.block_function:
+                    batch = feed.builder.batch(ring, spans.start, spans.length)
+                    unprioritized[feed.prioritizer] = batch
+        # Taken out while it works: if that is interrupted, the next block starts a new one.
+        encoder, self._encoder = self._encoder, None
+        delta = self._options.delta_encoded
+        encoder = encoder or BlockEncoder(ring, self._feeds, self._episode_salt, delta)
+        block = encoder.next_block(ring, items, self._oldest_needed(cursor), sent.job.block)
+        self._encoder = encoder
+        return Job(block, unprioritized)
+
+    def prioritize(self, steps: Ints) -> None:
+        """Runs the priority functions of single items, on the items that staged rows complete."""
+        ring, run_start = self._buffer.ring, self._buffer.cursor.run_start
+        for feed in self._feeds:
+            if feed.prioritizer.item_function:
+                items = feed.items(ring, steps, run_start)
+                each = (
+                    feed.builder.each(ring, items.start, items.length) if len(items.start) else []
+                )
+                feed.prioritizer.stage(items.step, each, np.atleast_1d(self._sent.cursor.newest))
+
+    def _oldest_needed(self, cursor: Cursor) -> Any:
+        positions = [np.atleast_1d(field) for field in cursor[:3]]
+        return np.min([feed.oldest_needed(*positions) for feed in self._feeds], axis=0)
+
+    def _unacknowledged(self) -> int:
+        return self._buffer.cursor.items - self.writer.in_flight.acknowledged
 
     def _has_room(self) -> bool:
-        in_flight = self._ledger
+        in_flight = self.writer.in_flight
         return (
-            self.unsent + len(in_flight.unacknowledged) < (self.window.items or 1)
-            and in_flight.unacknowledged_bytes < self._options.max_in_flight_bytes
+            self._buffer.cursor.items - in_flight.acknowledged < (self.flow.most_items or 1)
+            and self._sent.job.block.total_bytes - in_flight.done_bytes
+            < self._options.max_in_flight_bytes
         )
 
-    def _awaits_room(self, seconds: float) -> bool:
-        with self._timing_the_wait():
-            return self.writer.wait_briefly(self._has_room, seconds)
-
-    def _gets_room_in_time(self) -> bool:
-        """A server that keeps up seems behind when a busy actor keeps the GIL from its answers."""
+    def _finds_room_in_time(self) -> bool:
         self.send()
-        acknowledged = self._ledger.acknowledged
-        if acknowledged != self._stalled_at and self._awaits_room(_GRACE_SECONDS):
+        acknowledged = self.writer.in_flight.acknowledged
+        if acknowledged != self._dropped_at and self._waits_briefly(_GRACE_SECONDS):
             return True
-        self._stalled_at = acknowledged
+        if self._dropped_at < 0:
+            log.warning("the server is behind, so items are being dropped; see adder.stats()")
+        self._dropped_at = acknowledged
         return False
 
     def _honour_explicit_limit(self) -> None:
-        """One step can finish several items, and so overshoot the limit."""
-        limit, unacknowledged = self._options.max_in_flight_items, self._ledger.unacknowledged
-        if limit is not None and len(unacknowledged) > limit and self._options.when_full == "wait":
+        """One step can complete several items, and so overshoot the limit."""
+        limit = self._options.max_in_flight_items
+        if limit is not None and self._options.when_full == "wait":
             try:
-                self._wait_until(lambda: len(unacknowledged) <= limit, self._timeout, "")
+                self._wait_for(
+                    lambda: self._unacknowledged() <= limit, self._shards.timeout, in_add=True
+                )
             except ReplayTimeout as error:
                 # The step is recorded, so this call succeeds. The next one finds no room.
                 log.warning("%s", error)
 
-    def _wait_until(self, is_done: Callable[[], bool], timeout: float | None, advice: str) -> None:
+    def _waits_briefly(self, seconds: float) -> bool:
         with self._timing_the_wait():
-            self.writer.wait_until(is_done, timeout, advice)
+            return self.writer.progress.wait_for(self._has_room, seconds)
+
+    def _wait_for(
+        self,
+        condition: Callable[[], bool],
+        timeout: float | None,
+        advice: str = "",
+        in_add: bool = False,
+    ) -> None:
+        def is_done() -> bool:
+            return condition() or (in_add and self._priorities.lets_add_go_on(self.flow.most_items))
+
+        if not condition():
+            with self._timing_the_wait():
+                self.writer.wait_until(is_done, timeout, advice, self._priorities.wait_reason)
 
     @contextlib.contextmanager
     def _timing_the_wait(self) -> Iterator[None]:
@@ -230,12 +266,3 @@ class Outbox:
             yield
         finally:
             self.seconds_waiting += time.monotonic() - started
-
-    def _raise_errors(self) -> None:
-        self._raise_late_error()
-        self.writer.raise_failure()
-
-    def _raise_late_error(self) -> None:
-        error, self._late_error = self._late_error, None
-        if error:
-            raise error

@@ -1,4 +1,4 @@
-"""Works out what an adder writes: each table's kind of item, and the type of a row."""
+"""What each table expects of an adder: its kind of item, and the type of a row."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc.adders.buffer import Row
 from replaysvc.config import items
-from replaysvc.config.model import Environment, Episode, Kind, NStep, Sequence
+from replaysvc.config.items import Row
+from replaysvc.config.model import Episode, Kind, NStep, Sequence
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arrays import as_array
@@ -22,11 +22,6 @@ from replaysvc.wire.tables import TableInfo
 class Target(NamedTuple):
     table: TableInfo
     kind: Kind
-
-    def item_spec(self, row: Row) -> Nest:
-        return items.spec_of(
-            self.kind, Environment.model_construct(**_environment(row)), row.extras
-        )
 
 
 def target_for(table: TableInfo, wanted: Kind | None) -> Target:
@@ -63,32 +58,32 @@ def _same_setting(ours: Any, theirs: Any) -> bool:
 
 def declared_row(targets: list[Target]) -> Row | None:
     for table, _ in targets:
-        if table.declaration and table.declaration.kind and table.declaration.environment:
-            return Row(**dict(table.declaration.environment), extras=table.declaration.extras)
+        if table.declaration and table.declaration.kind:
+            return items.row_of(table.declaration)
     return None
 
 
-def observation_spec(targets: list[Target], observation: Any, batched: bool) -> Nest:
+def observation_spec(targets: list[Target], observation: Any) -> Nest:
     """Where no table is declared: the signature's, or else the first observation's."""
     for target in targets:
         if target.table.signature is not None:
             return _signature_row(target).observation
-    return _spec_of_values(observation, "observation", batched)
+    return _spec_of_values(observation, "observation")
 
 
-def inferred_row(targets: list[Target], observation: Nest, step: Row, batched: bool) -> Row:
+def inferred_row(targets: list[Target], observation: Nest, step: Row) -> Row:
     """Where no table is declared: the row type from a signature and from the first step."""
     target = next((t for t in targets if t.table.signature is not None), None)
     if target is None:
-        rest = [_spec_of_values(getattr(step, name), name, batched) for name in Row._fields[1:]]
+        rest = [_spec_of_values(getattr(step, name), name) for name in Row._fields[1:]]
         return Row(observation, *rest)
     row = _signature_row(target)
     if not isinstance(target.kind, NStep):
         return row
     # A transition's signature shows rewards and discounts only after they were broadcast.
     return row._replace(
-        reward=_before_broadcast(row.reward, step.reward, "reward", batched),
-        discount=_before_broadcast(row.discount, step.discount, "discount", batched),
+        reward=_before_broadcast(row.reward, step.reward, "reward"),
+        discount=_before_broadcast(row.discount, step.discount, "discount"),
     )
 
 
@@ -101,13 +96,9 @@ def require_fit(target: Target, row: Row, is_padded: bool) -> None:
         # A signature may leave time open, and may fix it for episodes that are padded.
         padded = kind.max_length if isinstance(kind, Episode) and is_padded else None
         if expected.start_of_episode.shape in ((None,), (padded,)):
-            expected = target.item_spec(_signature_row(target))
+            expected = items.spec_of(kind, _signature_row(target))
     context = f"table {target.table.name!r} holds other items than this adder makes"
-    require_same(expected, target.item_spec(row), context)
-
-
-def _environment(row: Row) -> dict[str, Any]:
-    return {name: getattr(row, name) for name in Row._fields[:4]}
+    require_same(expected, items.spec_of(kind, row), context)
 
 
 def _signature_row(target: Target) -> Row:
@@ -127,16 +118,11 @@ def _signature_row(target: Target) -> Row:
         untimed = {name: extras[name] for name in names if name in extras}
         skipped = (*untimed, *(items.MASK_KEYS if kind.mask else ()))
         extras = {key: value for key, value in extras.items() if key not in skipped}
-    row = Row(*nests.map_leaves(_without_time, row._replace(extras=extras)))
+    row = Row(*nests.map_leaves(Leaf.without_leading, row._replace(extras=extras)))
     return row._replace(extras={**row.extras, **untimed}) if untimed else row
 
 
-def _without_time(leaf: Leaf) -> Leaf:
-    axis = leaf.frame_stack_axis
-    return Leaf(leaf.shape[1:], leaf.dtype, frame_stack_axis=None if axis is None else axis - 1)
-
-
-def _spec_of_values(values: Any, name: str, batched: bool) -> Nest:
+def _spec_of_values(values: Any, name: str) -> Nest:
     if values is None and name == "extras":
         return ()
     leaves = []
@@ -144,17 +130,17 @@ def _spec_of_values(values: Any, name: str, batched: bool) -> Nest:
         # A first reward of 0 must not make the column an integer one.
         is_plain = name in ("reward", "discount") and type(value) is int
         array = as_array(float(value) if is_plain else value, label)
-        leaves.append(Leaf(array.shape[batched:], array.dtype))
+        leaves.append(Leaf(array.shape, array.dtype))
     return nests.builder(values)(leaves)
 
 
-def _before_broadcast(spec: Nest, values: Any, label: str, batched: bool) -> Nest:
+def _before_broadcast(spec: Nest, values: Any, label: str) -> Nest:
     entries, given = nests.children(spec), dict(nests.children(values) or ())
     if entries is not None and given.keys() == dict(entries).keys():
-        parts = [_before_broadcast(child, given[key], label, batched) for key, child in entries]
+        parts = [_before_broadcast(child, given[key], label) for key, child in entries]
         if isinstance(spec, Mapping):
             return dict(zip(dict(entries), parts, strict=True))
         return spec._make(parts) if nests.is_named_tuple(spec) else tuple(parts)
     if entries is not None and given:
         return spec  # another structure, which storing the step will name
-    return Leaf(as_array(values, label).shape[batched:], nests.leaves(spec)[0].dtype)
+    return Leaf(as_array(values, label).shape, nests.leaves(spec)[0].dtype)

@@ -1,17 +1,19 @@
-"""Checks nests of values against their spec and copies them into columns.
+"""Checks values against their spec, casts them, and copies them into columns.
 
 The spec is walked once, into a tree of closures, since this runs for every step.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.config import chunk_sizes
+from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arrays import as_array
@@ -23,20 +25,35 @@ Store: TypeAlias = Callable[[Any, Any], None]
 
 class Rules(NamedTuple):
     batch: tuple[int, ...] = ()  # the leading dimension of a vector of environments
-    finite: bool = False
     strict: bool = False
+    scrap_row: int = -1  # values bound for this row are ignored, and may be anything
 
 
-def compile_store(spec: Nest, label: str, columns: Iterator[NDArray[Any]], rules: Rules) -> Store:
-    """Takes one of `columns` for each leaf, in flattening order."""
+def row_stores(spec: Row, columns: Sequence[NDArray[Any]], rules: Rules) -> Row:
+    """A store for each part of a row. There is one of `columns` for each leaf."""
+    remaining = iter(columns)
+
+    def store_leaf(leaf: Leaf, label: str) -> Store:
+        return _leaf_store(leaf, label, next(remaining), rules)
+
+    return Row(*(nest_store(part, name, store_leaf) for name, part in spec._asdict().items()))
+
+
+def must_be_finite(label: str) -> bool:
+    """A NaN or infinite reward or discount would spread to every return that it is part of."""
+    return re.match(r"(reward|discount)\b", label) is not None
+
+
+def nest_store(spec: Nest, label: str, store_leaf: Callable[[Leaf, str], Store]) -> Store:
+    """Matches a value's structure with the spec's, and gives each leaf to its own store."""
     entries = nests.children(spec)
     if entries is None:
-        return _leaf_store(spec, label, next(columns), rules)
+        return store_leaf(spec, label)
     keys = [key for key, _ in entries]
     stores = [
-        compile_store(child, nests.child_label(label, spec, key), columns, rules)
-        for key, child in entries
+        nest_store(child, nests.child_label(label, spec, key), store_leaf) for key, child in entries
     ]
+    label = label or "the batch"
     by_name = isinstance(spec, Mapping) or nests.is_named_tuple(spec)
     keyed_stores, size = list(zip(keys, stores, strict=True)), len(keys)
     key_set, fields = set(keys), tuple(keys)
@@ -76,8 +93,9 @@ def _named_parts(value: Any, keys: list[str | int], label: str) -> Mapping[Any, 
     parts = value._asdict() if nests.is_named_tuple(value) else value
     if not isinstance(parts, Mapping):
         raise SpecError(f"{label} is {_describe(value)}, expected the named fields {keys}")
-    problems = [f"lacks {key!r}" for key in keys if key not in parts]
-    problems += [f"has the undeclared key {key!r}" for key in parts if key not in keys]
+    given = list(parts.keys())  # iterating over a TensorDict would give its rows
+    problems = [f"lacks {key!r}" for key in keys if key not in given]
+    problems += [f"has the undeclared key {key!r}" for key in given if key not in keys]
     if problems:
         raise SpecError(f"{label} {' and '.join(problems[:10])}")
     return parts
@@ -99,15 +117,27 @@ def _describe(value: Any) -> str:
 
 def _leaf_store(leaf: Leaf, label: str, column: NDArray[Any], rules: Rules) -> Store:
     dtype, shape = leaf.dtype, (*rules.batch, *leaf.shape)
-    must_be_finite = rules.finite and dtype.kind not in "biu"
+    needs_finite = must_be_finite(label) and dtype.kind not in "biu"
 
-    def store_anything(value: Any, row: Any) -> None:
+    def checked(value: Any) -> NDArray[Any]:
         array = cast(value, dtype, shape, label)
-        if must_be_finite:
+        if needs_finite:
             require_finite(array, label)
         if rules.strict:
             require_within_bounds(array, leaf, label)
-        column[row] = array
+        return array
+
+    def store_anything(value: Any, row: Any) -> None:
+        try:
+            column[row] = checked(value)
+        except SpecError:
+            is_ignored = row == rules.scrap_row
+            if not np.any(is_ignored) or (array := as_array(value, label)).shape != shape:
+                raise
+            if not is_ignored.all():
+                array = array.copy()
+                array[is_ignored] = array[is_ignored.argmin()]
+                column[row] = checked(array)
 
     def store_array(value: Any, row: Any) -> None:
         if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
@@ -122,7 +152,7 @@ def _leaf_store(leaf: Leaf, label: str, column: NDArray[Any], rules: Rules) -> S
         else:
             store_array(value, row)
 
-    if rules.strict or dtype.kind not in "biuf" or (shape and must_be_finite):
+    if rules.strict or dtype.kind not in "biuf" or (shape and needs_finite):
         return store_anything
     if shape:
         raw, size = column.reshape(-1).view(np.uint8).data, leaf.nbytes

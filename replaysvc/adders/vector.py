@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from replaysvc import lifecycle
 from replaysvc.adders import validation
 from replaysvc.adders.base import BaseAdder
-from replaysvc.adders.buffer import MAX_ENVS, Row
-from replaysvc.adders.recorder import Plan, Recorder
+from replaysvc.adders.buffer import ENDED, RESTARTING, StepBuffer
+from replaysvc.adders.options import Plan
+from replaysvc.adders.ring import MAX_ENVS
 from replaysvc.errors import SpecError
-from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import require_count
+from replaysvc.specs.nests import Nest
 from replaysvc.trajectories.windows import Flags, Ints
 
+# A name, or Gymnasium's own `AutoresetMode`.
+AutoresetMode: TypeAlias = Literal["next_step", "same_step", "disabled"] | enum.Enum
 _MODES = ("next_step", "same_step", "disabled")
 
 
 class VectorAdder(BaseAdder):
-    """Stores what one adder for each environment would. A refused call changes nothing."""
+    """Stores what one `Adder` for each environment would. Every value has one row for each.
 
-    def __init__(self, plan: Plan, num_envs: int, autoreset_mode: Any) -> None:
+    Refusals, interrupts and threads are as for `Adder`.
+    """
+
+    def __init__(self, plan: Plan, num_envs: int, autoreset_mode: AutoresetMode) -> None:
         require_count(num_envs, "num_envs")
         if num_envs > MAX_ENVS:
             raise SpecError(f"num_envs is {num_envs}, and the limit is {MAX_ENVS}")
@@ -34,161 +43,141 @@ class VectorAdder(BaseAdder):
             raise SpecError(f"autoreset_mode is {autoreset_mode!r}, expected one of {_MODES}")
         super().__init__(plan, None, (int(num_envs),))
         self._mode = mode
-        self._t = np.zeros(num_envs, np.int64)
-        self._is_playing = np.zeros(num_envs, bool)
-        # Under next_step: the next observation is the start of an episode.
-        self._is_restarting = np.zeros(num_envs, bool)
 
-    def add_first(self, observations: Any, mask: Any = None) -> None:
-        """Starts an episode in every environment, or in those of a boolean mask."""
-        self._require_open()
-        refuse_after_fork()
-        starting = self._mask(mask)
-        _refuse(starting & self._is_playing, "add_first came in mid-episode: reset() it first")
-        recorder = self._recorder or self._start_if_declared(observations)
-        assert recorder is not None  # without a kind of its own, it writes to declared tables
-        history, outbox = recorder.history, recorder.outbox
-        with outbox.lock:
-            if recorder.room <= 0:
-                recorder.make_room()
-            rows = np.where(starting, history.rows(outbox.newest + 1), history.scrap_row)
+    def add_first(self, observations: Nest, mask: ArrayLike | None = None) -> None:
+        """Starts episodes.
+
+        Args:
+            observations: What the environments' `reset` gave.
+            mask: Which environments start one. By default, all.
+        """
+        self._require_usable()
+        with self._in_use:
+            starting = self._mask(mask)
+            recording = self._recording or self._start_if_declared(observations)
+            assert recording is not None  # with no kind of its own, it writes to declared tables
+            buffer = recording.buffer
+            cursor = buffer.cursor
+            _refuse(starting & (cursor.t >= 0), "add_first came in mid-episode: reset() it first")
+            if cursor.clock >= buffer.reserved_until:
+                recording.sender.make_room()
+            newest = cursor.newest + starting
+            rows = np.where(starting, buffer.ring.rows(newest), buffer.ring.scrap_row)
             try:
-                recorder.stores.observation(observations, rows)
+                buffer.stage_first(observations, rows)
             except SpecError as error:
-                raise SpecError(f"{recorder.label}: {error}") from None
-            self._begin(recorder, starting)
+                raise SpecError(f"{recording.label}: {error}") from None
+            recording.commit(newest, rows, newest, np.where(starting, 0, cursor.t), 0, 0)
 
     def add(
         self,
-        actions: Any,
-        observations: Any,
-        rewards: Any,
-        terminated: Any,
-        truncated: Any,
+        actions: Nest,
+        observations: Nest,
+        rewards: Nest,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
         info: Mapping[str, Any] | None = None,
         *,
-        extras: Any = (),
-        discounts: Any = None,
+        extras: Nest = (),
+        discounts: Nest | None = None,
     ) -> None:
         """Records one step of every environment: `adder.add(actions, *envs.step(actions))`.
 
-        Unless `discounts` are given, they are 0 where `terminated` and 1 elsewhere.
+        Args:
+            actions: What the agents did.
+            observations: What followed, as are `rewards`, `terminated` and `truncated`.
+            info: Under `same_step`, its `final_obs` holds the last observation of an episode.
+            extras: Whatever else the table declares for each step.
+            discounts: By default 0 where `terminated`, and 1 elsewhere.
         """
-        self._require_open()
-        refuse_after_fork()
-        playing, recorder = self._is_playing, self._recorder
-        all_playing = bool(playing.all())
-        if not all_playing:
-            _refuse(~(playing | self._is_restarting), "add came outside an episode: add_first")
-        assert recorder is not None
-        terminated = self._flags(terminated, "terminated")
-        last = (terminated | self._flags(truncated, "truncated")) & playing
-        any_last = bool(last.any())
-        history, outbox = recorder.history, recorder.outbox
-        if discounts is None:
-            discounts = _discounts(history.spec.discount, terminated)
-        t = self._t + 1
-        with outbox.lock:
-            if (
-                t.max() >= recorder.max_rows
-                and (too_long := playing & (t >= recorder.max_rows)).any()
-            ):
-                self._abandon(recorder, too_long)
-                raise SpecError(f"environments {_listed(too_long)}: {recorder.too_long()}")
-            if recorder.room <= 1:
-                recorder.make_room()
-            # Nothing reads these rows until the step is committed below.
-            places = outbox.newest + 1
-            rows, next_rows = history.rows(outbox.newest), history.rows(places)
-            if not all_playing:
-                rows[~playing] = history.scrap_row
-            step = Row(observations, actions, rewards, discounts, extras)
-            restarts = any_last and self._mode == "same_step"
+        self._require_usable()
+        with self._in_use:
+            recording = self._recording
+            t = recording.buffer.cursor.t if recording else np.full(self._batch, ENDED)
+            playing = t >= 0
+            steps = np.count_nonzero(playing)
+            if steps < len(t):
+                _refuse(t == ENDED, "add came outside an episode: add_first")
+            assert recording is not None
+            buffer, t = recording.buffer, (t + 1) * playing
+            terminated = self._flags(terminated, "terminated")
+            last = (terminated | self._flags(truncated, "truncated")) & playing
+            if np.count_nonzero(too_long := t >= recording.max_rows):
+                recording.abandon(too_long)
+                raise SpecError(f"environments {_listed(too_long)}: {recording.too_long()}")
+            if buffer.cursor.clock >= buffer.reserved_until:
+                recording.sender.make_room()
+            if discounts is None:
+                discounts = _discounts(buffer.ring.spec.discount, terminated)
+
+            ring, cursor = buffer.ring, buffer.cursor
+            newest = indices = cursor.newest + 1
+            rows, next_rows, next_t = ring.rows(cursor.newest), ring.rows(indices), t
+            if steps < len(t):  # the step that only resets has no action or reward
+                rows[~playing] = ring.scrap_row
+            has_ends = np.count_nonzero(last)
             try:
-                for store, values in zip(recorder.stores[1:], step[1:], strict=True):
-                    store(values, rows)
-                if restarts:
-                    _store_across_reset(recorder, observations, info, places, last)
-                else:
-                    recorder.stores.observation(observations, next_rows)
-                if history.has_stacks:
-                    history.require_shifted_stacks(rows[playing], next_rows[playing])
+                step = observations, actions, rewards, discounts, extras
+                buffer.stage(step, rows, next_rows, t, last)
+                if has_ends and self._mode == "same_step":
+                    _stage_restarts(buffer, info, indices, last)
+                    newest = indices + last
+                if ring.stacks:
+                    ring.require_shifted_stacks(rows[playing], next_rows[playing])
             except SpecError as error:
-                raise SpecError(f"{recorder.label}: {error}") from None
-            t *= playing
-            history.t[next_rows], history.is_last[next_rows] = t, last
-            counts = recorder.count(t, places - outbox.run_starts, last) * playing
-            count, arrivals = int(counts.sum()), places[counts > 0]
-            is_kept = count and outbox.admit()
-            if any_last:
-                history.clear_actions(next_rows[last])
-            if is_kept and outbox.is_eager:
-                outbox.prioritize(arrivals)
+                raise SpecError(f"{recording.label}: {error}") from None
+            if has_ends:
+                ring.mark_last(next_rows[last])
+                after_end = {"next_step": RESTARTING, "same_step": 0, "disabled": ENDED}
+                next_t = np.where(last, after_end[self._mode], t)
 
-            outbox.newest, self._t, self._is_playing = places, t, ~last
-            self._is_restarting = last & (self._mode == "next_step")
-            recorder.room -= 1
-            recorder.steps += len(t) if all_playing else int(playing.sum())
-            if any_last:
-                recorder.note_episode_ends(t[last])
-            if restarts:
-                self._begin(recorder, last)
-            if is_kept:
-                outbox.arrivals.frombytes(arrivals.tobytes())
-                outbox.note_items(count)
-            elif count:
-                outbox.note_dropped(count)
+            counts = recording.count(t, indices - cursor.run_start, last) * playing
+            completing = counts > 0
+            ring.completed_at[next_rows] = 0
+            items = int(counts.sum())
+            recording.commit(
+                indices[completing], next_rows[completing], newest, next_t, steps, items
+            )
+            if has_ends:
+                recording.note_episode_ends(t[last])
 
-    def reset(self, mask: Any = None) -> None:
-        """Gives up the episodes in progress, in every environment or a mask's, and counts them."""
-        self._give_up(self._mask(mask), warn=True)
+    def reset(self, mask: ArrayLike | None = None) -> None:
+        """Gives up the episodes in progress, and counts them.
 
-    def _give_up(self, chosen: Flags, warn: bool) -> None:
-        if self._recorder:
-            refuse_after_fork()
-            with self._recorder.outbox.lock:
-                self._abandon(self._recorder, chosen, warn)
+        Args:
+            mask: In which environments. By default, all.
+        """
+        if self._in_use.locked():
+            self._refuse_second_thread()
+        with self._in_use:
+            chosen = self._mask(mask)
+            if self._recording:
+                lifecycle.refuse_after_fork()
+                self._recording.abandon(chosen, warn=True)
 
-    def _begin(self, recorder: Recorder, starting: Flags) -> None:
-        """Commits first rows, whose observations are stored."""
-        history, outbox = recorder.history, recorder.outbox
-        outbox.newest = outbox.newest + starting
-        rows = history.rows(outbox.newest[starting])
-        history.t[rows], history.is_last[rows] = 0, False
-        self._t[starting], self._is_playing[starting], self._is_restarting[starting] = (
-            0,
-            True,
-            False,
-        )
-        recorder.room -= 1
-
-    def _abandon_all(self, warn: bool) -> None:
-        self._give_up(self._mask(None), warn)
-
-    def _abandon(self, recorder: Recorder, chosen: Flags, warn: bool = False) -> None:
-        recorder.abandon(chosen & self._is_playing, warn)
-        self._is_playing[chosen] = self._is_restarting[chosen] = False
-
-    def _mask(self, mask: Any) -> Flags:
+    def _mask(self, mask: ArrayLike | None) -> Flags:
         return np.ones(self._batch, bool) if mask is None else self._flags(mask, "mask")
 
-    def _flags(self, values: Any, label: str) -> Flags:
+    def _flags(self, values: ArrayLike, label: str) -> Flags:
         return validation.cast(values, np.dtype(bool), self._batch, label)
 
 
-def _store_across_reset(
-    recorder: Recorder, observations: Any, info: Mapping[str, Any] | None, places: Ints, last: Flags
+def _stage_restarts(
+    buffer: StepBuffer, info: Mapping[str, Any] | None, indices: Ints, last: Flags
 ) -> None:
-    """Under same_step, an ended environment brings two rows: its last, and the next first."""
-    history = recorder.history
+    """Under same_step, the observation of an environment that ended starts its next episode."""
     if not info or "final_obs" not in info:
         raise SpecError("an episode ended, so under same_step `info` must hold 'final_obs'")
-    recorder.stores.observation(observations, history.rows(places + last))
-    for env in np.flatnonzero(last).tolist():
-        recorder.single_stores.observation(info["final_obs"][env], history.rows(places[env]))
+    ring = buffer.ring
+    rows, next_rows = ring.rows(indices[last]), ring.rows(indices[last] + 1)
+    for column in ring.columns:
+        column[next_rows] = column[rows]
+    buffer.stage_start(next_rows)
+    for env, row in zip(np.flatnonzero(last).tolist(), rows.tolist(), strict=True):
+        ring.store_one.observation(info["final_obs"][env], row)
 
 
-def _discounts(spec: Any, terminated: Flags) -> Any:
+def _discounts(spec: Nest, terminated: Flags) -> Nest:
     def discount(leaf: nests.Leaf) -> Any:
         alive = (~terminated).astype(leaf.dtype)
         if not leaf.shape:
@@ -201,7 +190,7 @@ def _discounts(spec: Any, terminated: Flags) -> Any:
 
 
 def _refuse(is_wrong: Flags, message: str) -> None:
-    if is_wrong.any():
+    if np.count_nonzero(is_wrong):
         raise SpecError(f"environments {_listed(is_wrong)}: {message}")
 
 

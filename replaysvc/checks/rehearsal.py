@@ -1,18 +1,19 @@
-"""An adder that checks, cuts and encodes as usual, but sends nothing."""
+"""An adder that checks, builds and encodes its items as usual, but sends nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from replaysvc.adders.adder import Adder
-from replaysvc.adders.options import Options
-from replaysvc.adders.recorder import Plan
+from replaysvc.adders.options import Options, Plan
 from replaysvc.config.model import Table
+from replaysvc.errors import ReplayError
+from replaysvc.notifier import Notifier
 from replaysvc.wire.inflight import Block, InFlight
-from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.writer import Writer
+from replaysvc.wire.rpc.connection import Connection
+from replaysvc.wire.tables import TableInfo, declared_table
 
 
 def rehearsal_adder(tables: Mapping[str, Table], strict: bool = True) -> Adder:
@@ -22,44 +23,35 @@ def rehearsal_adder(tables: Mapping[str, Table], strict: bool = True) -> Adder:
     return Adder(plan, None)
 
 
-class _Declarations(Shards):
+class _Declarations:
+    """Stands in for the servers."""
+
     def __init__(self, tables: Mapping[str, Table]) -> None:
-        self.connections, self.timeout = [], None
+        self.connections: list[Connection] = []
+        self.timeout: float | None = None
         self._tables = tables
 
     def table(self, name: str) -> TableInfo:
-        table = self._tables[name]
-        return TableInfo(
-            name=name,
-            size=0,
-            max_size=table.max_size,
-            inserts=0,
-            samples=0,
-            episodes=0,
-            sampler=table.effective_sampler,
-            remover=table.remover,
-            max_times_sampled=table.effective_max_times_sampled,
-            limiter=table.limiter,
-            declaration=table,
-            _signature=None,
-        )
+        return declared_table(name, self._tables[name])
 
 
-class _Discarder(Writer):
+class _Discarder:
+    """Stands in for the writer, and acknowledges each block as it comes."""
+
     def __init__(self, *_: Any) -> None:
-        self.in_flight, self.view, self.failure, self.maybe_lost = InFlight(), None, None, 0
+        self.in_flight, self.progress = InFlight(), Notifier()
+        self.failure: ReplayError | None = None
+        self.maybe_lost, self.timer_at = 0, math.inf
 
     def send(self, block: Block) -> None:
-        self.in_flight.acknowledged += sum(map(len, block.keys.values()))
-
-    def set_alarm(self, seconds: float) -> None:
-        pass
-
-    def wait_until(self, is_done: Callable[[], bool], timeout: float | None, advice: str) -> None:
-        pass
+        self.in_flight.add(block)
+        for _ in self.in_flight.unsent_requests():
+            self.in_flight.acknowledge(key for keys in block.keys.values() for key in keys)
 
     def waiting_for(self, table: str) -> int:
         return 0
 
-    def close(self) -> None:
+    def _do_nothing(self, *arguments: Any, **keywords: Any) -> None:
         pass
+
+    set_timer = cancel_timer = raise_failure = wait_until = close = _do_nothing

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaysvc.config import limits
-from replaysvc.config.model import Environment, Episode, Kind, NStep, Sequence, Table
+from replaysvc.config.model import Episode, Kind, NStep, Sequence, Table
 from replaysvc.specs import nests
 from replaysvc.specs.messages import Faults, FieldError, likely_fix
 from replaysvc.specs.nests import Leaf, Nest
@@ -18,29 +18,42 @@ FLAG = Leaf((), np.dtype(bool))
 MASK_KEYS = ("is_last", "mask")
 
 
+class Row(NamedTuple):
+    """A nest for each part of one step: of leaves, of column numbers, or of values."""
+
+    observation: Nest
+    action: Nest
+    reward: Nest
+    discount: Nest
+    extras: Nest
+
+    def numbered(self) -> Row:
+        """Each leaf's column: its position in flattening order."""
+        columns: Row = nests.builder(self)(range(len(nests.leaves(self))))
+        return columns
+
+
+def row_of(table: Table) -> Row:
+    """What the adders of a table that declares its kind give it for each step."""
+    assert table.environment is not None
+    return Row(**dict(table.environment), extras=() if table.extras is None else table.extras)
+
+
 def item_spec(table: Table) -> Nest | None:
     """One item as a learner gets it, or None for an unchecked table."""
     if table.kind is None:
         return None if table.signature == "unchecked" else table.signature
-    assert table.environment is not None
-    return spec_of(table.kind, table.environment, () if table.extras is None else table.extras)
+    return spec_of(table.kind, row_of(table))
 
 
-def spec_of(kind: Kind, environment: Environment, extras: Nest) -> Transition | Step:
+def spec_of(kind: Kind, step: Row) -> Nest:
+    extras = step.extras
     if isinstance(kind, NStep):
-        reward, discount = _return_specs(environment, kind.discount)
-        observation = environment.observation
-        return Transition(observation, environment.action, reward, discount, observation, extras)
-    row = Step(
-        environment.observation,
-        environment.action,
-        environment.reward,
-        environment.discount,
-        FLAG,
-        with_mask(extras, FLAG, FLAG) if kind.mask else extras,
-    )
+        reward, discount = _return_specs(step, kind.discount)
+        return Transition(step.observation, step.action, reward, discount, step.observation, extras)
+    row = Step(*step[:4], FLAG, with_mask(extras, FLAG, FLAG) if kind.mask else extras)
     length = None if isinstance(kind, Episode) or kind.end_of_episode == "truncate" else kind.length
-    step: Step = nests.map_leaves(lambda leaf: leaf.with_leading(length), row)
+    window: Step = nests.map_leaves(lambda leaf: leaf.with_leading(length), row)
     if isinstance(kind, Sequence) and kind.first_row_only:
         for name in kind.first_row_only:
             if not isinstance(extras, Mapping) or name not in extras:
@@ -48,8 +61,8 @@ def spec_of(kind: Kind, environment: Environment, extras: Nest) -> Transition | 
                 fix = likely_fix(name, keys) if keys else "declare extras as a mapping that has it"
                 raise FieldError(f"{name!r} is not a key of extras: {fix}", ("first_row_only",))
         untimed = {name: extras[name] for name in kind.first_row_only}
-        return step._replace(extras={**step.extras, **untimed})
-    return step
+        return window._replace(extras={**window.extras, **untimed})
+    return window
 
 
 def with_mask(extras: Nest, mask: Any, is_last: Any) -> dict[str, Any]:
@@ -87,7 +100,7 @@ def return_terms(reward: Nest, discount: Nest, agent_discount: Any) -> list[Nest
     )
 
 
-def _return_specs(environment: Environment, agent_discount: Any) -> tuple[Nest, Nest]:
+def _return_specs(step: Row, agent_discount: Any) -> tuple[Nest, Nest]:
     def combined(*terms: Any) -> Leaf:
         *typed, _ = terms
         try:
@@ -102,9 +115,7 @@ def _return_specs(environment: Environment, agent_discount: Any) -> tuple[Nest, 
             dtype = np.dtype("float32")
         return Leaf(shape, np.dtype("float32") if dtype.kind in "biu" else dtype)
 
-    rewards, discounts, agent = return_terms(
-        environment.reward, environment.discount, agent_discount
-    )
+    rewards, discounts, agent = return_terms(step.reward, step.discount, agent_discount)
     return (
         nests.map_leaves(combined, rewards, discounts, agent),
         nests.map_leaves(combined, discounts, agent),

@@ -41,10 +41,10 @@ def format_bytes(count: float) -> str:
 def _transition_bytes(spec: Nest) -> float:
     leaves = nests.leaves(spec)
     # A large next observation is a later item's observation.
-    stored = filter(_is_large, nests.leaves(spec._replace(next_observation=())))
+    stored = filter(chunk_sizes.is_large, nests.leaves(spec._replace(next_observation=())))
     return (
-        _inline([leaf.nbytes for leaf in leaves if not _is_large(leaf)], 1)
-        + _SLICE_OVERHEAD * sum(map(_is_large, leaves))
+        _inline([leaf.nbytes for leaf in leaves if not chunk_sizes.is_large(leaf)], 1)
+        + _SLICE_OVERHEAD * sum(map(chunk_sizes.is_large, leaves))
         + sum(
             _shared(leaf, 1, chunk_sizes.TRANSITION_CHUNK_ROWS, chunk_sizes.TRANSITION_CHUNK_BYTES)
             for leaf in stored
@@ -61,7 +61,10 @@ def _window_bytes(spec: Nest, kind: Sequence | Episode) -> float:
         once = nests.leaves([extras.pop(name) for name in kind.first_row_only])
         inline, spec = [leaf.nbytes for leaf in once], spec._replace(extras=extras)
     for row in map(Leaf.without_leading, nests.leaves(spec)):
-        if _is_large(row) or row.nbytes * (rows - new_rows) > chunk_sizes.MAX_REPEATED_BYTES:
+        if (
+            chunk_sizes.is_large(row)
+            or row.nbytes * (rows - new_rows) > chunk_sizes.MAX_REPEATED_BYTES
+        ):
             shared += _shared(row, new_rows, max(new_rows, 16), chunk_sizes.SEQUENCE_CHUNK_BYTES)
             shared += _SLICE_OVERHEAD * (1 + rows / max(new_rows, 16))
         else:
@@ -71,28 +74,13 @@ def _window_bytes(spec: Nest, kind: Sequence | Episode) -> float:
 
 def _inline(sizes: list[int], rows: int) -> float:
     """One item's share, for columns of these sizes."""
-    fitting = min(
-        chunk_sizes.INLINE_CHUNK_BYTES // max(1, sum(sizes)), chunk_sizes.INLINE_CHUNK_ROWS // rows
-    )
     chunk = _CHUNK_OVERHEAD + len(sizes) * _TENSOR_OVERHEAD
-    return (
-        sum(sizes)
-        + len(sizes) * _SLICE_OVERHEAD
-        + chunk / _clamped(fitting, chunk_sizes.INLINE_CHUNK_ITEMS)
-    )
+    sharers = chunk_sizes.inline_items(sum(sizes), rows)
+    return sum(sizes) + len(sizes) * _SLICE_OVERHEAD + chunk / sharers
 
 
 def _shared(row: Leaf, count: int, chunk_rows: int, chunk_bytes: int) -> float:
     """`count` steps of one column. A frame stack adds one frame a step."""
-    axis = row.frame_stack_axis
-    size = row.nbytes if axis is None else row.nbytes // row.fixed_shape[axis]
-    rows_in_a_chunk = _clamped(chunk_bytes // max(1, size), chunk_rows)
+    size = row.stored_bytes
+    rows_in_a_chunk = max(1, min(chunk_bytes // max(1, size), chunk_rows))
     return count * (size + (_CHUNK_OVERHEAD + _TENSOR_OVERHEAD) / rows_in_a_chunk)
-
-
-def _is_large(leaf: Leaf) -> bool:
-    return leaf.frame_stack_axis is not None or leaf.nbytes >= chunk_sizes.LARGE_ROW_BYTES
-
-
-def _clamped(count: int, most: int) -> int:
-    return max(1, min(count, most))

@@ -2,40 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from replaysvc.datasets.reading import plan_reading
-from replaysvc.datasets.sources import shares_of
+from replaysvc.datasets.reading import Tables, plan_reading, shares_of
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
+from replaysvc.specs.arguments import checks_keywords
 from replaysvc.specs.samples import ReplaySample
-from replaysvc.wire.rpc.shards import shards_of
+from replaysvc.wire.rpc.shards import Server, shards_of
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 # Single items cross into TensorFlow in groups, where that takes nothing from other readers.
 _ITEMS_A_CROSSING = 64
 
 
+@checks_keywords()
 def make_reverb_dataset(
-    server_address: Any,
+    server_address: Server,
     batch_size: int | None = None,
     prefetch_size: int | None = None,
-    table: str | Mapping[str, float] = "priority_table",
+    table: Tables = "priority_table",
     num_parallel_calls: int | None = 12,
     max_in_flight_samples_per_worker: int | None = None,
-    postprocess: Callable[[Any], Any] | None = None,
-    environment_spec: Any = None,
-    extra_spec: Any = None,
+    postprocess: Callable[[ReplaySample], ReplaySample] | None = None,
+    environment_spec: object = None,
+    extra_spec: object = None,
     transition_adder: bool = False,
     convert_zero_size_to_none: bool = False,
     using_deprecated_adder: bool = False,
     sequence_length: int | None = None,
-) -> Any:
+) -> tf.data.Dataset:
     """A tf.data dataset of a table, or of a mixture of tables.
 
-    `postprocess` sees each item unpadded, before batching. There is one worker, so
-    `max_in_flight_samples_per_worker` bounds the read-ahead and `num_parallel_calls` has nothing
-    to do. The last four arguments have no effect, here as in Acme.
+    Args:
+        server_address: Our client, a `reverb.Client`, or one or more addresses.
+        batch_size: None gives single items.
+        prefetch_size: Batches for tf.data to prefetch.
+        table: A name, or a mapping of names to their shares.
+        num_parallel_calls: Ignored: there is one worker.
+        max_in_flight_samples_per_worker: Bounds the read-ahead.
+        postprocess: Sees each item unpadded, before batching.
+        environment_spec: Must be left out, as must `extra_spec`. The last four arguments have no
+            effect, here as in Acme.
     """
     import tensorflow as tf
 
@@ -51,7 +62,7 @@ def make_reverb_dataset(
     size = batch_size or (1 if is_rate_limited else _ITEMS_A_CROSSING)
     in_flight = max_in_flight_samples_per_worker
     read_ahead = None if in_flight is None else in_flight // size
-    reading = plan_reading(shards, table, size, read_ahead=read_ahead, with_lengths=by_item)
+    reading = plan_reading(shards, table, size, {"read_ahead": read_ahead}, with_lengths=by_item)
     dataset = reading_dataset(reading)
     if by_item:
         dataset = dataset.unbatch().map(tf.autograph.experimental.do_not_convert(_unpadded))

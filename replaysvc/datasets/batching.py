@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import INFO_SPEC, ReplaySample, SampleInfo
 from replaysvc.trajectories import frames
 from replaysvc.wire.codec.compression import CompressedColumn
-from replaysvc.wire.codec.decode import Decoder, Raw, Record, StoredItem
+from replaysvc.wire.codec.decode import Decoder, Raw, Record
 
 
 class Batcher:
@@ -32,9 +33,9 @@ class Batcher:
         self, item: Nest, pad_to: int | None = None, mask: bool = False, with_lengths: bool = False
     ) -> None:
         self.signature = items.stored_spec(item)
-        self._item, self._pad_to, self._with_lengths = item, pad_to, with_lengths
+        self.item, self._pad_to, self._with_lengths = item, pad_to, with_lengths
         self._columns: list[tuple[str, Leaf]] = list(nests.labelled_leaves(item))
-        self._decoder = Decoder(self.signature)
+        Decoder(self.signature)  # refuses a type that cannot be decoded
         self._buffers = Buffers()
         self._build = nests.builder(item)
         labels = [label for label, _ in self._columns]
@@ -60,7 +61,7 @@ class Batcher:
             shape = (self._pad_to, *leaf.shape[1:]) if _is_open(leaf) else leaf.shape
             return dataclasses.replace(leaf, shape=shape)
 
-        data = nests.map_leaves(padded, self._item)
+        data = nests.map_leaves(padded, self.item)
         if self._adds_mask:
             data = _with_mask(data, items.FLAG.with_leading(self._pad_to))
         if self._with_lengths:
@@ -69,9 +70,6 @@ class Batcher:
             lambda leaf: leaf.with_leading(batch_size), ReplaySample(INFO_SPEC, data)
         )
         return sample
-
-    def from_stored(self, stored: Sequence[StoredItem]) -> ReplaySample:
-        return self.assemble([self._decoder.decode(item) for item in stored])
 
     def assemble(self, records: Sequence[Record]) -> ReplaySample:
         """Raises ItemError if one of the items cannot be part of a batch."""
@@ -182,6 +180,36 @@ def split(sample: ReplaySample, parts: int) -> list[ReplaySample]:
     build, size = nests.builder(sample), len(sample.info.key) // parts
     arrays = [array.reshape(parts, size, *array.shape[1:]) for array in nests.leaves(sample)]
     return [build(part) for part in zip(*arrays, strict=True)]
+
+
+def interleave(parts: Sequence[ReplaySample]) -> ReplaySample:
+    """One batch, in which each slice, such as one device's, has its share of every part."""
+    ranks = np.concatenate([(np.arange(n) + 0.5) / n for n in (len(p.info.key) for p in parts)])
+    return _joined(parts, np.argsort(np.argsort(ranks, kind="stable")))
+
+
+def concatenate(parts: Sequence[ReplaySample]) -> ReplaySample:
+    return parts[0] if len(parts) == 1 else _joined(parts, None)
+
+
+def _joined(parts: Sequence[ReplaySample], positions: NDArray[Any] | None) -> ReplaySample:
+    """Pads arrays of open length to the longest."""
+    ends = np.cumsum([len(part.info.key) for part in parts]).tolist()
+    rows: list[Any] = [slice(start, end) for start, end in itertools.pairwise([0, *ends])]
+    rows = rows if positions is None else [positions[each] for each in rows]
+
+    def join(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        shapes = {array.shape[1:] for array in arrays}
+        whole = np.empty((ends[-1], *max(shapes)), arrays[0].dtype)
+        if len(shapes) > 1:
+            whole[...] = b"" if whole.dtype.hasobject else 0
+        for own, array in zip(rows, arrays, strict=True):
+            whole[(own, *map(slice, array.shape[1:2]))] = array
+        return whole
+
+    leaves = zip(*map(nests.leaves, parts), strict=True)
+    sample: ReplaySample = nests.builder(parts[0])([join(arrays) for arrays in leaves])
+    return sample
 
 
 def _is_open(leaf: Leaf) -> bool:

@@ -2,102 +2,45 @@
 
 from __future__ import annotations
 
-import concurrent.futures
+import contextlib
 import functools
-import threading
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from replaysvc.datasets.images import map_images
-from replaysvc.errors import ReplayTimeout, SpecError
+from replaysvc.datasets.iterator import Batches
+from replaysvc.datasets.reading import Reading
+from replaysvc.errors import SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.samples import ReplaySample
-
-_CLOSING_SECONDS = 5.0
+from replaysvc.specs.samples import Data, ReplaySample
 
 
-class JaxBatches:
-    """An iterator of batches on JAX's default device, or laid out by `sharding`.
+class JaxBatches(Batches[Data]):
+    """`Batches` as JAX arrays, on the device that is the default at each call, or on a sharding.
 
-    The next batch is copied while the learner works on this one, unless sampling consumes the
-    table's items. `info.key` is uint32 [B, 2], the low half first, since JAX would cut a 64-bit
-    key short. With `image_dtype`, images are cast to it and scaled to [0, 1] on the device.
+    The next batch is copied while the learner works on this one, if it has been read ahead.
+    `info.key` is uint32 [B, 2], the low half first, since JAX would cut a 64-bit key short.
     """
 
-    def __init__(
-        self,
-        batches: Any,
-        *,
-        sharding: Any = None,
-        image_dtype: Any = None,
-        read_ahead: bool = True,
-    ) -> None:
+    def __init__(self, reading: Reading, sharding: Any, image_dtype: Any) -> None:
         if image_dtype is not None and not jax.numpy.issubdtype(image_dtype, jax.numpy.floating):
-            batches.close()
             raise SpecError(f"image_dtype must be a floating-point type, not {image_dtype!r}")
-        self._reads_ahead = read_ahead and not batches.consumes
-        self._ahead = _OneAhead(lambda: _to_device(next(batches), sharding, image_dtype))
-        self._close = weakref.finalize(self, _close, batches, self._ahead)
+        super().__init__(reading)
+        self._to_device = functools.partial(_to_device, sharding=sharding, image_dtype=image_dtype)
+        # A batch that is still the reader's, JAX's settings when it was copied, and the copy.
+        self._copied: tuple[ReplaySample, Any, ReplaySample] | None = None
 
-    def __iter__(self) -> JaxBatches:
-        return self
-
-    def __next__(self) -> ReplaySample:
-        if self._reads_ahead and self._close.alive:
-            return self._ahead.take()
-        return self._ahead.fetch()
-
-    def close(self) -> None:
-        self._close()
-
-    def __enter__(self) -> JaxBatches:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-class _OneAhead:
-    """Fetches the next batch in a thread, so that this one never waits for it."""
-
-    def __init__(self, fetch: Callable[[], ReplaySample]) -> None:
-        self.fetch = fetch
-        self.coming: concurrent.futures.Future[ReplaySample] | None = None
-
-    def take(self) -> ReplaySample:
-        coming = self.coming
-        # A wait that ran out while the learner was busy says nothing about the table now.
-        if coming is None or (coming.done() and isinstance(coming.exception(), ReplayTimeout)):
-            coming = self._start()
-        if coming.exception() is None:
-            self._start()
-        else:
-            self.coming = None
-        return coming.result()
-
-    def _start(self) -> concurrent.futures.Future[ReplaySample]:
-        future = self.coming = concurrent.futures.Future()
-
-        def run() -> None:
-            try:
-                future.set_result(self.fetch())
-            except Exception as error:
-                future.set_exception(error)
-
-        # An executor would be joined at exit, before anything could end its wait.
-        threading.Thread(target=run, name="replaysvc-jax", daemon=True).start()
-        return future
-
-
-def _close(batches: Any, ahead: _OneAhead) -> None:
-    batches.close()
-    if ahead.coming is not None:
-        # A thread that is inside JAX when the interpreter exits aborts the process.
-        concurrent.futures.wait([ahead.coming], _CLOSING_SECONDS)
+    def _convert(self, sample: ReplaySample) -> ReplaySample:
+        settings = jax.config.jax_default_device, jax.config.jax_enable_x64
+        copied, self._copied = self._copied, None
+        is_copied = copied and copied[0] is sample and copied[1] == settings
+        result = copied[2] if copied and is_copied else self._to_device(sample)
+        if following := self._reader.peek():
+            with contextlib.suppress(SpecError):  # raised when that batch is asked for
+                self._copied = following, settings, self._to_device(following)
+        return result
 
 
 def _to_device(sample: ReplaySample, sharding: Any, image_dtype: Any) -> ReplaySample:

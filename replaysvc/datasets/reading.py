@@ -2,78 +2,141 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias, TypedDict
+
+import numpy as np
 
 from replaysvc.config import items
 from replaysvc.config.model import Config, Episode, Sequence, Table
 from replaysvc.datasets.batching import Batcher
-from replaysvc.datasets.sources import shares_of
+from replaysvc.datasets.sources import open_source
+from replaysvc.datasets.stages import Ingredient, ItemStage, Mixture, Stage
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import require_count
 from replaysvc.specs.differences import require_same
 from replaysvc.specs.nests import Nest
+from replaysvc.specs.samples import ReplaySample
 from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
 
+# A table's name, or names with their shares of each batch.
+Tables: TypeAlias = str | Mapping[str, float]
+
 _BATCHES_AHEAD, _MOST_BATCHES_AHEAD = 2, 24
-# Small batches are read further ahead, since a request costs the same whatever its size.
+# A fast learner's small batches are read further ahead, since each request has a fixed cost.
 _ITEMS_AHEAD, _BYTES_AHEAD = 1536, 16 << 20
 
 
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    shards: Shards
-    shares: list[tuple[TableInfo, float]]
+class ReadOptions(TypedDict, total=False):
+    """The keyword arguments that every reader of a live table takes.
+
+    Attributes:
+        read_ahead: How many batches are drawn before they are asked for. By default 0 from a
+            queue, 1 under a ratio limiter, and else 2, or more for a fast learner.
+        pad_to: The length that items of open length are padded to. By default, the batch's longest.
+        mask: Adds `extras["mask"]` to items of open length that store none.
+        expect: Raises `SpecError` at once unless the table has this spec. It takes a nest of specs,
+            a `Config`, one of its tables or the path of a replay.yaml.
+    """
+
+    read_ahead: int | None
+    pad_to: int | None
+    mask: bool
+    expect: Config | Table | str | os.PathLike[str] | Nest
+
+
+class Part(NamedTuple):
+    """One table of a reading."""
+
+    table: TableInfo
+    share: float
     batcher: Batcher
+
+
+class Reading(NamedTuple):
+    shards: Shards
+    parts: list[Part]
     batch_size: int
-    read_ahead: int  # in batches
+    read_ahead: tuple[int, int]  # in batches: for a slow learner, and for a fast one
+
+    @property
+    def spec(self) -> ReplaySample:
+        return self.parts[0].batcher.spec(self.batch_size)
+
+    @property
+    def label(self) -> str:
+        return f"{', '.join(repr(part.table.name) for part in self.parts)} at {self.shards.name}"
+
+    @property
+    def reads_ahead(self) -> bool:
+        return self.read_ahead[0] > 0
+
+    @property
+    def consumes(self) -> bool:
+        return any(part.table.max_times_sampled for part in self.parts)
+
+    @property
+    def is_rate_limited(self) -> bool:
+        return any(part.table.is_rate_limited for part in self.parts)
 
     @property
     def can_group(self) -> bool:
         """Whether several batches may be drawn as one and then split, which costs less."""
-        (table, _), *others = self.shares
-        is_plain = not others and len(self.shards.connections) == 1
-        return is_plain and not table.is_rate_limited and not self.batcher.is_open
+        is_plain = len(self.parts) == len(self.shards.connections) == 1
+        return is_plain and not self.is_rate_limited and not self.parts[0].batcher.is_open
 
-    @property
-    def consumes(self) -> bool:
-        return any(table.max_times_sampled for table, _ in self.shares)
+    def open_stage(self) -> Stage:
+        stages = []
+        for table, share, batcher in self.parts:
+            source = open_source(self.shards, table, batcher.signature)
+            stages.append(Ingredient(table, share, ItemStage(source, batcher, self.can_group)))
+        return stages[0].stage if len(stages) == 1 else Mixture(stages)
 
 
 def plan_reading(
     shards: Shards,
-    tables: str | Mapping[str, float],
+    tables: Tables,
     batch_size: int,
-    *,
-    read_ahead: int | None = None,
-    pad_to: int | None = None,
-    mask: bool = False,
-    expect: Any = None,
+    options: ReadOptions,
     with_lengths: bool = False,
 ) -> Reading:
+    read_ahead, pad_to = options.get("read_ahead"), options.get("pad_to")
     require_count(batch_size, "batch_size")
     for value, name, least in ((read_ahead, "read_ahead", 0), (pad_to, "pad_to", 1)):
         if value is not None:
             require_count(value, name, least)
-    shares = [(shards.table(name), share) for name, share in shares_of(tables).items()]
-    first = shares[0][0]
-    spec = _item_spec(first, expect)
-    for table, share in shares:
-        context = f"table {table.name!r} cannot be mixed with {first.name!r}"
-        require_same(spec, _item_spec(table, expect), context)
-        _check_table(table, batch_size * share / sum(part for _, part in shares), pad_to)
-    if read_ahead is None:
-        read_ahead = min(_default_read_ahead(table, spec, batch_size) for table, _ in shares)
-    try:
-        batcher = Batcher(spec, pad_to, mask, with_lengths)
-    except SpecError as error:
-        raise SpecError(f"table {first.name!r}: {error}") from None
-    return Reading(shards, shares, batcher, int(batch_size), int(read_ahead))
+    parts: list[Part] = []
+    for name, share in shares_of(tables).items():
+        table = shards.table(name)
+        spec = _item_spec(table, options.get("expect"))
+        _check_table(table, batch_size * share, pad_to)
+        try:
+            batcher = Batcher(spec, pad_to, options.get("mask", False), with_lengths)
+        except SpecError as error:
+            raise SpecError(f"table {name!r}: {error}") from None
+        parts.append(Part(table, share, batcher))
+        context = f"table {name!r} cannot be mixed with {parts[0].table.name!r}"
+        require_same(_unstacked(parts[0].batcher.item), _unstacked(batcher.item), context)
+    ahead = min(_default_read_ahead(part, batch_size) for part in parts)
+    if read_ahead is not None:
+        ahead = int(read_ahead), int(read_ahead)
+    return Reading(shards, parts, int(batch_size), ahead)
+
+
+def shares_of(tables: Tables) -> dict[str, float]:
+    """The tables to draw from, with shares that make 1. One with a share of zero is left out."""
+    shares = {tables: 1.0} if isinstance(tables, str) else tables
+    is_sound = isinstance(shares, Mapping) and all(
+        isinstance(share, int | float | np.number) and 0 <= share < np.inf
+        for share in shares.values()
+    )
+    if not is_sound or not any(shares.values()):
+        raise SpecError(f"expected a table's name, or names with positive shares, got {tables!r}")
+    return {name: float(share / sum(shares.values())) for name, share in shares.items() if share}
 
 
 def _item_spec(table: TableInfo, expect: Any) -> Nest:
@@ -125,13 +188,13 @@ def _check_table(table: TableInfo, batch_size: float, pad_to: int | None) -> Non
             )
 
 
-def _default_read_ahead(table: TableInfo, spec: Nest, batch_size: int) -> int:
-    if table.max_times_sampled:
-        return 0
-    if table.limiter.has_ratio:
-        return 1
-    leaves = nests.leaves(spec)
-    if any(None in leaf.shape for leaf in leaves):
-        return _BATCHES_AHEAD
-    count = min(_ITEMS_AHEAD, _BYTES_AHEAD // max(1, sum(leaf.nbytes for leaf in leaves)))
-    return max(_BATCHES_AHEAD, min(_MOST_BATCHES_AHEAD, count // batch_size))
+def _default_read_ahead(part: Part, batch_size: int) -> tuple[int, int]:
+    if part.table.max_times_sampled:
+        return 0, 0
+    if part.table.limiter.has_ratio:
+        return 1, 1
+    if part.batcher.is_open:
+        return _BATCHES_AHEAD, _BATCHES_AHEAD
+    item_bytes = sum(leaf.nbytes for leaf in nests.leaves(part.batcher.item))
+    count = min(_ITEMS_AHEAD, _BYTES_AHEAD // max(1, item_bytes))
+    return _BATCHES_AHEAD, max(_BATCHES_AHEAD, min(_MOST_BATCHES_AHEAD, count // batch_size))

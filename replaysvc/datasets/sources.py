@@ -1,16 +1,15 @@
-"""Where a batch's items come from: one table, a mixture of tables, or one table's shards."""
+"""Where a table's records come from: one server, or several shards."""
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.errors import ReplayError, SpecError
+from replaysvc.errors import ReplayError
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec.decode import Record
 from replaysvc.wire.rpc import retry
@@ -38,17 +37,10 @@ class Source(Protocol):
     def close(self) -> int: ...
 
 
-def open_source(
-    shards: Shards, shares: Sequence[tuple[TableInfo, float]], signature: Nest
-) -> Source:
-    def of_table(table: TableInfo) -> Source:
-        if len(shards.connections) == 1:
-            return Sampler(shards.connections[0], table, signature)
-        return Sharded(shards, table, signature)
-
-    if len(shares) == 1:
-        return of_table(shares[0][0])
-    return Mixture([(table, share, of_table(table)) for table, share in shares])
+def open_source(shards: Shards, table: TableInfo, signature: Nest) -> Source:
+    if len(shards.connections) == 1:
+        return Sampler(shards.connections[0], table, signature)
+    return Sharded(shards, table, signature)
 
 
 class Apportioner:
@@ -70,50 +62,6 @@ class Apportioner:
 
 def _as_part_of_whole(records: list[Record], share: float, size: int) -> list[Record]:
     return [(key, chance * share, size, *rest) for key, chance, _, *rest in records]  # type: ignore[misc]
-
-
-class Mixture:
-    """Fixed shares of several tables in every batch."""
-
-    def __init__(self, parts: Sequence[tuple[TableInfo, float, Source]]) -> None:
-        # Items that sampling consumes are taken last, when the rest of the batch is at hand.
-        parts = sorted(parts, key=lambda part: part[0].max_times_sampled > 0)
-        self.wait_reason = retry.NO_ANSWER_YET
-        self._names = [table.name for table, _, _ in parts]
-        self._sizes = [table.size for table, _, _ in parts]
-        self._sources = [source for _, _, source in parts]
-        weights = np.array([share for _, share, _ in parts], float)
-        self._shares = weights / weights.sum()
-        self._apportioner = Apportioner(len(parts))
-        self._counts: list[int] | None = None
-
-    def poll(self, count: int, ahead: int = 0) -> bool:
-        self._counts = self._counts or self._apportioner.split(count, self._shares)
-        for index, (source, part) in enumerate(zip(self._sources, self._counts, strict=True)):
-            if part and not source.poll(part, int(ahead * self._shares[index])):
-                reason, healthy = source.wait_reason
-                self.wait_reason = WaitReason(f"of {self._names[index]!r}, {reason}", healthy)
-                return False
-        self.wait_reason = retry.NO_ANSWER_YET
-        return True
-
-    def take(self, count: int) -> list[Record]:
-        counts, self._counts = self._counts or [], None
-        parts = [source.take(part) for source, part in zip(self._sources, counts, strict=True)]
-        self._sizes = [p[-1][2] if p else size for p, size in zip(parts, self._sizes, strict=True)]
-        records = []
-        for part, share in zip(parts, self._shares.tolist(), strict=True):
-            records += _as_part_of_whole(part, share, sum(self._sizes))
-        # Spread evenly, so that each slice of a batch, on each device, has the shares too.
-        ranks = np.concatenate([(np.arange(part) + 0.5) / max(1, part) for part in counts])
-        return [records[index] for index in np.argsort(ranks, kind="stable").tolist()]
-
-    @property
-    def maybe_lost(self) -> int:
-        return sum(source.maybe_lost for source in self._sources)
-
-    def close(self) -> int:
-        return sum(source.close() for source in self._sources)
 
 
 class Sharded:
@@ -139,7 +87,7 @@ class Sharded:
             threading.Thread(target=self._watch, args=(connection,), daemon=True).start()
 
     def poll(self, count: int, ahead: int = 0) -> bool:
-        if len(self._records) < count and not any(self._owed) and not self._plan(count):
+        if len(self._records) < count and not any(self._owed) and not self._apportion(count):
             time.sleep(POLL_SECONDS / 5)
             return False
         ahead = 0 if self._table.is_rate_limited else ahead
@@ -151,7 +99,7 @@ class Sharded:
                 is_up = self._seen[connection] is not None
                 is_whole = is_up and sampler.poll(owed, int(ahead * share), patience)
                 if is_whole or (patience and (not is_up or sampler.wait_reason.healthy)):
-                    # The next plan gives the others whatever this shard cannot.
+                    # What this shard cannot give is asked of the others next time.
                     self._records += _as_part_of_whole(sampler.take(owed), share, self._size)
                     self._owed[index] = 0
                 self.wait_reason = sampler.wait_reason
@@ -172,12 +120,12 @@ class Sharded:
             sampler.close() for sampler in self._samplers
         )
 
-    def _plan(self, count: int) -> bool:
+    def _apportion(self, count: int) -> bool:
         missing = count - len(self._records)
         if self._table.is_rate_limited or self.wait_reason.healthy:
             for connection, table in list(self._seen.items()):
                 if table:
-                    self._look(connection)
+                    self._fetch_info(connection)
         tables = list(self._seen.values())
         live = [table for table in tables if table]
         if not live:
@@ -197,11 +145,11 @@ class Sharded:
 
     def _watch(self, connection: Connection) -> None:
         while True:
-            self._look(connection)
+            self._fetch_info(connection)
             if self._closed.wait(_WATCH_SECONDS):
                 return
 
-    def _look(self, connection: Connection) -> None:
+    def _fetch_info(self, connection: Connection) -> None:
         error = None
         try:
             view = connection.fetch_info(retry.ATTEMPT_SECONDS)
@@ -210,15 +158,3 @@ class Sharded:
             self._seen[connection], error = None, failure
         if not self._closed.is_set():
             self._shards.note_missing(connection.address, error)
-
-
-def shares_of(tables: str | Mapping[str, float]) -> dict[str, float]:
-    """The tables to draw from. One with a share of zero is left out."""
-    shares = {tables: 1.0} if isinstance(tables, str) else tables
-    is_sound = isinstance(shares, Mapping) and all(
-        isinstance(share, int | float | np.number) and 0 <= share < np.inf
-        for share in shares.values()
-    )
-    if not is_sound or not any(shares.values()):
-        raise SpecError(f"expected a table's name, or names with positive shares, got {tables!r}")
-    return {name: float(share) for name, share in shares.items() if share}

@@ -2,51 +2,65 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 import torch
 
 from replaysvc.datasets.images import map_images
+from replaysvc.datasets.iterator import Batches
+from replaysvc.datasets.reading import Reading, ReadOptions, Tables, plan_reading
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.samples import ReplaySample
+from replaysvc.specs.samples import Data, ReplaySample
+from replaysvc.wire.rpc.shards import Shards
 
 
-class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
+class TorchDataset(torch.utils.data.IterableDataset, Generic[Data]):  # type: ignore[misc]
     """Whole batches: iterate over it, or give it to a `DataLoader` with `batch_size=None`.
 
     Copies to a CUDA device go through pinned memory and do not block. `info.key` is int64, with
-    the key's own bits. With `image_dtype`, images are cast to it and scaled to [0, 1] on the
-    device.
+    the key's own bits.
     """
 
     def __init__(
-        self, open_batches: Callable[[], Any], *, device: Any = None, image_dtype: Any = None
+        self,
+        shards: Shards,
+        tables: Tables,
+        batch_size: int,
+        options: ReadOptions,
+        device: Any,
+        image_dtype: Any,
     ) -> None:
         if image_dtype is not None and not getattr(image_dtype, "is_floating_point", False):
             raise SpecError(f"image_dtype must be a torch floating-point type, not {image_dtype!r}")
-        self._open_batches = open_batches
+        self._plan = functools.partial(plan_reading, shards, tables, batch_size, options)
         self._device = torch.device("cpu" if device is None else device)
         self._image_dtype = image_dtype
 
-    def __iter__(self) -> Iterator[ReplaySample]:
+    def __iter__(self) -> Batches[Data]:
         in_worker = torch.utils.data.get_worker_info() is not None
         if in_worker and self._device.type != "cpu":
             raise SpecError(
                 f"a DataLoader worker should not copy to {self._device}: "
                 "use num_workers=0, or leave out device and pass pin_memory=True"
             )
-        batches = self._open_batches()
-        if in_worker and batches.consumes:
+        reading = self._plan()
+        if in_worker and reading.consumes:
             warnings.warn(
                 "DataLoader workers read ahead, and sampling consumes this table's items: "
                 "what they hold is lost when the loader stops. num_workers=0 loses nothing",
                 stacklevel=2,
             )
-        return _Converted(batches, self._convert)
+        return _TorchBatches(reading, self._device, self._image_dtype)
+
+
+class _TorchBatches(Batches[Data]):
+    def __init__(self, reading: Reading, device: Any, image_dtype: Any) -> None:
+        super().__init__(reading)
+        self._device, self._image_dtype = device, image_dtype
 
     def _convert(self, sample: ReplaySample) -> ReplaySample:
         info = sample.info._replace(key=sample.info.key.view(np.int64))
@@ -68,20 +82,3 @@ class TorchDataset(torch.utils.data.IterableDataset):  # type: ignore[misc]
         if self._device.type == "mps" and tensor.dtype == torch.float64:
             tensor = tensor.float()  # Apple's GPUs have no float64.
         return tensor.to(self._device)
-
-
-class _Converted:
-    """Unlike a generator, it still works after a timeout has passed through it."""
-
-    def __init__(self, batches: Any, convert: Callable[[ReplaySample], ReplaySample]) -> None:
-        self._batches = batches
-        self._convert = convert
-
-    def __iter__(self) -> _Converted:
-        return self
-
-    def __next__(self) -> ReplaySample:
-        return self._convert(next(self._batches))
-
-    def close(self) -> None:
-        self._batches.close()

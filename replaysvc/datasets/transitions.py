@@ -1,4 +1,4 @@
-"""Transitions from a batch of sequences: pure functions for NumPy, TensorFlow and JAX.
+"""Transitions from a batch of sequences: pure functions for the arrays of any framework.
 
 `sequences` is a sample's `data`: a `Step` of [B, T, ...] arrays. Row t holds the observation o[t],
 the action a[t] taken from it, and the reward r[t] and discount d[t] that followed. T rows give
@@ -11,6 +11,7 @@ T - 1 transitions, some of which are padding or span two episodes, so each funct
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -18,12 +19,15 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from replaysvc.config import items
-from replaysvc.config.model import Environment, NStep
+from replaysvc.config.model import NStep
 from replaysvc.datasets.arrays import arrays_for
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
+from replaysvc.specs.arguments import checks_keywords
+from replaysvc.specs.arrays import Array
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Step, Transition
+from replaysvc.trajectories.returns import n_step_returns
 
 _Options = ParamSpec("_Options")
 _Result = TypeVar("_Result")
@@ -55,11 +59,11 @@ def _on_sequences(
             raise SpecError(f"start_of_episode has shape {shape}, expected (batch, time)")
         return arrays.run(functools.partial(function, sequences, *args, **kwargs))
 
-    return checked
+    return checks_keywords()(checked)
 
 
 @_on_sequences
-def valid_transitions(sequences: Step) -> Any:
+def valid_transitions(sequences: Step) -> Array:
     """Whether row t + 1 holds the outcome of a real action in row t, as a boolean [B, T - 1].
 
     With a mask in `extras` this is exact. Without one, a row with zero action, reward and discount
@@ -72,7 +76,7 @@ def valid_transitions(sequences: Step) -> Any:
 @_on_sequences
 def one_step_transitions(
     sequences: Step, *, first_row_only: Collection[str] = ()
-) -> tuple[Transition, Any]:
+) -> tuple[Transition, Array]:
     """(o[t], a[t], r[t], d[t], o[t+1]) for each t, and `valid`."""
     timed = sequences._replace(extras=_timed_extras(sequences, first_row_only))
     now = _rows(timed, slice(None, -1))
@@ -87,7 +91,7 @@ def one_step_transitions(
 @_on_sequences
 def sarsa_transitions(
     sequences: Step, *, first_row_only: Collection[str] = ()
-) -> tuple[SarsaTransition, Any]:
+) -> tuple[SarsaTransition, Array]:
     """(o[t], a[t], r[t], d[t], o[t+1], a[t+1]) for each t, and `valid`.
 
     No action follows an episode's last step. After a termination the target does not need one, as
@@ -101,8 +105,8 @@ def sarsa_transitions(
 
 @_on_sequences
 def n_step_transitions(
-    sequences: Step, steps: int, discount: Any, *, first_row_only: Collection[str] = ()
-) -> tuple[Transition, Any]:
+    sequences: Step, steps: int, discount: float | Nest, *, first_row_only: Collection[str] = ()
+) -> tuple[Transition, Array]:
     """What an n-step table would hold for each t, and `valid`.
 
     With the agent's discount g, and m = `steps` or as many as the episode and the window have left:
@@ -117,33 +121,32 @@ def n_step_transitions(
     spec, kind = _n_step_spec(sequences, steps, discount)
     first, valid = one_step_transitions(sequences, first_row_only=first_row_only)
     arrays = arrays_for(valid)
-    goes_on = valid & _following(valid)
 
-    def fold(alone: Any, extend: Callable[[Any], Any]) -> Any:
-        """The value over k + 1 steps from t extends the value over k steps from t + 1."""
-        value, where = alone, _with_row_rank(goes_on, len(alone.shape) - 2)
-        for _ in range(kind.steps - 1):
-            value = arrays.where(where, extend(_following(value)), alone)
-        return value
+    def ahead(array: Any) -> list[Any]:
+        """For each k below `steps`, the array with row t + k in place of row t."""
+        return list(
+            itertools.accumulate(range(kind.steps - 1), lambda a, _: _following(a), initial=array)
+        )
+
+    is_inside = list(itertools.accumulate(ahead(valid), operator.and_))
 
     def spread(leaf: Leaf, array: Any) -> Any:
         """Broadcasts each row of `array` to the type of `leaf`."""
         rows = _with_row_rank(arrays.cast(array, leaf.dtype), len(leaf.shape))
         return rows * arrays.cast(np.ones(leaf.fixed_shape), leaf.dtype)
 
-    def total_reward(leaf: Leaf, r: Any, d: Any, g: Any) -> Any:
-        r, decay = spread(leaf, r), arrays.cast(g, leaf.dtype) * spread(leaf, d)
-        return fold(r, lambda rest: r + decay * rest)
-
-    def total_discount(leaf: Leaf, d: Any, g: Any) -> Any:
-        d = spread(leaf, d)
-        return fold(d, lambda rest: arrays.cast(g, leaf.dtype) * d * rest)
+    def returns(leaf: Leaf, r: Any, d: Any, g: Any) -> tuple[Any, Any]:
+        inside = [_with_row_rank(each, len(leaf.shape)) for each in is_inside]
+        r, d, g = spread(leaf, r), spread(leaf, d), arrays.cast(g, leaf.dtype)
+        return n_step_returns(ahead(r), ahead(d), g, inside, arrays.where)
 
     r, d, g = items.return_terms(first.reward, first.discount, kind.discount)
-    end_rows = fold(arrays.row_numbers(valid) + 1, lambda rest: rest)
+    end_rows = arrays.row_numbers(valid) + 1 + sum(arrays.cast(x, "int32") for x in is_inside[1:])
     return first._replace(
-        reward=nests.map_leaves(total_reward, spec.reward, r, d, g),
-        discount=nests.map_leaves(total_discount, spec.discount, d, g),
+        reward=nests.map_leaves(lambda *terms: returns(*terms)[0], spec.reward, r, d, g),
+        discount=nests.map_leaves(
+            lambda leaf, d, g: returns(leaf, d, d, g)[1], spec.discount, d, g
+        ),
         next_observation=nests.map_leaves(
             lambda array: arrays.take_rows(array, end_rows), sequences.observation
         ),
@@ -232,5 +235,4 @@ def _n_step_spec(sequences: Step, steps: int, discount: Any) -> tuple[Any, NStep
         lambda leaf: Leaf(leaf.shape[2:], leaf.dtype),
         nests.leaves_from((sequences.reward, sequences.discount)),
     )
-    environment = Environment(observation=(), action=(), reward=reward, discount=discount)
-    return items.spec_of(kind, environment, ()), kind
+    return items.spec_of(kind, items.Row((), (), reward, discount, ())), kind

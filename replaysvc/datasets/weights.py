@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
+from replaysvc.specs.arguments import checks_keywords
+from replaysvc.specs.arrays import Array
 from replaysvc.specs.samples import SampleInfo
 
 
-def importance_weights(info: SampleInfo, beta: Any, *, normalize: bool = True) -> Any:
+@checks_keywords()
+def importance_weights(info: SampleInfo, beta: float | Array, *, normalize: bool = True) -> Array:
     """(table_size * probability) ** -beta, as float32, over the batch's largest if `normalize`.
 
     At beta = 1 they undo all of the bias against uniform sampling. Under a mixture or shards,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import threading
 import time
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from replaysvc.config.model import Config
 from replaysvc.server import resources
 from replaysvc.server.settings import Settings
+from replaysvc.wire import declarations
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.rpc import control
 from replaysvc.wire.tables import TableInfo
@@ -28,9 +28,9 @@ class ServerState:
         self._lock = threading.Lock()
         self._status = Status(
             version=control.STATUS_VERSION,
-            config_json=json.dumps(config.to_document()),
             memory_limit_bytes=resources.memory_limit(),
         )
+        declarations.publish(config.to_document()["tables"], self._status)
         if settings.data_dir:
             self._status.checkpoints.every_seconds = settings.checkpoint_every
 

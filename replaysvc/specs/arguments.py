@@ -1,10 +1,52 @@
 """Checks of plain arguments."""
 
-from typing import Any
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, ParamSpec, TypeVar
 
 from replaysvc.errors import SpecError
+from replaysvc.specs.messages import likely_fix
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class UnknownOption(SpecError, TypeError):
+    """A keyword that the call does not take. It is a TypeError too, as Python's own would be."""
 
 
 def require_count(value: Any, name: str, least: int = 1) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise SpecError(f"{name} is {value!r}, expected a whole number from {least}")
+
+
+def require_known(keywords: Iterable[str], known: Collection[str]) -> None:
+    for name in keywords:
+        if name not in known:
+            raise UnknownOption(f"there is no option {name!r}: {likely_fix(name, known)}")
+
+
+def checks_keywords(
+    *option_types: type,
+) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+    """Makes a function answer a mistyped keyword with the one that was probably meant.
+
+    The function takes its own parameters, and the keys of the given TypedDicts.
+    """
+
+    def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        parameters = inspect.signature(function).parameters.values()
+        known = [p.name for p in parameters if p.kind != p.VAR_KEYWORD and p.name != "self"]
+        known += [key for options in option_types for key in options.__annotations__]
+
+        @functools.wraps(function)
+        def checked(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+            require_known(keywords, known)
+            return function(*arguments, **keywords)
+
+        return checked
+
+    return decorate

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
+
+# An array of the framework that the caller's arrays came from.
+Array: TypeAlias = Any
 
 
 def as_array(value: Any, label: str) -> NDArray[Any]:

@@ -65,6 +65,16 @@ class Leaf:
     def nbytes(self) -> int:
         return math.prod(self.fixed_shape) * self.dtype.itemsize
 
+    @property
+    def older_frames(self) -> int:
+        """How many frames of a stack come before its newest. 0 if it is no stack."""
+        return 0 if self.frame_stack_axis is None else self.fixed_shape[self.frame_stack_axis] - 1
+
+    @property
+    def stored_bytes(self) -> int:
+        """What one more step adds: of a frame stack, one frame."""
+        return self.nbytes // (self.older_frames + 1)
+
     def with_leading(self, size: int | None) -> Leaf:
         """This type under a new first dimension, of time or of a batch."""
         axis = None if self.frame_stack_axis is None else self.frame_stack_axis + 1
@@ -104,7 +114,7 @@ def is_named_tuple(value: object) -> bool:
 def children(nest: Nest) -> list[tuple[str | int, Nest]] | None:
     """A nest's keys and children in flattening order, or None for a leaf."""
     if isinstance(nest, Mapping):
-        return [(key, nest[key]) for key in sorted(nest, key=str)]
+        return [(key, nest[key]) for key in sorted(nest.keys(), key=str)]
     if is_named_tuple(nest):
         return list(zip(nest._fields, nest, strict=True))
     if isinstance(nest, tuple | list):

@@ -1,14 +1,27 @@
 """What a learner receives. The class and field names are Reverb's and Acme's."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic
 
 import numpy as np
+from typing_extensions import NamedTuple, TypeVar
 
 from replaysvc.specs.nests import Leaf, named_tuple
 
+Data = TypeVar("Data", default=Any)
+
 
 class Transition(NamedTuple):
-    """An item of an n-step table."""
+    """An action and what came of it, over one step or several.
+
+    Attributes:
+        observation: Where the action was taken.
+        action: The first action.
+        reward: The discounted sum of the steps' rewards.
+        discount: What `next_observation`'s value counts for, before the agent's discount is applied
+            once more. 0 after a termination.
+        next_observation: Where the last step led.
+        extras: Those of the first step.
+    """
 
     observation: Any
     action: Any
@@ -19,7 +32,16 @@ class Transition(NamedTuple):
 
 
 class Step(NamedTuple):
-    """An item of a sequence or episode table. Time is the first dimension of its arrays."""
+    """Consecutive rows of experience. Time is the first dimension of an item's arrays.
+
+    Attributes:
+        observation: An episode's last row holds its final observation, and zeros elsewhere.
+        action: The action taken from that observation.
+        reward: What followed the action.
+        discount: The environment's own, which is 0 after a termination.
+        start_of_episode: Whether the row is its episode's first.
+        extras: The action's extras, and `mask` and `is_last` where those are asked for.
+    """
 
     observation: Any
     action: Any
@@ -30,7 +52,15 @@ class Step(NamedTuple):
 
 
 class SampleInfo(NamedTuple):
-    """How each item of a sample was chosen."""
+    """How each item of a sample was chosen.
+
+    Attributes:
+        key: Names the item for `update_priorities` and `delete`.
+        probability: The chance that one draw gave this item.
+        table_size: How many items there were to choose from.
+        priority: The item's, at the time.
+        times_sampled: How often it has been drawn, this time included.
+    """
 
     key: Any
     probability: Any
@@ -39,9 +69,16 @@ class SampleInfo(NamedTuple):
     times_sampled: Any
 
 
-class ReplaySample(NamedTuple):
+class ReplaySample(NamedTuple, Generic[Data]):
+    """A batch. Every array has the batch as its first dimension.
+
+    Attributes:
+        info: How each item was chosen.
+        data: The items: a `Transition`, a `Step`, or a nest like the table's signature.
+    """
+
     info: SampleInfo
-    data: Any
+    data: Data
 
 
 INFO_SPEC = SampleInfo(

@@ -1,93 +1,118 @@
-"""A writer's account of what it has sent, and of what the server has acknowledged."""
+"""Blocks that the server has yet to acknowledge, and what its crash cost of those that it had."""
 
 from __future__ import annotations
 
 import bisect
 import collections
-import dataclasses
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from replaysvc.wire.codec import encode
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.rpc.connection import ServerInfo
 
 
-@dataclasses.dataclass(frozen=True)
-class Block:
+class Block(NamedTuple):
     """Items that travel in one request."""
 
     request: bytes
-    keys: dict[str, list[int]]  # by table
+    keys: Mapping[str, list[int]]  # by table
     # The shared chunks that the items point into, and the keys of those that later items may.
-    chunks: dict[int, bytes] = dataclasses.field(default_factory=dict)
-    keep: frozenset[int] = frozenset()
+    chunks: Mapping[int, bytes]
+    keep: frozenset[int]
+    # Of this block and all before it.
+    total_items: int
+    total_bytes: int
 
-    @property
-    def nbytes(self) -> int:
-        return len(self.request) + sum(map(len, self.chunks.values()))
+    def followed_by(
+        self,
+        request: bytes,
+        keys: Mapping[str, list[int]],
+        chunks: Mapping[int, bytes] | None = None,
+        keep: frozenset[int] = frozenset(),
+    ) -> Block:
+        chunks = chunks or {}
+        items, size = sum(map(len, keys.values())), len(request) + sum(map(len, chunks.values()))
+        return Block(request, keys, chunks, keep, self.total_items + items, self.total_bytes + size)
+
+
+NO_BLOCK = Block(b"", {}, {}, frozenset(), 0, 0)
 
 
 class InFlight:
     """Holds each block until all its items are acknowledged. The caller does the locking."""
 
     def __init__(self) -> None:
-        self.unacknowledged: set[int] = set()
-        self.unacknowledged_bytes = 0
-        self.acknowledged = 0
-        self.resent = 0
+        self.acknowledged = self.resent = 0
+        # The totals of the newest block that is acknowledged along with all before it.
+        self.done_items = self.done_bytes = 0
         self._blocks: collections.deque[Block] = collections.deque()
-        self._on_the_wire = 0  # of the blocks, counted from the oldest
+        # Of the blocks, counted from the oldest: how many the current stream has had, and any has.
+        self._on_stream = self._ever_sent = 0
+        self._unacknowledged: set[int] = set()  # the keys of items that have been sent
         self._chunks_on_stream: frozenset[int] = frozenset()
 
+    @property
+    def total_items(self) -> int:
+        try:
+            return self._blocks[-1].total_items
+        except IndexError:
+            return self.done_items
+
+    @property
+    def has_unsent(self) -> bool:
+        return self._on_stream < len(self._blocks)
+
     def add(self, block: Block) -> None:
-        self._blocks.append(block)
-        for keys in block.keys.values():
-            self.unacknowledged.update(keys)
-        self.unacknowledged_bytes += block.nbytes
+        """Ignores a block that was added before. It is one append, so it cannot be half done."""
+        if block.total_items > self.total_items:
+            self._blocks.append(block)
 
     def unsent_requests(self) -> Iterator[bytes]:
         """The requests for the blocks that the current stream has not had."""
-        while self._on_the_wire < len(self._blocks):
-            block = self._blocks[self._on_the_wire]
-            held = self._chunks_on_stream
-            fresh = [chunk for key, chunk in block.chunks.items() if key not in held]
-            self._chunks_on_stream = held.union(block.chunks) & block.keep
-            self._on_the_wire += 1
-            yield b"".join([*fresh, block.request, encode.encode_keep(self._chunks_on_stream)])
+        while self.has_unsent:
+            block, request = self._blocks[self._on_stream], None
+            if self._on_stream == self._ever_sent:
+                self._unacknowledged.update(*block.keys.values())
+                self._ever_sent, request = self._ever_sent + 1, block.request
+            elif waiting := sum(map(self._waiting, block.keys.values())):
+                request = encode.only_items(block.request, self._unacknowledged)
+                self.resent += waiting
+            self._on_stream += 1
+            if request:
+                held = self._chunks_on_stream
+                fresh = [chunk for key, chunk in block.chunks.items() if key not in held]
+                self._chunks_on_stream = held.union(block.chunks) & block.keep
+                yield b"".join([*fresh, request, encode.encode_keep(self._chunks_on_stream)])
 
     def acknowledge(self, keys: Iterable[int]) -> None:
-        before = len(self.unacknowledged)
-        self.unacknowledged.difference_update(keys)
-        self.acknowledged += before - len(self.unacknowledged)
-        while self._on_the_wire and self._is_done(self._blocks[0]):
-            self.unacknowledged_bytes -= self._blocks.popleft().nbytes
-            self._on_the_wire -= 1
+        before = len(self._unacknowledged)
+        self._unacknowledged.difference_update(keys)
+        self.acknowledged += before - len(self._unacknowledged)
+        while self._ever_sent and self._is_done(block := self._blocks[0]):
+            self.done_items, self.done_bytes = block.total_items, block.total_bytes
+            self._blocks.popleft()
+            self._ever_sent, self._on_stream = self._ever_sent - 1, max(0, self._on_stream - 1)
 
     def rewind(self) -> None:
-        """Starts over on a new stream, leaving out every item that was acknowledged."""
-        sent = [self._blocks.popleft() for _ in range(self._on_the_wire)]
-        for block in reversed(sent):
-            if not self._is_done(block):
-                request = encode.only_items(block.request, self.unacknowledged)
-                self._blocks.appendleft(dataclasses.replace(block, request=request))
-                self.resent += sum(self._waiting(keys) for keys in block.keys.values())
-        self.unacknowledged_bytes = sum(block.nbytes for block in self._blocks)
-        self._on_the_wire = 0
-        self._chunks_on_stream = frozenset()
+        """Starts over on a new stream, which gets every item that is not acknowledged."""
+        self._on_stream, self._chunks_on_stream = 0, frozenset()
 
-    def is_wire_idle(self) -> bool:
-        return not self._on_the_wire
+    def is_stream_idle(self) -> bool:
+        return not self._on_stream
 
     def waiting_for(self, table: str) -> int:
-        return sum(self._waiting(block.keys.get(table, ())) for block in self._blocks)
+        keys = [block.keys.get(table, ()) for block in self._blocks]
+        sent, unsent = keys[: self._ever_sent], keys[self._ever_sent :]
+        return sum(map(self._waiting, sent)) + sum(map(len, unsent))
 
     def _waiting(self, keys: Iterable[int]) -> int:
-        return len(self.unacknowledged.intersection(keys))
+        return len(self._unacknowledged.intersection(keys))
 
     def _is_done(self, block: Block) -> bool:
-        return all(self.unacknowledged.isdisjoint(reversed(keys)) for keys in block.keys.values())
+        return all(self._unacknowledged.isdisjoint(reversed(keys)) for keys in block.keys.values())
 
 
 _MAX_MARKS = 4096
@@ -96,6 +121,8 @@ _STATUS_AGE_SECONDS = 1.5
 
 
 class Receipts:
+    """When one server acknowledged how many items, to tell what its crash may have cost."""
+
     def __init__(self, view: ServerInfo) -> None:
         self._view = view
         # A time, and the total acknowledged by then: one for each second with any.

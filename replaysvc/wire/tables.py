@@ -18,7 +18,21 @@ from replaysvc.wire.generated.tensors_pb2 import Structure
 
 @dataclasses.dataclass(frozen=True)
 class TableInfo:
-    """A snapshot of one table."""
+    """A snapshot of one table.
+
+    Attributes:
+        name: As in replay.yaml.
+        size: The items that it holds.
+        max_size: The most that it can hold.
+        inserts: Items inserted since it was made or cleared.
+        samples: Items sampled since then.
+        episodes: Roughly how many episodes its items come from.
+        sampler: How it chooses an item to sample.
+        remover: How it chooses an item to evict.
+        max_times_sampled: An item is removed after this many samples. 0 means never.
+        limiter: Reverb's rate limiter.
+        declaration: Its entry in replay.yaml. A stock Reverb server publishes none.
+    """
 
     name: str
     size: int
@@ -30,7 +44,6 @@ class TableInfo:
     remover: Selector
     max_times_sampled: int
     limiter: Limiter
-    # Its entry in replay.yaml. A stock Reverb server publishes none.
     declaration: Table | None = dataclasses.field(repr=False)
     _signature: Structure | None = dataclasses.field(repr=False)
 
@@ -101,6 +114,13 @@ def decode_table(info: reverb_pb2.TableInfo, declaration: Table | None = None) -
         declaration=declaration,
         _signature=info.signature if info.HasField("signature") else None,
     )
+
+
+def declared_table(name: str, table: Table) -> TableInfo:
+    """The table as a server would report it while it is empty."""
+    selectors = table.effective_sampler, table.remover
+    limits = table.effective_max_times_sampled, table.limiter
+    return TableInfo(name, 0, table.max_size, 0, 0, 0, *selectors, *limits, table, None)
 
 
 def decode_selector(selector: reverb_pb2.Selector) -> Selector:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
+import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 from replaysvc.errors import ReplayError
+from replaysvc.notifier import Notifier
 from replaysvc.wire.generated.reverb_pb2 import InsertResponse
 from replaysvc.wire.inflight import Block, InFlight, Receipts
 from replaysvc.wire.rpc import retry
@@ -25,153 +28,192 @@ OPTIONS = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1))
 _FIRST_PROBE_SECONDS = 0.1
 _PROBE_SECONDS = 1.0
 _FAILOVER_SECONDS = 2.0
-# Adders that step together fall due together, and would trade the GIL at every NumPy call. So they
-# take turns, but none waits long for another's slow priority function.
-_alarm_turn = threading.Lock()
+# The timers of adders that step together expire together, and their threads would trade the GIL at
+# every NumPy call. So they take turns, for up to this long.
+_timer_turn = threading.Lock()
 _TURN_SECONDS = 0.025
 
 
+class BlockWriter(Protocol):
+    """What an adder needs of a `Writer`."""
+
+    in_flight: InFlight
+    progress: Notifier
+    failure: ReplayError | None
+    maybe_lost: int
+    timer_at: float
+
+    def send(self, block: Block) -> None: ...
+    def set_timer(self, seconds: float) -> None: ...
+    def cancel_timer(self) -> None: ...
+    def raise_failure(self) -> None: ...
+    def waiting_for(self, table: str) -> int: ...
+    def close(self) -> None: ...
+    def wait_until(
+        self,
+        is_done: Callable[[], bool],
+        timeout: float | None,
+        advice: str,
+        own_reason: Callable[[], WaitReason | None],
+    ) -> None: ...
+
+
 class Writer:
-    """`send` never waits. A thread connects, watches the server and rings the owner's alarm."""
+    """A background thread reconnects, checks the server, and calls `on_timer` when that expires.
+
+    The public methods may be interrupted anywhere: each changes state in one assignment or append.
+    """
 
     def __init__(
         self,
         shards: Shards,
         tables: Sequence[TableInfo],
         home: int = 0,
-        on_alarm: Callable[[], None] = lambda: None,
+        on_timer: Callable[[], None] = lambda: None,
         follow_status: bool = False,
     ) -> None:
         self.in_flight = InFlight()
-        # The server that takes the items, as last seen.
-        self.view: ServerInfo | None = None
+        self.progress = Notifier()  # notified of acknowledgements
         # Why nothing can be sent until something changes on the server.
         self.failure: ReplayError | None = None
         self.maybe_lost = 0
+        self.timer_at = math.inf
         self._shards, self._tables = shards, tables
         self._home = self._shard = home
-        self._on_alarm, self._follow_status = on_alarm, follow_status
+        self._on_timer, self._follow_status = on_timer, follow_status
         self._name = f"{', '.join(repr(table.name) for table in tables)} at {shards.name}"
-        self._progress = threading.Condition()
-        self._wake = threading.Event()
+        # Guards `in_flight` and `_stream`. Reentrant, since a signal handler may flush.
+        self._lock = threading.RLock()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stream: Stream | None = None
+        self._address = ""  # of the server that the last stream reached
         self._receipts: dict[str, Receipts] = {}
         self._wait_reason = retry.NO_ANSWER_YET
-        self._alarm_at = self._probe_at = self._wakes_at = self._down_since = math.inf
-        self._chores_at = time.monotonic() + _PROBE_SECONDS
+        self._probe_at = self._wakes_at = self._down_since = math.inf
+        self._status_at = time.monotonic() + _PROBE_SECONDS
         self._closed = False
         threading.Thread(target=self._run, name="replaysvc-writer", daemon=True).start()
 
     def send(self, block: Block) -> None:
-        with self._progress:
-            if not self.in_flight.unacknowledged:
+        """Never waits. A block that was sent before is not sent twice."""
+        with self._lock:
+            if not self._is_busy:
                 self._expect_progress()
             self.in_flight.add(block)
-            self._alarm_at = math.inf
-            self._transmit()
+            if self._stream and self.in_flight.has_unsent:
+                self._stream.send_lazily(self._requests_for(self._stream))
 
-    def set_alarm(self, seconds: float) -> None:
-        """Has `on_alarm` called from the thread, unless a block is sent first."""
-        self._alarm_at = time.monotonic() + seconds
-        self._wake_by(self._alarm_at)
+    def set_timer(self, seconds: float) -> None:
+        self.timer_at = time.monotonic() + seconds
+        self._wake_by(self.timer_at)
 
-    def wait_briefly(self, is_done: Callable[[], bool], seconds: float) -> bool:
-        with self._progress:
-            return self._progress.wait_for(is_done, seconds)
+    def cancel_timer(self) -> None:
+        self.timer_at = math.inf
 
-    def wait_until(self, is_done: Callable[[], bool], timeout: float | None, advice: str) -> None:
+    def wait_until(
+        self,
+        is_done: Callable[[], bool],
+        timeout: float | None,
+        advice: str,
+        own_reason: Callable[[], WaitReason | None] = lambda: None,
+    ) -> None:
+        """A timeout gives the caller's `own_reason` or else the server's, and then the advice."""
         wait = Wait(f"no acknowledgement from {self._name}", timeout)
         self._wake_by(self._probe_at)
-        with self._progress:
-            while not is_done():
-                before = self.in_flight.acknowledged
-                if self._progress.wait_for(is_done, min(0.1, max(0.0, wait.remaining))):
-                    return
-                self.raise_failure()
-                if self._closed:
-                    raise ReplayError(f"the adder for {self._name} was closed")
-                moving = self.in_flight.acknowledged > before
-                wait.check_deadline(
-                    WaitReason("items go in slowly", True) if moving else self._wait_reason, advice
-                )
+        while True:
+            before = self.in_flight.acknowledged
+            if self.progress.wait_for(is_done, min(0.1, max(0.0, wait.remaining))):
+                return
+            self.raise_failure()
+            if self._closed:
+                raise ReplayError(f"the adder for {self._name} was closed")
+            reason = own_reason() or self._wait_reason
+            if self.in_flight.acknowledged > before:
+                reason = WaitReason("items go in slowly", healthy=True)
+            wait.check_deadline(reason, advice)
 
     def raise_failure(self) -> None:
         if failure := self.failure:
             raise type(failure)(*failure.args)
 
     def waiting_for(self, table: str) -> int:
-        with self._progress:
+        with self._lock:
             return self.in_flight.waiting_for(table)
 
     def close(self) -> None:
-        """Stops at once. Unacknowledged items may or may not arrive."""
-        with self._progress:
-            self._closed = True
-            stream, self._stream = self._stream, None
-        self._wake.set()
-        if stream:
-            stream.close()
+        """Has the thread hang up. Unacknowledged items may or may not arrive."""
+        self._closed = True
+        self._wakeups.put(None)
+
+    @property
+    def _is_busy(self) -> bool:
+        return self.in_flight.acknowledged < self.in_flight.total_items
 
     def _wake_by(self, moment: float) -> None:
         if moment < self._wakes_at:
-            self._wake.set()
+            self._wakeups.put(None)
 
-    def _transmit(self) -> None:
-        if self._stream:
-            for request in self.in_flight.unsent_requests():
-                self._stream.send(request)
+    def _requests_for(self, stream: Stream) -> Iterator[bytes]:
+        while True:
+            with self._lock:
+                is_current = self._stream is stream and not self._closed
+                request = next(self.in_flight.unsent_requests(), None) if is_current else None
+            if request is None:
+                return
+            yield request
 
     def _expect_progress(self) -> None:
         self._probe_at = time.monotonic() + _FIRST_PROBE_SECONDS
 
     def _receive(self, response: bytes | None) -> None:
         if response is None:
-            self._wake.set()
+            self._wakeups.put(None)
             return
         keys = InsertResponse.FromString(response).keys
-        with self._progress:
+        with self._lock:
             self.in_flight.acknowledge(keys)
-            if self.view:
-                self._receipts[self.view.address].add(len(keys))
+            self._receipts[self._address].add(len(keys))
             self._expect_progress()
-            self._progress.notify_all()
+        self.progress.notify()
 
     def _run(self) -> None:
         while not self._closed:
-            self._wake.clear()
             try:
-                if time.monotonic() >= self._alarm_at:
-                    self._ring_alarm()
-                self._tend()
+                if time.monotonic() >= self.timer_at:
+                    self._fire_timer()
+                self._check_stream()
             except Unreachable as error:
                 self._note_outage(error)
             except Exception as error:  # this thread must live, or callers would wait for it
                 if not self.failure:
                     log.error("cannot write to %s: %s", self._name, error)
                 self.failure = error if isinstance(error, ReplayError) else ReplayError(repr(error))
-            self._wakes_at = self._next_duty()
-            self._wake.wait(max(0.0, self._wakes_at - time.monotonic()))
+            self._wakes_at = self._next_wakeup()
+            with contextlib.suppress(queue.Empty):
+                self._wakeups.get(timeout=max(0.0, self._wakes_at - time.monotonic()))
             self._wakes_at = math.inf
+        if self._stream:
+            self._drop(self._stream)
 
-    def _ring_alarm(self) -> None:
-        is_alone = _alarm_turn.acquire(timeout=_TURN_SECONDS)
+    def _fire_timer(self) -> None:
+        is_alone = _timer_turn.acquire(timeout=_TURN_SECONDS)
         try:
-            self._alarm_at = math.inf
-            self._on_alarm()
+            self.timer_at = math.inf
+            self._on_timer()
         finally:
             if is_alone:
-                _alarm_turn.release()
+                _timer_turn.release()
 
-    def _next_duty(self) -> float:
+    def _next_wakeup(self) -> float:
         if not self._stream:
             pause = _PROBE_SECONDS / 2 if self.failure else retry.RETRY_SECONDS
             return time.monotonic() + pause
-        due = min(self._alarm_at, self._chores_at)
-        if self.in_flight.unacknowledged:
+        due = min(self.timer_at, self._status_at)
+        if self._is_busy:
             due = min(due, self._probe_at)
         return due
 
-    def _tend(self) -> None:
+    def _check_stream(self) -> None:
         stream = self._stream
         if stream and stream.error:
             self._drop(stream)
@@ -179,30 +221,27 @@ class Writer:
         if not stream:
             self._connect(self._shard)
             return
-        if self.in_flight.unacknowledged and time.monotonic() >= self._probe_at:
+        if self._is_busy and time.monotonic() >= self._probe_at:
             self._probe_at = time.monotonic() + _PROBE_SECONDS / 2
             view = stream.probe()
             self._down_since = math.inf
             wait_reasons = (retry.why_no_inserts(view.table(table.name)) for table in self._tables)
             self._wait_reason = next(filter(None, wait_reasons), retry.NO_ANSWER_YET)
-        if time.monotonic() >= self._chores_at:
-            self._chores_at = time.monotonic() + _PROBE_SECONDS
+        if time.monotonic() >= self._status_at:
+            self._status_at = time.monotonic() + _PROBE_SECONDS
             with contextlib.suppress(Unreachable):
-                self._do_chores(stream)
+                self._check_status_and_home(stream)
 
-    def _do_chores(self, stream: Stream) -> None:
+    def _check_status_and_home(self, stream: Stream) -> None:
         if self._follow_status:
             stream.connection.fetch_info(retry.ATTEMPT_SECONDS, fresh_status=True)
         if self._shard != self._home:
             self._shards.connections[self._home].fetch_info(_PROBE_SECONDS / 4)
             # Moving with items in flight would store them twice, so new blocks are held back.
-            with self._progress:
-                self._stream = None
-                drained = self._progress.wait_for(self.in_flight.is_wire_idle, _PROBE_SECONDS / 4)
-                if not drained and not self._closed:
-                    self._stream = stream
-                    self._transmit()
-                    return
+            self._use(None)
+            if not self.progress.wait_for(self.in_flight.is_stream_idle, _PROBE_SECONDS / 4):
+                self._use(stream)
+                return
             stream.close()
             self._shard = self._home
 
@@ -216,27 +255,28 @@ class Writer:
             stream.close()
             raise
         self._shards.note_missing(connection.address, None)
-        with self._progress:
-            self._account_for_restart(stream.view)
-            self.view, self.failure = stream.view, None
-            self._wait_reason, self._down_since = retry.NO_ANSWER_YET, math.inf
+        self._account_for_restart(stream.view)
+        self._address, self.failure = connection.address, None
+        self._wait_reason, self._down_since = retry.NO_ANSWER_YET, math.inf
+        with self._lock:
             self.in_flight.rewind()
-            self._expect_progress()
-            if self._closed:
-                stream.close()
-            else:
-                self._stream = stream
-                self._transmit()
+        self._expect_progress()
+        self._use(stream)
+
+    def _use(self, stream: Stream | None) -> None:
+        with self._lock:
+            self._stream = stream
+        if stream:
+            stream.send_lazily(self._requests_for(stream))
 
     def _drop(self, stream: Stream) -> None:
-        with self._progress:
-            self._stream = None
+        self._use(None)
         stream.close()
 
     def _note_outage(self, error: Unreachable) -> None:
         self._wait_reason = retry.unreachable(error)
         now = time.monotonic()
-        if self._down_since == math.inf and self.in_flight.unacknowledged:
+        if self._down_since == math.inf and self._is_busy:
             log.warning("lost the connection for %s (%s); reconnecting", self._name, error)
         self._down_since = min(self._down_since, now)
         connections = self._shards.connections
@@ -247,8 +287,9 @@ class Writer:
             self._shard = (self._shard + 1) % len(connections)
 
     def _account_for_restart(self, view: ServerInfo) -> None:
-        receipts = self._receipts.setdefault(view.address, Receipts(view))
-        if lost := receipts.settle(view):
+        with self._lock:
+            lost = self._receipts.setdefault(view.address, Receipts(view)).settle(view)
+        if lost:
             self.maybe_lost += lost
             log.warning(
                 "the server at %s restarted without saving everything: up to %d items that it "

@@ -96,8 +96,8 @@ def test_a_single_adder_stores_what_the_model_does(replay, choice, lengths, delt
 def send_in_blocks(adder, in_blocks):
     """Queues keep the order that these tests need, but would otherwise get items one by one."""
     if in_blocks:
-        outbox = adder._recorder.outbox
-        outbox.window = outbox.window._replace(block_items=500)
+        sender = adder._recording.sender
+        sender.flow = sender.flow._replace(block_items=500)
 
 
 def vector_steps(streams, mode):

@@ -26,6 +26,7 @@ from replaysvc.specs.messages import likely_fix
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.wire.codec import schema
+from replaysvc.wire.codec.decode import Decoder
 from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
 
 # Called now and then with what is being read, and the part of it that is done, from 0 to 1.
@@ -203,7 +204,7 @@ class SavedReplay:
     def _read(self, table: str, indices: Indices, batcher: Batcher) -> ReplaySample:
         stored = self._spool.items(table, indices)
         try:
-            return batcher.from_stored(stored)
+            return batcher.assemble(list(map(Decoder(batcher.signature).decode, stored)))
         except SpecError as error:
             raise SpecError(f"{self.path}: {error}") from None
         except ReplayError as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import functools
 import itertools
 import weakref
@@ -23,6 +22,8 @@ from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.wire.rpc.retry import log
 
+_PARTS_OF_READ_AHEAD = 2
+
 _open_iterators: dict[int, Iterator[Any]] = {}
 _tokens = itertools.count()
 _latest_timeout: collections.deque[str] = collections.deque(maxlen=1)
@@ -34,17 +35,22 @@ def tensor_spec(leaf: Leaf) -> Any:
 
 def reading_dataset(reading: Reading) -> Any:
     """Small batches cross into TensorFlow several at a time, since each crossing has its price."""
-    size, group = reading.batch_size, reading.read_ahead // 3
-    if group < 2 or not reading.can_group:
-        spec = reading.batcher.spec(size)
-        return to_dataset(functools.partial(Batches, reading), spec, reading.read_ahead == 0)
-    grouped = dataclasses.replace(reading, batch_size=group * size, read_ahead=2)
+    if reading.read_ahead[1] < 2 * _PARTS_OF_READ_AHEAD or not reading.can_group:
+        return to_dataset(
+            functools.partial(Batches, reading), reading.spec, not reading.reads_ahead
+        )
+    spec = nests.map_leaves(lambda leaf: leaf.with_leading(None), reading.spec)
+    return to_dataset(functools.partial(_Groups, reading), spec).unbatch()
 
-    def split(column: Any) -> Any:
-        return tf.reshape(column, [group, size, *column.shape[1:]])
 
-    groups = to_dataset(functools.partial(Batches, grouped), reading.batcher.spec(group * size))
-    return groups.map(_as_written(lambda sample: tf.nest.map_structure(split, sample))).unbatch()
+class _Groups(Batches):
+    """Stacks the next batch with some that are ready behind it."""
+
+    def __next__(self) -> Any:
+        batches, reader = [nests.leaves(super().__next__())], self._reader
+        while len(batches) < reader.read_ahead // _PARTS_OF_READ_AHEAD and reader.peek():
+            batches.append(nests.leaves(super().__next__()))
+        return [np.array(arrays) for arrays in zip(*batches, strict=True)]
 
 
 def to_dataset(

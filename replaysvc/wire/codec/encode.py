@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import cramjam
@@ -121,6 +121,16 @@ def only_items(request: bytes, keys: set[int]) -> bytes:
     whole = InsertRequest.FromString(request)
     kept = [item for item in whole.items if item.key in keys]
     return InsertRequest(chunks=whole.chunks, items=kept).SerializeToString()
+
+
+def with_priorities(request: bytes, priorities: Mapping[str, NDArray[np.float64]]) -> bytes:
+    """The request with new priorities for the items of some tables."""
+    parsed = InsertRequest.FromString(request)
+    for table, values in priorities.items():
+        items = [item for item in parsed.items if item.table == table]
+        for item, priority in zip(items, values.tolist(), strict=True):
+            item.priority = priority
+    return parsed.SerializeToString()
 
 
 def literal_prefix(size: int) -> bytes:

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Status(_message.Message):
-    __slots__ = ("version", "config_json", "published_at", "started_at", "restored_from", "restored_everything", "max_priorities", "replies", "start", "last_loss", "checkpoints", "memory_bytes", "memory_limit_bytes", "crashes", "repairs", "inserts_blocked_since", "samples_blocked_since")
+    __slots__ = ("version", "config_json", "published_at", "started_at", "restored_from", "restored_everything", "max_priorities", "replies", "start", "last_loss", "checkpoints", "memory_bytes", "memory_limit_bytes", "crashes", "repairs", "inserts_blocked_since", "samples_blocked_since", "declarations")
     class Start(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FIRST: _ClassVar[Status.Start]
@@ -65,6 +65,13 @@ class Status(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class DeclarationsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_AT_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +89,7 @@ class Status(_message.Message):
     REPAIRS_FIELD_NUMBER: _ClassVar[int]
     INSERTS_BLOCKED_SINCE_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_BLOCKED_SINCE_FIELD_NUMBER: _ClassVar[int]
+    DECLARATIONS_FIELD_NUMBER: _ClassVar[int]
     version: int
     config_json: str
     published_at: float
@@ -99,7 +107,8 @@ class Status(_message.Message):
     repairs: int
     inserts_blocked_since: _containers.ScalarMap[str, float]
     samples_blocked_since: _containers.ScalarMap[str, float]
-    def __init__(self, version: _Optional[int] = ..., config_json: _Optional[str] = ..., published_at: _Optional[float] = ..., started_at: _Optional[float] = ..., restored_from: _Optional[float] = ..., restored_everything: bool = ..., max_priorities: _Optional[_Mapping[str, float]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., start: _Optional[_Union[Status.Start, str]] = ..., last_loss: _Optional[_Union[Status.Loss, _Mapping]] = ..., checkpoints: _Optional[_Union[Status.Checkpoints, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., crashes: _Optional[int] = ..., repairs: _Optional[int] = ..., inserts_blocked_since: _Optional[_Mapping[str, float]] = ..., samples_blocked_since: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    declarations: _containers.ScalarMap[str, str]
+    def __init__(self, version: _Optional[int] = ..., config_json: _Optional[str] = ..., published_at: _Optional[float] = ..., started_at: _Optional[float] = ..., restored_from: _Optional[float] = ..., restored_everything: bool = ..., max_priorities: _Optional[_Mapping[str, float]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., start: _Optional[_Union[Status.Start, str]] = ..., last_loss: _Optional[_Union[Status.Loss, _Mapping]] = ..., checkpoints: _Optional[_Union[Status.Checkpoints, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., crashes: _Optional[int] = ..., repairs: _Optional[int] = ..., inserts_blocked_since: _Optional[_Mapping[str, float]] = ..., samples_blocked_since: _Optional[_Mapping[str, float]] = ..., declarations: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("id", "checkpoint", "max_priority")

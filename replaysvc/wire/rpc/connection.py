@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-import functools
-import json
 import re
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from replaysvc.config.model import RESERVED_PREFIX, Config, Table
+from replaysvc.config.model import RESERVED_PREFIX, Table
 from replaysvc.errors import ReplayError, SpecError
+from replaysvc.wire import declarations
 from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.rpc import control, retry, tls
@@ -35,8 +34,12 @@ class ServerInfo:
     tables: dict[str, TableInfo]
     # None from a stock Reverb server.
     status: Status | None
+    # Why this client cannot use some of the tables.
+    unusable: dict[str, SpecError]
 
     def table(self, name: str) -> TableInfo:
+        if name in self.unusable:
+            raise SpecError(*self.unusable[name].args)
         if name in self.tables:
             return self.tables[name]
         close = difflib.get_close_matches(str(name), self.tables, n=1)
@@ -65,6 +68,9 @@ class Connection:
             channel = self._channel = self._channel or Channel(self.address, self.tls)
         try:
             return action(channel)
+        except KeyboardInterrupt:
+            self._channel = None  # gRPC may have been interrupted while it held a lock
+            raise
         except Unreachable as error:
             with self._lock:
                 if self._channel is channel:
@@ -100,13 +106,16 @@ class Connection:
             status = Status.FromString(control.fetch(channel, control.STATUS_TABLE, timeout))
             if status.version > control.STATUS_VERSION:
                 raise ReplayError(f"the server at {self.address} is too new: upgrade replaysvc")
-        declared = _declarations(status.config_json) if status else {}
+        declared = declarations.read(status) if status else {}
+        unusable = {name: each for name, each in declared.items() if isinstance(each, SpecError)}
         tables = {
-            table.name: decode_table(table, declared.get(table.name))
+            table.name: decode_table(
+                table, each if isinstance(each := declared.get(table.name), Table) else None
+            )
             for table in sorted(info.table_info, key=lambda table: table.name)
             if not table.name.startswith(RESERVED_PREFIX)
         }
-        view = self.latest = ServerInfo(self.address, identity, tables, status)
+        view = self.latest = ServerInfo(self.address, identity, tables, status, unusable)
         return view
 
     def close(self) -> None:
@@ -126,11 +135,3 @@ def call_with_retries(attempt: Callable[[], _Result], wait: Wait) -> _Result:
             wait_reason = retry.unreachable(error)
         wait.check_deadline(wait_reason)
         time.sleep(retry.RETRY_SECONDS)
-
-
-@functools.lru_cache(maxsize=16)
-def _declarations(config_json: str) -> dict[str, Table]:
-    try:
-        return Config.model_validate(json.loads(config_json)).tables
-    except ValueError as error:
-        raise SpecError(f"cannot read the server's tables; upgrade replaysvc: {error}") from None

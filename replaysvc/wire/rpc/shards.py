@@ -9,7 +9,7 @@ import re
 import socket
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 from replaysvc.errors import SpecError
 from replaysvc.lifecycle import refuse_after_fork
@@ -39,11 +39,18 @@ class Shards:
         self.name = ", ".join(addresses)
         self._missing: set[str] = set()
 
-    def fetch_info(self) -> list[ServerInfo]:
+    @property
+    def identities(self) -> set[int]:
+        """Of the engines as last seen. Unlike an address, an identity has only one spelling."""
+        return {each.latest.identity for each in self.connections if each.latest}
+
+    def fetch_info(self, fresh_status: bool = False) -> list[ServerInfo]:
         """The shards that answer, once at least one does."""
         refuse_after_fork()
         wait = Wait(f"no answer from {self.name}", self.timeout)
-        return call_with_retries(lambda: self._fetch_info_once(wait.attempt_seconds), wait)
+        return call_with_retries(
+            lambda: self._fetch_info_once(wait.attempt_seconds, fresh_status), wait
+        )
 
     def table(self, name: str) -> TableInfo:
         """A table as the first shard has it. Raises SpecError if another's differs."""
@@ -84,11 +91,11 @@ class Shards:
         for connection in self.connections:
             connection.close()
 
-    def _fetch_info_once(self, timeout: float) -> list[ServerInfo]:
+    def _fetch_info_once(self, timeout: float, fresh_status: bool) -> list[ServerInfo]:
         views, errors = [], {}
         for connection in self.connections:
             try:
-                views.append(connection.fetch_info(timeout))
+                views.append(connection.fetch_info(timeout, fresh_status=fresh_status))
             except Unreachable as error:
                 errors[connection.address] = error
         if not views:
@@ -98,12 +105,21 @@ class Shards:
         return views
 
 
-def shards_of(client: Any) -> Shards:
-    """From an address, a list of them, our client or a `reverb.Client`."""
-    shards = getattr(client, "_shards", None)
+class _Client(Protocol):
+    @property
+    def server_address(self) -> str: ...
+
+
+# Our client, a `reverb.Client`, or one or more addresses.
+Server: TypeAlias = _Client | Shards | str | Sequence[str]
+
+
+def shards_of(client: Server) -> Shards:
+    shards = getattr(client, "_shards", client)
     if isinstance(shards, Shards):
         return shards
-    return Shards(getattr(client, "server_address", client))
+    addresses: Any = getattr(client, "server_address", client)
+    return Shards(addresses)
 
 
 def require_same_items(known: TableInfo, view: ServerInfo, where: str = "before") -> None:

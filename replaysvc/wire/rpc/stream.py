@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import grpc
 
@@ -30,11 +31,12 @@ class Stream:
         self.error: ReplayError | None = None
         self.expired = self.is_closed = False
         self._deliver = deliver
-        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
         self._channel = Channel(connection.address, connection.tls, options)
         try:
             # Looking after the call has begun shows the very engine that the call reached.
-            self._call = self._channel.stream(method, iter(self._requests.get, None))
+            requests = itertools.chain.from_iterable(iter(self._requests.get, None))
+            self._call = self._channel.stream(method, requests)
             self.view = connection.fetch_info_on(self._channel, timeout, fresh_status=True)
         except BaseException:
             self.close()
@@ -42,7 +44,11 @@ class Stream:
         threading.Thread(target=self._read, name="replaysvc-stream", daemon=True).start()
 
     def send(self, request: bytes) -> None:
-        self._requests.put(request)
+        self._requests.put((request,))
+
+    def send_lazily(self, requests: Iterator[bytes]) -> None:
+        """gRPC's own thread runs the iterator, where no Ctrl-C can reach it."""
+        self._requests.put(requests)
 
     def probe(self, timeout: float = ATTEMPT_SECONDS) -> ServerInfo:
         """Looks at the server while the call is quiet. Raises Unreachable if it is silent.

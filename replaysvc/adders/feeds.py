@@ -1,0 +1,50 @@
+"""How the steps in a buffer become the items of one table."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaysvc.adders.priorities import Prioritizer
+from replaysvc.adders.ring import ENV_SHIFT, Ring
+from replaysvc.trajectories.builders import Builder
+from replaysvc.trajectories.windows import Flags, Ints, Windowing
+from replaysvc.wire.tables import TableInfo
+
+
+class Items(NamedTuple):
+    """Items of one table, as runs of a ring's rows."""
+
+    step: Ints  # the step index of the row that completed each
+    start: Ints  # a step index
+    length: Ints
+    ends_episode: Flags
+
+
+class Feed:
+    def __init__(
+        self, table: TableInfo, windowing: Windowing, builder: Builder, prioritizer: Prioritizer
+    ) -> None:
+        self.table, self.windowing = table, windowing
+        self.builder, self.prioritizer = builder, prioritizer
+
+    def count(self, t: Any, run: Any, last: Any) -> Any:
+        """How many items new rows complete. `run` is their position since the last reset."""
+        return self.windowing.count(run if self.windowing.crosses_episodes else t, last)
+
+    def items(self, ring: Ring, steps: Ints, run_start: Any) -> Items:
+        """The items that the rows with these step indices completed."""
+        rows = ring.rows(steps)
+        t, last = ring.t.take(rows), ring.is_last.take(rows)
+        if self.windowing.crosses_episodes:
+            t = steps - np.atleast_1d(run_start)[steps >> ENV_SHIFT]
+        step, start, length = self.windowing.spans(t, last)
+        ends_episode = last[step]
+        ends_episode[:-1] &= step[:-1] != step[1:]
+        return Items(steps[step], (steps - t)[step] + start, length, ends_episode)
+
+    def oldest_needed(self, newest: Ints, t: Ints, run_start: Ints) -> Ints:
+        """For each environment, the first row that a later item can hold."""
+        first = run_start if self.windowing.crosses_episodes else newest - np.maximum(t, -1)
+        return np.maximum(first, newest - self.windowing.reach)

@@ -1,0 +1,120 @@
+"""An adder that has started: its buffer, its sender, and the rules of its tables for episodes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from replaysvc.adders import tables
+from replaysvc.adders.buffer import StepBuffer
+from replaysvc.adders.feeds import Feed
+from replaysvc.adders.options import Plan
+from replaysvc.adders.priorities import Prioritizer
+from replaysvc.adders.sender import Sender
+from replaysvc.config.items import Row
+from replaysvc.config.model import Episode, Sequence
+from replaysvc.errors import SpecError
+from replaysvc.trajectories.builders import builder_for
+from replaysvc.trajectories.windows import Flags, windowing_of
+from replaysvc.wire.priorities import largest_priority
+from replaysvc.wire.rpc.retry import log
+
+_MOST_CACHED_COUNTS = 1 << 14
+
+
+class Recording:
+    def __init__(
+        self, plan: Plan, targets: list[tables.Target], row: Row, batch: tuple[int, ...]
+    ) -> None:
+        for target in targets:
+            tables.require_fit(target, row, plan.padding_fn is not None)
+        self._feeds = [_feed(plan, target, row) for target in targets]
+        self.label = f"table {', '.join(repr(target.table.name) for target in targets)}"
+        self.short_episodes = self.abandoned_episodes = 0
+        kinds = {target.table.name: target.kind for target in targets}
+        limits = (kind.max_length for kind in kinds.values() if isinstance(kind, Episode))
+        self.max_rows = min(limits, default=2**62)
+        # A shorter episode gives nothing to a table that takes only whole windows.
+        self._fewest_rows = {
+            name: kind.length
+            for name, kind in kinds.items()
+            if isinstance(kind, Sequence) and kind.end_of_episode == "write"
+        }
+        self._has_item_functions = any(feed.prioritizer.item_function for feed in self._feeds)
+        self._can_cache = not any(feed.windowing.crosses_episodes for feed in self._feeds)
+        # By `t`, what `count` gave in mid-episode. Asking again would be a fifth of an `add`.
+        self.cached_counts: dict[int, int] = {}
+        self.buffer = StepBuffer(row, batch, plan.options.strict)
+        self.sender = Sender(self.buffer, self._feeds, plan)
+
+    def count(self, t: Any, run: Any, last: Any) -> Any:
+        """How many items new rows complete, over all the tables."""
+        return sum(feed.count(t, run, last) for feed in self._feeds)
+
+    def count_one(self, t: int, run: int, last: bool) -> int:
+        count = int(self.count(t, run, last))
+        if self._can_cache and not last and t <= _MOST_CACHED_COUNTS:
+            self.cached_counts[t] = count
+        return count
+
+    def commit(self, indices: Any, rows: Any, newest: Any, t: Any, steps: int, items: int) -> None:
+        """Commits a staged step, once there is room for the `items` that it completes.
+
+        The step is in the ring's `rows`, and has the step `indices`. `newest` and `t` are the
+        cursor's from then on.
+        """
+        sender = self.sender
+        kept = items if items and sender.admit() else 0
+        if kept and self._has_item_functions:
+            sender.prioritize(np.atleast_1d(indices))
+        self.buffer.commit(rows, newest, t, steps, kept, items - kept)
+        if sender.is_closed:  # by another thread, whose last flush may have missed this step
+            sender.require_open()
+        if kept:
+            sender.note_commit(kept)
+
+    def note_episode_ends(self, t: Any) -> None:
+        """Takes the positions of last rows in their episodes."""
+        if self._fewest_rows and (short := np.sum(t + 1 < max(self._fewest_rows.values()))):
+            if not self.short_episodes:
+                for table, rows in self._fewest_rows.items():
+                    log.warning("table %r: episodes under %d rows are dropped", table, rows)
+            self.short_episodes += int(short)
+
+    def abandon(self, chosen: Flags | bool = True, warn: bool = False) -> None:
+        """Gives up the chosen environments' episodes. Their complete items are kept."""
+        if np.any(chosen & (self.buffer.cursor.t >= 0)):
+            self.sender.send()
+        if tails := self.buffer.end_episodes(chosen):
+            if warn and not self.abandoned_episodes:
+                log.warning(
+                    "%s: an episode was given up, and its unfinished tail dropped", self.label
+                )
+            self.abandoned_episodes += tails
+
+    def close(self, timeout: float | None) -> None:
+        sender = self.sender
+        if not sender.is_closed:
+            try:
+                sender.is_closed = True  # first, so that no other thread adds behind the flush
+                sender.flush(timeout)
+                self.abandon()
+            except BaseException:
+                sender.is_closed = False
+                raise
+        sender.stop()
+
+    def too_long(self) -> SpecError:
+        return SpecError(
+            f"{self.label}: the episode is longer than max_length ({self.max_rows} rows, one more "
+            "than its actions) and was dropped; start the next with add_first"
+        )
+
+
+def _feed(plan: Plan, target: tables.Target, row: Row) -> Feed:
+    table, kind = target
+    largest = functools.partial(largest_priority, plan.shards.connections, table.name)
+    prioritizer = Prioritizer(plan.priorities[table.name], table, largest)
+    return Feed(table, windowing_of(kind), builder_for(row, kind, plan.padding_fn), prioritizer)

@@ -1,0 +1,108 @@
+"""The arrays that hold the recent rows of one or many environments.
+
+A row is named by its step index: its environment in the high bits, and a count of that
+environment's rows in the low bits. So the index after a row's is the next row's, however the ring
+wraps or grows.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaysvc.adders.validation import Rules, row_stores
+from replaysvc.config.items import Row
+from replaysvc.errors import SpecError
+from replaysvc.specs import nests
+from replaysvc.specs.nests import Leaf
+from replaysvc.trajectories.builders import IS_LAST
+from replaysvc.trajectories.windows import Ints
+
+ENV_SHIFT = 46
+MAX_ENVS = 1 << 16
+# Counting starts here, so that looking back from an early row never borrows from the high bits.
+FIRST_INDEX = 1 << 32
+
+
+class Ring:
+    """`capacity` rows for each environment, then a row of zeros, and one for ignored values."""
+
+    def __init__(self, spec: Row, batch: tuple[int, ...], strict: bool, capacity: int = 1) -> None:
+        self.spec, self.batch, self.capacity = spec, batch, capacity
+        self.leaves: list[Leaf] = nests.leaves(spec)
+        self.zero_row = math.prod(batch) * capacity
+        self.scrap_row = self.zero_row + 1
+        rows = self.scrap_row + 1
+        self.columns = [np.zeros((rows, *leaf.fixed_shape), leaf.dtype) for leaf in self.leaves]
+        # Each row's position in its episode, and whether it ends the episode.
+        self.t = np.full(rows, -1, np.int64)
+        self.is_last = np.zeros(rows, bool)
+        # The buffer's clock when a row completed items that are to be sent; 0 if it did not.
+        self.completed_at = np.zeros(rows, np.int64)
+        # For each part of a row, a function that checks a value and copies it in.
+        self.store = row_stores(spec, self.columns, Rules(batch, strict, self.scrap_row))
+        self.store_one = row_stores(spec, self.columns, Rules((), strict)) if batch else self.store
+        self.stacks = [
+            (column, label)
+            for column, (label, leaf) in enumerate(nests.labelled_leaves(spec))
+            if leaf.frame_stack_axis is not None
+        ]
+        self._after_observation = self.columns[len(nests.leaves(spec.observation)) :]
+        self._strict = strict
+
+    def grown(self, rows: int, newest: Ints) -> Ring:
+        """A copy with room for this many rows an environment."""
+        ring = Ring(self.spec, self.batch, self._strict, 1 << math.ceil(math.log2(rows)))
+        kept = (newest[:, None] - np.arange(self.capacity)).ravel()
+        old_rows, new_rows = self.rows(kept), ring.rows(kept)
+        for old, new in zip(self._arrays(), ring._arrays(), strict=True):
+            new[new_rows] = old[old_rows]
+        return ring
+
+    def rows(self, indices: Any) -> Any:
+        return (indices >> ENV_SHIFT) * self.capacity + (indices & (self.capacity - 1))
+
+    def read(self, column: int, rows: Ints) -> NDArray[Any]:
+        if column >= 0:
+            return self.columns[column].take(rows, axis=0)
+        flags: NDArray[Any] = self.is_last.take(rows) if column == IS_LAST else self.t[rows] == 0
+        return flags
+
+    def mark_last(self, rows: Any) -> None:
+        """Makes these rows the last of their episodes, which hold nothing but an observation."""
+        self.is_last[rows] = True
+        for column in self._after_observation:
+            column[rows] = 0
+
+    def require_shifted_stacks(self, rows: Any, next_rows: Any) -> None:
+        """Each frame stack must be the one before it, less its oldest frame, plus a new one."""
+        for column, label in self.stacks:
+            leaf = self.leaves[column]
+            frames, *inner = leaf.fixed_shape[leaf.frame_stack_axis :]
+            run = math.prod(inner) * leaf.dtype.itemsize  # the bytes of a frame that lie together
+            # Comparing flat bytes is several times faster than comparing strided views.
+            old = self.columns[column][rows].reshape(-1).view(np.uint8)
+            new = self.columns[column][next_rows].reshape(-1).view(np.uint8)
+            differs = old[run:] != new[: len(new) - run]
+            differs &= _older_frames(len(old), frames, run)
+            if np.count_nonzero(differs):
+                raise SpecError(
+                    f"{label} is not a stack of the last {frames} frames along axis "
+                    f"{leaf.frame_stack_axis}: its older frames differ from the previous "
+                    "observation's newer ones"
+                )
+
+    def _arrays(self) -> list[NDArray[Any]]:
+        return [*self.columns, self.t, self.is_last, self.completed_at]
+
+
+@functools.lru_cache(maxsize=8)
+def _older_frames(size: int, frames: int, run: int) -> NDArray[np.bool_]:
+    """Which bytes of stacks belong to any frame but the newest, less the very last run."""
+    is_older = np.ones(size, bool)
+    is_older.reshape(-1, frames, run)[:, -1] = False
+    return is_older[: size - run]

@@ -1,0 +1,158 @@
+"""The thread that draws an iterator's batches, and the queue in which they wait for the learner.
+
+Only that thread talks to the servers, so Ctrl-C never falls between a request and its answer.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from replaysvc import lifecycle
+from replaysvc.datasets.reading import Reading
+from replaysvc.datasets.stages import Stage
+from replaysvc.errors import ReplayError, ReplayTimeout
+from replaysvc.notifier import Notifier
+from replaysvc.specs.samples import ReplaySample
+from replaysvc.wire.rpc import retry
+from replaysvc.wire.rpc.retry import Wait, WaitReason, log
+from replaysvc.wire.sampler import POLL_SECONDS
+
+_Converted = TypeVar("_Converted")
+
+# By default, the thread keeps as many batches ready as the learner took in this time.
+_PACE_SECONDS = 0.02
+
+
+class Reader:
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        self._ready: collections.deque[ReplaySample | Exception] = collections.deque()
+        self._taking = threading.RLock()
+        self._taken_at: collections.deque[float] = collections.deque()
+        self._waiting_threads: set[int] = set()
+        self._has_room, self._has_drawn = Notifier(), Notifier()
+        self._stage: Stage | None = None
+        self._has_started = self._is_drawing = self._is_closed = self._has_ended = False
+        lifecycle.shut_down_at_exit(self)
+        threading.Thread(target=self._run, name="replaysvc-reader", daemon=True).start()
+
+    @property
+    def maybe_lost(self) -> int:
+        return self._stage.maybe_lost if self._stage else 0
+
+    @property
+    def read_ahead(self) -> int:
+        """How many batches are drawn before they are asked for, at the learner's present pace."""
+        least, most = self.reading.read_ahead
+        return max(least, min(most, len(self._taken_at))) if self._has_started else 0
+
+    def take(self, convert: Callable[[ReplaySample], _Converted]) -> _Converted:
+        """Waits for the next batch. If the call is interrupted, that batch stays the next one."""
+        lifecycle.refuse_after_fork()
+        result = None
+        try:
+            while result is None:
+                if not self._ready or self._is_closed:
+                    self._wait()
+                with self._taking:
+                    if ready := self._ready:
+                        result = ready[0]
+                        del ready[0]
+                        self._note_pace()
+            self._has_room.notify()
+            if not isinstance(result, Exception):
+                return convert(result)
+        except BaseException as error:
+            # A batch that could not be converted would fail again.
+            if result is not None and not isinstance(error, ReplayError):
+                with self._taking:
+                    if not (ready and ready[0] is result):
+                        ready.appendleft(result)
+            raise
+        raise result
+
+    def peek(self) -> ReplaySample | None:
+        """The next batch, if it is ready."""
+        with self._taking:
+            result = self._ready[0] if self._ready else None
+        return None if isinstance(result, Exception) else result
+
+    def shut_down(self, timeout: float) -> None:
+        if not lifecycle.is_forked():
+            self._is_closed = True
+            self._has_room.notify()
+            self._has_drawn.notify()
+            self._has_drawn.wait_for(lambda: self._has_ended, min(timeout, 1.0))
+
+    @property
+    def _wait_reason(self) -> WaitReason:
+        return self._stage.wait_reason if self._stage else retry.NO_ANSWER_YET
+
+    def _note_pace(self) -> None:
+        self._taken_at.append(now := time.monotonic())
+        while self._taken_at[0] < now - _PACE_SECONDS:
+            self._taken_at.popleft()
+
+    def _wait(self) -> None:
+        reading, thread = self.reading, threading.get_ident()
+        wait = Wait(f"no batch from {reading.label}", reading.shards.timeout)
+        try:
+            self._waiting_threads.add(thread)
+            while not (self._ready or self._is_closed):
+                # What is awaited may be sitting in an adder of this very thread.
+                if reading.is_rate_limited or self._wait_reason.healthy or not self._has_started:
+                    for sender in lifecycle.senders:
+                        for part in reading.parts:
+                            sender.send_now(part.table.name)
+                self._has_started = True
+                self._has_room.notify()
+                if not self._has_drawn.wait_for(
+                    lambda: self._ready or self._is_closed, POLL_SECONDS
+                ):
+                    wait.check_deadline(self._wait_reason)
+        except ReplayTimeout:
+            # Let a draw from a queue end, so that closing after a timeout loses nothing.
+            self._waiting_threads.discard(thread)
+            if reading.consumes and not self.read_ahead:
+                self._has_drawn.wait_for(lambda: not self._is_drawing, 4 * POLL_SECONDS)
+            if not self._ready:
+                raise
+        finally:
+            self._waiting_threads.discard(thread)
+        if self._is_closed:
+            raise StopIteration
+
+    def _room(self) -> int:
+        # A caller stops waiting before it takes its batch, so the queue is read first.
+        ready = len(self._ready)
+        return max(self.read_ahead, len(self._waiting_threads)) - ready
+
+    def _run(self) -> None:
+        while not self._is_closed:
+            if self._has_room.wait_for(lambda: self._is_closed or self._room() > 0, 60):
+                self._is_drawing = True
+                if not self._is_closed and (room := self._room()) > 0:
+                    self._draw(room if self.read_ahead else 1)
+                self._is_drawing = False
+                self._has_drawn.notify()
+        unused = self._stage.close() if self._stage else 0
+        with self._taking:
+            batches = sum(not isinstance(result, Exception) for result in self._ready)
+            self._ready.clear()
+        if (unused := unused + batches * self.reading.batch_size) and self.reading.consumes:
+            log.warning(
+                "closing lost up to %d items already drawn from %s", unused, self.reading.label
+            )
+        self._has_ended = True
+        self._has_drawn.notify()
+
+    def _draw(self, room: int) -> None:
+        try:
+            self._stage = self._stage or self.reading.open_stage()
+            self._ready.extend(self._stage.draw(self.reading.batch_size, room))
+        except Exception as error:
+            self._ready.append(error)

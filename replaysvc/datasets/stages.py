@@ -1,0 +1,116 @@
+"""From a source's records to batches: of one table's items, or of a mixture of tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from replaysvc.datasets import batching
+from replaysvc.datasets.batching import Batcher
+from replaysvc.datasets.filling import ItemError
+from replaysvc.datasets.sources import Apportioner, Source
+from replaysvc.specs.samples import ReplaySample
+from replaysvc.wire.codec.decode import Record
+from replaysvc.wire.rpc import retry
+from replaysvc.wire.rpc.retry import WaitReason
+from replaysvc.wire.tables import TableInfo
+
+
+class Stage(Protocol):
+    """For one thread."""
+
+    @property
+    def wait_reason(self) -> WaitReason: ...
+
+    @property
+    def maybe_lost(self) -> int:
+        """An upper bound on consumed items that broken connections lost."""
+
+    def draw(self, size: int, room: int, most: int | None = None) -> list[ReplaySample]:
+        """Up to `most` batches, or none after a short wait. It may fetch for `room` batches."""
+
+    def close(self) -> int:
+        """Returns how many items it took from its tables and never handed over."""
+
+
+class ItemStage:
+    """Each stored item is one row of a batch."""
+
+    def __init__(self, source: Source, batcher: Batcher, can_group: bool) -> None:
+        self._source, self._batcher, self._can_group = source, batcher, can_group
+        # Valid items of a failed batch, kept for the next one.
+        self._kept: list[Record] = []
+
+    @property
+    def wait_reason(self) -> WaitReason:
+        return self._source.wait_reason
+
+    @property
+    def maybe_lost(self) -> int:
+        return self._source.maybe_lost
+
+    def draw(self, size: int, room: int, most: int | None = None) -> list[ReplaySample]:
+        group = most or (max(1, room // 2) if self._can_group else 1)
+        missing = max(0, group * size - len(self._kept))
+        if not self._source.poll(missing, (room - group) * size):
+            return []
+        records = self._kept + self._source.take(missing)
+        records, self._kept = records[: group * size], records[group * size :]
+        try:
+            return batching.split(self._batcher.assemble(records), group)
+        except ItemError as error:
+            self._kept += [record for record in records if record[0] != error.key]
+            raise
+
+    def close(self) -> int:
+        return self._source.close() + len(self._kept)
+
+
+class Ingredient(NamedTuple):
+    table: TableInfo
+    share: float  # of each batch; together they make 1
+    stage: Stage
+
+
+class Mixture:
+    """Fixed shares of several tables in every batch."""
+
+    def __init__(self, parts: Sequence[Ingredient]) -> None:
+        self.wait_reason = retry.NO_ANSWER_YET
+        # Items that sampling consumes are taken last, when the rest of the batch is at hand.
+        self._parts = sorted(parts, key=lambda part: part.table.max_times_sampled > 0)
+        self._sizes = [part.table.size for part in self._parts]
+        self._apportioner = Apportioner(len(parts))
+        # For the batch in progress: each table's number of items, and the parts drawn so far.
+        self._counts: list[int] = []
+        self._drawn: dict[int, ReplaySample] = {}
+
+    @property
+    def maybe_lost(self) -> int:
+        return sum(part.stage.maybe_lost for part in self._parts)
+
+    def draw(self, size: int, room: int, most: int | None = None) -> list[ReplaySample]:
+        shares = np.array([part.share for part in self._parts])
+        self._counts = self._counts or self._apportioner.split(size, shares)
+        for index, ((table, _, stage), count) in enumerate(
+            zip(self._parts, self._counts, strict=True)
+        ):
+            if count and index not in self._drawn:
+                if not (batches := stage.draw(count, room, most=1)):
+                    reason, healthy = stage.wait_reason
+                    self.wait_reason = WaitReason(f"of {table.name!r}, {reason}", healthy)
+                    return []
+                self._drawn[index] = batches[0]
+                self._sizes[index] = int(batches[0].info.table_size[-1])
+        drawn, self._drawn, self._counts = self._drawn, {}, []
+        self.wait_reason = retry.NO_ANSWER_YET
+        for index, sample in drawn.items():
+            sample.info.probability[:] *= shares[index]
+            sample.info.table_size[:] = sum(self._sizes)
+        return [batching.interleave(list(drawn.values()))]
+
+    def close(self) -> int:
+        drawn = sum(len(sample.info.key) for sample in self._drawn.values())
+        return drawn + sum(part.stage.close() for part in self._parts)

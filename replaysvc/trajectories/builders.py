@@ -1,0 +1,192 @@
+"""Columns and spans in, items out. Adders build before they store, and views after they fetch."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Collection
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaysvc.config import items
+from replaysvc.config.items import Row
+from replaysvc.config.model import Episode, NStep, Sequence
+from replaysvc.errors import SpecError
+from replaysvc.specs import nests
+from replaysvc.specs.nests import Leaf, Nest
+from replaysvc.specs.samples import Step
+from replaysvc.trajectories.returns import n_step_returns
+from replaysvc.trajectories.windows import Ints
+
+PaddingFn: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Any]
+
+# The leaves of a `Row` are columns 0, 1, 2 and so on. These flags describe each row as well.
+START_OF_EPISODE, MASK, IS_LAST = -1, -2, -3
+
+
+class Columns(Protocol):
+    """Stored rows. A step index names a row, and the index after it names the next one."""
+
+    zero_row: int  # all zeros, for padding
+
+    def rows(self, indices: Ints) -> Ints:
+        """Where the rows with these step indices are stored."""
+
+    def read(self, column: int, rows: Ints) -> NDArray[Any]:
+        """A copy of a column's values, shaped [*rows.shape, ...]."""
+
+
+class Field(NamedTuple):
+    """What one leaf of an item is made from."""
+
+    column: int | None  # None for an n-step reward or discount
+    rows: Literal["first", "next", "all"]  # "next" is the row after a transition's steps
+
+
+class Builder(abc.ABC):
+    spec: Nest
+    fields: list[Field]
+    # The rows that an item is padded to, or None where it keeps its own length.
+    width: int | None = None
+
+    def __init__(self, spec: Nest) -> None:
+        self.spec = spec
+        # By column, the value that pads it where that is not zero.
+        self.padding: dict[int, NDArray[Any]] = {}
+        self._nest = nests.builder(spec)
+
+    @abc.abstractmethod
+    def leaves(self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = ()) -> Any:
+        """An array [items, ...] for each field, or None where its column is in `skip`."""
+
+    def batch(self, source: Columns, start: Ints, length: Ints) -> Nest:
+        """The items as one nest of arrays, padded to the longest where their length is open."""
+        return self._nest(self.leaves(source, start, length))
+
+    def each(self, source: Columns, start: Ints, length: Ints) -> list[Nest]:
+        is_open = [self.width is None and field.rows == "all" for field in self.fields]
+        leaves = list(zip(self.leaves(source, start, length), is_open, strict=True))
+        return [
+            self._nest([leaf[i, :rows] if trim else leaf[i, ...] for leaf, trim in leaves])
+            for i, rows in enumerate(length.tolist())
+        ]
+
+
+class TransitionBuilder(Builder):
+    def __init__(self, row: Row, kind: NStep) -> None:
+        super().__init__(items.spec_of(kind, row))
+        columns = row.numbered()
+        terms = items.return_terms(columns.reward, columns.discount, kind.discount)
+        results = self.spec.reward, self.spec.discount
+        self._returns = list(zip(*map(nests.leaves, (*terms, *results)), strict=True))
+        before_returns = nests.leaves((columns.observation, columns.action))
+        self._returns_at = len(before_returns)
+        self.fields = [
+            *(Field(column, "first") for column in before_returns),
+            *[Field(None, "first")] * (2 * len(self._returns)),
+            *(Field(column, "next") for column in nests.leaves(columns.observation)),
+            *(Field(column, "first") for column in nests.leaves(columns.extras)),
+        ]
+
+    def leaves(self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = ()) -> Any:
+        offsets = np.arange(length.max())[:, None]
+        is_inside = offsets < length
+        steps = source.rows(start + offsets * is_inside)
+        rows = {"first": steps[0], "next": source.rows(start + length)}
+        leaves = [
+            None if column is None or column in skip else source.read(column, rows[which])
+            for column, which in self.fields
+        ]
+        for i, (reward, discount, agent_discount, *types) in enumerate(self._returns):
+            terms = source.read(reward, steps), source.read(discount, steps), is_inside
+            first = self._returns_at + i
+            leaves[first], leaves[first + len(self._returns)] = _returns(
+                *terms, agent_discount, *types
+            )
+        return leaves
+
+
+def _returns(
+    rewards: NDArray[Any],
+    discounts: NDArray[Any],
+    is_inside: NDArray[Any],
+    agent_discount: NDArray[Any],
+    reward_type: Leaf,
+    discount_type: Leaf,
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Takes arrays shaped [steps, transitions, ...]. Gives arrays of the two types."""
+
+    def aligned(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+        ones = (1,) * (len(reward_type.shape) + 2 - values.ndim)
+        return values.reshape(values.shape[:2] + ones + values.shape[2:]).astype(dtype, copy=False)
+
+    def typed(values: NDArray[Any], leaf: Leaf) -> NDArray[Any]:
+        ones = (1,) * (len(reward_type.shape) - len(leaf.shape))
+        result = np.empty((len(values), *ones, *leaf.fixed_shape), leaf.dtype)
+        result[...] = values
+        return result.reshape(len(values), *leaf.fixed_shape)
+
+    # Half-precision returns are summed in float32, and rounded once.
+    wide, narrow = (
+        leaf.dtype if leaf.dtype.itemsize >= 4 else np.dtype("float32")
+        for leaf in (reward_type, discount_type)
+    )
+    reward, discount = n_step_returns(
+        list(aligned(rewards, wide)),
+        list(aligned(discounts, narrow)),
+        agent_discount.astype(narrow),
+        list(aligned(is_inside, is_inside.dtype)),
+    )
+    return typed(reward, reward_type), typed(discount, discount_type)
+
+
+class WindowBuilder(Builder):
+    """Sequences and episodes. The columns in `untimed` give only their first row."""
+
+    def __init__(
+        self, row: Row, spec: Step, width: int | None, mask: bool, untimed: Collection[int]
+    ) -> None:
+        super().__init__(spec)
+        self.width = width
+        columns = row.numbered()
+        extras = items.with_mask(columns.extras, MASK, IS_LAST) if mask else columns.extras
+        flat = nests.leaves(Step(*columns[:4], START_OF_EPISODE, extras))
+        self.fields = [Field(column, "first" if column in untimed else "all") for column in flat]
+
+    def leaves(self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = ()) -> Any:
+        offsets = np.arange(self.width or length.max())
+        is_real = offsets < length[:, None]
+        window = np.where(is_real, source.rows(start[:, None] + offsets), source.zero_row)
+        leaves: list[NDArray[Any] | None] = []
+        for column, which in self.fields:
+            if column is None or column in skip:
+                leaves.append(None)
+            elif column == MASK:
+                leaves.append(is_real)
+            else:
+                leaves.append(
+                    leaf := source.read(column, window if which == "all" else window[:, 0])
+                )
+                if column in self.padding:
+                    leaf[~is_real] = self.padding[column]
+        return leaves
+
+
+def builder_for(
+    row: Row, kind: NStep | Sequence | Episode, padding_fn: PaddingFn | None = None
+) -> Builder:
+    if isinstance(kind, NStep):
+        return TransitionBuilder(row, kind)
+    spec = items.spec_of(kind, row)
+    if isinstance(kind, Sequence):
+        untimed = nests.leaves([row.numbered().extras[name] for name in kind.first_row_only])
+        width = None if kind.end_of_episode == "truncate" else kind.length
+        return WindowBuilder(row, spec, width, kind.mask, untimed)
+    builder = WindowBuilder(row, spec, kind.max_length if padding_fn else None, kind.mask, ())
+    for column, leaf in enumerate(nests.leaves(row) if padding_fn else ()):
+        assert padding_fn
+        if leaf.frame_stack_axis is not None:
+            raise SpecError("padding_fn cannot pad a frame stack: pad when sampling instead")
+        builder.padding[column] = np.asarray(padding_fn(leaf.fixed_shape, leaf.dtype), leaf.dtype)
+    return builder
