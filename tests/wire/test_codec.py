@@ -62,15 +62,15 @@ def inline_responses(draw):
 
 
 @st.composite
-def track_responses(draw):
+def shared_responses(draw):
     """Windows on compressed chunks, many of them equally long: bytes, signature and values."""
     rng, keys = np.random.default_rng(draw(st.integers(0, 2**32))), encode.Keys()
     rows, window = draw(st.integers(1, 4)), draw(st.integers(1, 6))
     width, colours = draw(st.sampled_from([3, 40, 1500])), draw(st.sampled_from([1, 2, 256]))
-    track, chunk_keys = rng.integers(colours, size=(8, rows, width), dtype=np.uint8), keys.many(8)
+    values, chunk_keys = rng.integers(colours, size=(8, rows, width), dtype=np.uint8), keys.many(8)
     chunks = [
         InsertRequest.FromString(encode.encode_chunk(key, 1, part)).chunks[0]
-        for key, part in zip(chunk_keys.tolist(), track, strict=True)
+        for key, part in zip(chunk_keys.tolist(), values, strict=True)
     ]
     response, windows = SampleResponse(), []
     for start in rng.integers(8 * rows - window + 1, size=5).tolist():
@@ -83,12 +83,15 @@ def track_responses(draw):
             key = chunks[index].chunk_key
             column.chunk_slices.add(chunk_key=key, offset=first, length=last - first)
             entry.data.append(chunks[index])
-        windows.append(track.reshape(-1, width)[start : start + window].tobytes())
-    return response.SerializeToString(), Leaf((window, width), track.dtype), windows
+        windows.append(values.reshape(-1, width)[start : start + window].tobytes())
+    return response.SerializeToString(), Leaf((window, width), values.dtype), windows
+
+
+REFUSED = repr(None)
 
 
 def outcomes(records):
-    """Each record's values, or None if it is refused, at once or when it is expanded."""
+    """Each record's values, or REFUSED if it is refused, at once or when it is expanded."""
     results = []
     for record in records:
         try:
@@ -143,7 +146,7 @@ def test_both_decoders_return_what_was_encoded(block):
         assert plain(reader.read(response_to(items, **options).SerializeToString())) == expected
 
 
-@given(track_responses())
+@given(shared_responses())
 def test_both_decoders_cut_windows_from_compressed_chunks(case):
     response, signature, windows = case
     reader = ResponseReader(signature)
@@ -151,27 +154,69 @@ def test_both_decoders_cut_windows_from_compressed_chunks(case):
         assert [record[5] for record in plain(read(response))] == windows
 
 
+def assert_refuses_less_but_invents_nothing(fast, general, sent):
+    """The one way in which the decoders may differ, and why it is safe.
+
+    The general decoder may refuse sound items because of damage near them: the next two tests show
+    how. The fast one may return those, but only exactly as they were sent, once each and in order.
+    It loses none that the general decoder returns. `general` is None if that refused everything.
+    """
+    assert fast == [item for item in sent if item in fast]
+    if general is not None:
+        assert REFUSED in general
+        assert all(found in (own, REFUSED) for own, found in zip(fast, general, strict=True))
+
+
+def read_generally(response, signature):
+    try:
+        return outcomes(ResponseReader(signature).read_general(response))
+    except DecodeError:
+        return None
+
+
+def three_items():
+    keys, values = encode.Keys(), np.arange(12, dtype=np.float32).reshape(3, 1, 4)
+    chunks = np.ones(3, int), keys.many(3), keys.many(3)
+    items = encode.Items("name", keys.many(3), np.ones(3), [encode.Inline(values, True)], *chunks)
+    return response_to(items), Leaf((4,), values.dtype)
+
+
+def test_damage_to_a_field_that_no_sample_uses_stops_only_the_general_decoder():
+    response, signature = three_items()
+    sound = response.SerializeToString()
+    damaged = sound.replace(b"name", b"\xffame", 1)  # a table's name that is not UTF-8
+    assert read_generally(damaged, signature) is None
+    fast = outcomes(ResponseReader(signature).read_fast(damaged))
+    assert fast == read_generally(sound, signature)
+
+
+def test_the_remains_of_an_entry_spoil_the_next_item_only_for_the_general_decoder():
+    """It takes an entry that does not end a sample for the start of the next one."""
+    response, signature = three_items()
+    sent = read_generally(response.SerializeToString(), signature)
+    response.entries[0].Clear()
+    damaged = response.SerializeToString()
+    assert read_generally(damaged, signature) == [REFUSED, sent[2]]
+    assert outcomes(ResponseReader(signature).read_fast(damaged)) == sent[1:]
+
+
 @settings(max_examples=400)
-@given(inline_responses() | track_responses(), st.data())
-def test_on_damaged_bytes_the_fast_decoder_never_differs(case, data):
+@given(inline_responses() | shared_responses(), st.data())
+def test_on_damaged_bytes_the_fast_decoder_gives_the_same_or_what_was_sent(case, data):
     sound, signature, *_ = case
     reader = ResponseReader(signature)
-    originals = reader.read(sound)  # so that it has plans to misapply
+    sent = outcomes(reader.read(sound))  # which also gives it plans to misapply
     damaged = bytearray(sound)
     damaged[data.draw(st.integers(0, len(sound) - 1))] ^= data.draw(st.integers(1, 255))
     damaged = bytes(damaged[: data.draw(st.just(len(sound)) | st.integers(0, len(sound)))])
+    general = read_generally(damaged, signature)
     try:
-        records = reader.read(damaged)
+        fast = outcomes(reader.read(damaged))
     except ReplayError as error:
         assert "damaged" in str(error)
         return
-    try:
-        expected = ResponseReader(signature).read_general(damaged)
-    except DecodeError:  # in a field that the fast path has no use for
-        expected = originals[: len(records)]
-    for found, general in zip(outcomes(records), outcomes(expected), strict=True):
-        # An entry's wreckage can make the general decoder refuse the sound item after it.
-        assert found == general or (general == "None" and found in outcomes(originals))
+    if fast != general:
+        assert_refuses_less_but_invents_nothing(fast, general, sent)
 
 
 def shape(*sizes):
