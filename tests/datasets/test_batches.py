@@ -1,6 +1,7 @@
 """Padding, masks, and tf.data."""
 
 import gc
+import importlib
 import os
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from tests.harness import eventually, running_server
 from tests.model import NUMBERED, ONE_STEP, fill, leaf, queue
 
 tf = pytest.importorskip("tensorflow")
-bridge = pytest.importorskip("replaysvc.datasets.tf.dataset")
+bridge = importlib.import_module("replaysvc.datasets.tf.dataset")  # which imports TensorFlow
 
 TABLES = {
     "priority_table": {**ONE_STEP, "max_size": 100, "sampler": {"prioritized": 1}},
