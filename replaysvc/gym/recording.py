@@ -18,10 +18,11 @@ def record(env: Any, replay: Any, table: str | Sequence[str], **adder_options: A
 
     if not hasattr(gymnasium.vector, "VectorWrapper"):
         raise SpecError(f"record needs Gymnasium 1.1 or later, not {gymnasium.__version__}")
-    from replaysvc.gym.wrappers import Recorder, VectorRecorder
+    from replaysvc.gym.wrappers import Recorder, VectorRecorder, require_recordable
 
     if isinstance(env, gymnasium.vector.VectorEnv):
         mode = autoreset_mode(env)
+        require_recordable(env, mode)
         adder = replay.vector_adder(table, env.num_envs, autoreset_mode=mode, **adder_options)
         return VectorRecorder(env, adder)
     if isinstance(env, gymnasium.Env):

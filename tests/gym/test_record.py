@@ -229,6 +229,60 @@ def test_a_refused_step_is_never_bridged(replay, is_vector):
     ]
 
 
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_actions_and_extras_are_copied_when_they_are_given(replay, is_vector, framework):
+    def meddle(action):
+        played = np.array(action.tolist())
+        action *= 100
+        return played
+
+    module = gymnasium.wrappers.vector if is_vector else gymnasium.wrappers
+    inner = SyncVectorEnv([functools.partial(Walk, 3)]) if is_vector else Walk(3)
+    env = record(module.TransformAction(inner, meddle, None), replay, "steps")
+    as_tensor = pytest.importorskip(framework).asarray
+    action = as_tensor([2] if is_vector else 2)
+    extras = {"echo": as_tensor([-2] if is_vector else -2)}
+    env.reset()
+    env.set_extras(extras)
+    extras["echo"] *= 7
+    extras.clear()
+    env.step(action)
+    env.close()
+    assert stored_steps(replay) == [((3, 0, 0), 2, 12, 1, (3, 0, 1))]
+
+
+def test_a_reset_mask_is_copied_before_the_environment_clears_it(replay):
+    class Clearing(gymnasium.vector.VectorWrapper):
+        def reset(self, *, seed=None, options=None):
+            mask = (options or {}).get("reset_mask", np.zeros(2))
+            outcome = self.env.reset(seed=seed, options=options)
+            mask[:] = False
+            return outcome
+
+    inner = SyncVectorEnv([functools.partial(Walk, walker) for walker in (2, 3)])
+    envs = record(Clearing(inner), replay, "steps")
+    envs.reset()
+    step(envs, np.ones(2, int))
+    envs.reset(options={"reset_mask": np.array([True, False])})
+    step(envs, np.ones(2, int))
+    log = [entry for entries in inner.get_attr("log") for entry in entries]
+    envs.close()
+    assert stored_steps(replay) == log
+
+
+def test_an_old_gymnasium_is_refused_by_its_version(replay, monkeypatch):
+    monkeypatch.delattr(gymnasium.vector, "VectorWrapper")  # as in 0.29
+    with pytest.raises(SpecError, match=r"needs Gymnasium 1\.1 or later"):
+        record(Walk(), replay, "steps")
+
+
+@pytest.mark.parametrize("make", [Walk, lambda: SyncVectorEnv([Walk])])
+def test_a_mistyped_option_is_refused_at_the_call(replay, make):
+    with pytest.raises(SpecError, match="did you mean 'max_delay'"):
+        record(make(), replay, "steps", max_dealy=1)
+
+
 def test_the_mode_is_not_taken_from_shared_metadata():
     envs = SyncVectorEnv([Walk], autoreset_mode=AutoresetMode.SAME_STEP)
     # What making a second vector environment does in Gymnasium 1.1 to 1.3.
