@@ -1,4 +1,4 @@
-"""manifest.json: what a generation holds, and the hashes that prove it whole."""
+"""manifest.json: what one of our checkpoints holds, and the hashes to verify its files by."""
 
 from __future__ import annotations
 
@@ -49,8 +49,9 @@ class Manifest(_Model):
     files: dict[str, FileDigest]
     # The configuration, as a replay.yaml document.
     declaration: dict[str, Any]
+    # By table, the value behind `priority="max"`.
     max_priorities: dict[str, float] = {}
-    # The times between which the server last lost what it had acknowledged.
+    # From when to when the server's latest crash lost acknowledged items, in Unix seconds.
     last_loss: tuple[float, float] | None = None
 
     @property

@@ -24,24 +24,26 @@ from replaysvc.config.model import Config, Limiter, Prioritized, Table
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.reverb_pb2 import Item, TableCheckpoint
 
-# A table's weights must have a finite sum, however many there are.
+# The largest priority ** exponent that keeps a table's sum of them finite, whatever its size.
 _MAX_WEIGHT = 1e290
 
 
 @dataclasses.dataclass(frozen=True)
 class Migrated:
-    """What became of one table."""
+    """What the migration did to one table."""
 
     counts: TableCounts
+    # Items that had reached `max_times_sampled`, or that no longer fit in `max_size`.
     removed: int
+    # Priorities that were negative, NaN or too large, and became the table's largest valid one.
     mended_priorities: int
-    # Of those, the ones that a live table accepts, and that then ruin its sampling.
+    # Of those, the too large ones. A live table accepts them, and then samples wrongly.
     infinite_priorities: int
 
 
 @dataclasses.dataclass
-class _Rows:
-    """One table's items: where each is in the file, and what decides its fate."""
+class _TableItems:
+    """One table's items: each one's index in the items file, and what decides whether it stays."""
 
     positions: array[int] = dataclasses.field(default_factory=lambda: array("q"))
     priorities: array[float] = dataclasses.field(default_factory=lambda: array("d"))
@@ -60,22 +62,22 @@ def migrate(
         for name, table in source.tables().items()
         if name in config.tables and name not in discard
     }
-    rows, total = _survey(source, stored)
+    by_table, total = _scan_items(source, stored)
     keep, new_priorities = np.zeros(total, bool), np.full(total, np.nan)
     migrated, tables = {}, []
     for name, table in config.tables.items():
-        own = rows.get(name, _Rows())
+        own = by_table.get(name, _TableItems())
         positions, priorities = np.asarray(own.positions), np.asarray(own.priorities)
         invalid, infinite = _bad_priorities(priorities, table)
         bad = invalid | infinite
         priorities[bad] = priorities[~bad].max(initial=0) or 1.0
         new_priorities[positions[bad]] = priorities[bad]
-        kept = _survivors(priorities, np.asarray(own.times_sampled), table)
+        kept = _items_to_keep(priorities, np.asarray(own.times_sampled), table)
         keep[positions[kept]] = True
 
         record = schema.encode_table(name, table)
         if name in stored:
-            _carry_counts(stored[name], record, table, len(positions), len(kept))
+            _copy_counters(stored[name], record, table, len(positions), len(kept))
         tables.append(records.frame_of(record.SerializeToString()))
         limiter = record.rate_limiter
         migrated[name] = Migrated(
@@ -92,11 +94,11 @@ def migrate(
     return migrated
 
 
-def _survey(source: Checkpoint, names: Collection[str]) -> tuple[dict[str, _Rows], int]:
-    """The named tables' rows and the number of all items. Checks that their chunks are there."""
-    rows, used_chunks, total = {name: _Rows() for name in names}, array("Q"), 0
+def _scan_items(source: Checkpoint, names: Collection[str]) -> tuple[dict[str, _TableItems], int]:
+    """The named tables' items, and the count of all items. Raises if one lacks a chunk."""
+    by_table, used_chunks, total = {name: _TableItems() for name in names}, array("Q"), 0
     for total, item in enumerate(source.items(), 1):
-        own = rows.get(item.table)
+        own = by_table.get(item.table)
         if own is not None:
             own.positions.append(total - 1)
             own.priorities.append(item.priority)
@@ -107,11 +109,11 @@ def _survey(source: Checkpoint, names: Collection[str]) -> tuple[dict[str, _Rows
     # Reverb answers a missing chunk by starting with part of the data, and says nothing.
     if missing := len(np.setdiff1d(used_chunks, stored_chunks)):
         raise DamagedCheckpoint(source.path / CHUNKS, f"lacks {missing:,} chunks that items use")
-    return rows, total
+    return by_table, total
 
 
 def _bad_priorities(priorities: NDArray[Any], table: Table) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Which ones a prioritized selector refuses, and which overflow its sums."""
+    """Two masks: the priorities that a prioritized selector refuses, and that overflow its sum."""
     invalid, infinite = np.zeros((2, len(priorities)), bool)
     for selector in (table.effective_sampler, table.remover):
         if isinstance(selector, Prioritized):
@@ -121,36 +123,39 @@ def _bad_priorities(priorities: NDArray[Any], table: Table) -> tuple[NDArray[Any
     return invalid, infinite
 
 
-def _survivors(priorities: NDArray[Any], times_sampled: NDArray[Any], table: Table) -> NDArray[Any]:
+def _items_to_keep(
+    priorities: NDArray[Any], times_sampled: NDArray[Any], table: Table
+) -> NDArray[Any]:
     """The indices of the items that are not used up, and that the table's remover would keep."""
     indices = np.flatnonzero(times_sampled < (table.effective_max_times_sampled or math.inf))
     excess = len(indices) - table.max_size
     if excess <= 0:
         return indices
     priorities = priorities[indices]
-    waits = np.random.default_rng(0).exponential(size=len(indices))
+    draws = np.random.default_rng(0).exponential(size=len(indices))
     if isinstance(table.remover, Prioritized):
-        # A race of exponential clocks is a weighted draw without replacement.
+        # Sorting exponential draws divided by the weights is a weighted draw without replacement.
         with np.errstate(divide="ignore"):
-            order = waits / priorities**table.remover.prioritized
+            order = draws / priorities**table.remover.prioritized
     else:
         order = {
             "fifo": indices,
             "lifo": -indices,
             "min_heap": priorities,
             "max_heap": -priorities,
-            "uniform": waits,
+            "uniform": draws,
         }[table.remover]
     return np.delete(indices, np.argsort(order, kind="stable")[:excess])
 
 
-def _carry_counts(
+def _copy_counters(
     old: TableCheckpoint, new: TableCheckpoint, table: Table, old_size: int, size: int
 ) -> None:
+    """Gives `new` the counters of `old`, adjusted so that its rate limiter can make progress."""
     was, now = old.rate_limiter, new.rate_limiter
     new.num_deleted_episodes = old.num_deleted_episodes
     new.num_unique_samples = old.num_unique_samples
-    # The insert that kills a table stores its item without counting it.
+    # Reverb stores an item with an invalid priority, but fails before it counts the insert.
     now.insert_count = max(was.insert_count, was.delete_count + old_size)
     now.delete_count = now.insert_count - size
     now.sample_count = was.sample_count
@@ -164,7 +169,7 @@ def _carry_counts(
 
 
 def _balanced_samples(limiter: Limiter, inserts: int, size: int) -> int:
-    """The count of samples at which neither side owes the other, once sampling can start."""
+    """The sample count that puts the limiter midway between its bounds once sampling can start."""
     balance = min(max(limiter.min_size * limiter.samples_per_insert, limiter.min_diff), 2.0**62)
     if limiter.max_diff - limiter.min_diff < 2.0**62:
         balance = (limiter.min_diff + limiter.max_diff) / 2
@@ -175,6 +180,7 @@ def _balanced_samples(limiter: Limiter, inserts: int, size: int) -> int:
 def _item_frames(
     source: Checkpoint, keep: NDArray[Any], new_priorities: NDArray[Any]
 ) -> Iterator[bytes]:
+    """The records of the items to keep. NaN in `new_priorities` leaves a priority as it is."""
     for frame, kept, priority in zip(source.frames(ITEMS), keep, new_priorities, strict=True):
         if kept and math.isnan(priority):
             yield frame

@@ -42,6 +42,7 @@ class Checkpoint:
 
     @property
     def taken_at(self) -> float:
+        """In Unix seconds."""
         return self.manifest.taken_at if self.manifest else (self.path / TABLES).stat().st_mtime
 
     def verify(self) -> None:
@@ -80,6 +81,7 @@ class Checkpoint:
         return self._records(CHUNKS, Chunk)
 
     def frames(self, name: str) -> Iterator[bytes]:
+        """The records of one of the data files, unparsed and with their checksums."""
         return read_frames(self.path / name, self._progress)
 
     def changes_to(self, config: Config) -> list[changes.Change]:
@@ -139,5 +141,5 @@ def find_checkpoint(folder: str | os.PathLike[str], progress: Progress | None = 
 
 def _holds_any(folder: Path, names: tuple[str, ...]) -> bool:
     if GENERATION.fullmatch(folder.name) and folder.is_dir() and not os.access(folder, os.X_OK):
-        return True  # one that we may not enter must not pass for none at all
+        return True  # Otherwise a server without permission would start empty, with no error.
     return any(os.path.exists(folder / name) for name in names)

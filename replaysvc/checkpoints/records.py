@@ -1,6 +1,7 @@
 """Reverb's files: one zlib stream of TFRecords.
 
 A record is its length in 8 bytes, the length's checksum, the content and the content's checksum.
+The four together are called a frame here.
 """
 
 from __future__ import annotations
@@ -51,7 +52,10 @@ def read_blocks(path: Path, progress: Progress | None = None) -> Iterator[bytes]
 
 
 def read_frames(path: Path, progress: Progress | None = None) -> Iterator[bytes]:
-    """Each record with its length and checksums. The last step checks the whole file's checksum."""
+    """Each record, with its length and checksums.
+
+    The contents are not checked one by one: zlib's checksum covers them all, at the file's end.
+    """
     stream = io.BufferedReader(_Inflater(path, read_blocks(path, progress)), BLOCK_BYTES)
     while header := stream.read(_HEADER.size):
         length = _length_in(header)
@@ -68,7 +72,7 @@ def content_of(frame: bytes) -> bytes:
 
 
 def frame_of(content: bytes) -> bytes:
-    """Slow for each byte: pass a record that has not changed on as the frame that was read."""
+    """Adds the length and checksums. Those are slow in Python, so reuse an unchanged frame."""
     header = _HEADER.pack(len(content), _checksum(len(content).to_bytes(8, "little")))
     return header + content + _FOOTER.pack(_checksum(content))
 
@@ -81,6 +85,8 @@ def write_frames(file: BinaryIO, frames: Iterable[bytes]) -> None:
 
 
 class _Inflater(io.RawIOBase):
+    """Decompresses a file as it is read, in bounded memory."""
+
     def __init__(self, path: Path, blocks: Iterator[bytes]) -> None:
         self._path = path
         self._blocks = blocks
@@ -108,6 +114,7 @@ class _Inflater(io.RawIOBase):
 
 @functools.lru_cache(maxsize=4096)
 def _length_in(header: bytes) -> int | None:
+    """The length that a record's header gives, or None if the header is corrupt."""
     if len(header) < _HEADER.size:
         return None
     length, checksum = _HEADER.unpack(header)

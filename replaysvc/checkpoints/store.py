@@ -1,4 +1,4 @@
-"""A data directory, held by one server.
+"""A server's data directory. Each checkpoint in it is a numbered generation.
 
     generation-00000007/           a published checkpoint
     generation-00000006.damaged/   one that was set aside; it is the user's to delete
@@ -22,18 +22,21 @@ _DAMAGED = ".damaged"
 
 
 class DataDirectory:
+    """Publishes, prunes and sets aside generations, and records how the last run ended."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.own_folder = path / ".replaysvc"
         self.scratch = self.own_folder / "scratch"
-        # Markers that are made empty or removed, so that a full disk stops no start.
+        # Starting only creates an empty marker and removes another, so it works on a full disk.
         self._has_served = self.own_folder / "has-served"
         self._saved_all_in = self.own_folder / "saved-all-in"
 
     @classmethod
     @contextlib.contextmanager
     def locked(cls, path: Path) -> Iterator[DataDirectory]:
-        import fcntl  # reading checkpoints works on any system; keeping them needs this one
+        """Holds the directory for one server. Raises ReplayError if another has it."""
+        import fcntl  # Windows lacks it, and must still be able to import this module.
 
         store = cls(path)
         with contextlib.ExitStack() as stack:
@@ -83,6 +86,7 @@ class DataDirectory:
         return published
 
     def prune(self, keep: int) -> None:
+        """Deletes all but the newest `keep` generations. Links and the user's own files stay."""
         for generation in self.generations()[keep:]:
             if generation.is_symlink():
                 continue
@@ -92,6 +96,7 @@ class DataDirectory:
                 generation.rmdir()
 
     def set_aside(self, generation: Path) -> Path:
+        """Renames a damaged generation, so that it is neither restored nor pruned."""
         target = generation.with_name(generation.name + _DAMAGED)
         while target.exists():
             target = target.with_name(target.name + _DAMAGED)
@@ -99,6 +104,7 @@ class DataDirectory:
 
     @property
     def has_served(self) -> bool:
+        """Whether a server has ever taken requests with this directory."""
         return self._has_served.exists()
 
     def holds_everything(self, generation: Path) -> bool:
@@ -107,11 +113,13 @@ class DataDirectory:
         return marker.exists() and marker.read_bytes() == os.fsencode(generation.name)
 
     def note_serving(self) -> None:
+        """Records that from now on the server may hold items that no generation has."""
         self._saved_all_in.unlink(missing_ok=True)
         self._has_served.touch()
         _sync(self.own_folder)
 
     def note_saved_all(self, generation: Path) -> None:
+        """Records a clean stop, for `holds_everything` on the next start."""
         self._saved_all_in.write_bytes(os.fsencode(generation.name))
         _sync(self._saved_all_in)
         _sync(self.own_folder)

@@ -1,4 +1,7 @@
-"""Columns that stay compressed until they can be expanded straight into their batch."""
+"""Snappy: columns that are decompressed straight into their batch, and threads to share the work.
+
+Snappy releases the GIL, so large batches and blocks gain from several threads.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +17,23 @@ import numpy as np
 
 from replaysvc.errors import ReplayError
 
-# Which source, the size that it expands to (0 if it is not compressed), and a range of its values.
+# A thread with less to do than this costs more than it saves.
+_MIN_BYTES_PER_THREAD = 512 << 10
+# More only compete for the GIL between calls to Snappy, even on 16 cores.
+_MAX_THREADS = 4
+
+# One slice of a column: the index of its tensor among the item's, that tensor's decompressed size
+# (0 if it is not compressed), and the slice's start and stop within the decompressed bytes.
 ByteRange: TypeAlias = tuple[int, int, int, int]
 
 
 class CompressedColumn:
-    """A column with compressed pieces. Its length is that of its bytes."""
+    """A column in several slices, or in compressed ones. `len` is its size once decompressed."""
 
-    __slots__ = ("_ranges", "_size", "_sources")
+    __slots__ = ("_ranges", "_size", "_tensors")
 
-    def __init__(self, sources: Sequence[Any], ranges: Sequence[ByteRange], size: int) -> None:
-        self._sources, self._ranges, self._size = sources, ranges, size
+    def __init__(self, tensors: Sequence[Any], ranges: Sequence[ByteRange], size: int) -> None:
+        self._tensors, self._ranges, self._size = tensors, ranges, size
 
     def __len__(self) -> int:
         return self._size
@@ -34,54 +43,52 @@ class CompressedColumn:
         self.copy_into(memoryview(target), 0, {})
         return bytes(target)
 
-    def copy_into(self, target: memoryview, position: int, kept: dict[int, memoryview]) -> None:
-        """`kept` holds partly used tensors for the other columns of the same item."""
-        for index, expanded_size, start, stop in self._ranges:
-            source, end = self._sources[index], position + stop - start
-            if not expanded_size:
-                target[position:end] = source[start:stop]
-            elif stop - start == expanded_size:
-                _expand_into(source, target[position:end])
+    def copy_into(self, target: memoryview, position: int, cache: dict[int, memoryview]) -> None:
+        """Writes the column's bytes into `target`, from `position` on.
+
+        `cache` holds tensors of which only a slice was needed. Pass the same one for all the
+        columns of an item, so that a tensor that they share is decompressed once.
+        """
+        for index, full_size, start, stop in self._ranges:
+            tensor, end = self._tensors[index], position + stop - start
+            if not full_size:
+                target[position:end] = tensor[start:stop]
+            elif stop - start == full_size:
+                _decompress_into(tensor, target[position:end])
             else:
-                if id(source) not in kept:
-                    kept[id(source)] = expanded(source, expanded_size)
-                target[position:end] = kept[id(source)][start:stop]
+                if id(tensor) not in cache:
+                    cache[id(tensor)] = decompressed(tensor, full_size)
+                target[position:end] = cache[id(tensor)][start:stop]
             position = end
 
 
-def expanded(content: bytes, size: int) -> memoryview:
+def decompressed(content: bytes, size: int) -> memoryview:
     target = np.empty(size, np.uint8).data
     if size:
-        _expand_into(content, target)
+        _decompress_into(content, target)
     return target
 
 
-def _expand_into(content: bytes, target: memoryview) -> None:
+def _decompress_into(content: bytes, target: memoryview) -> None:
     try:
         cramjam.snappy.decompress_raw_into(content, target)
     except cramjam.DecompressionError as error:
         raise ReplayError(f"a chunk does not decompress: {error}") from None
 
 
-def joined(sources: Sequence[Any], ranges: Sequence[ByteRange], size: int) -> Any:
-    """One column from its ranges: a buffer, a `CompressedColumn`, or a list of strings."""
-    index, expanded_size, start, stop = ranges[0]
-    if len(ranges) == 1 and not expanded_size:
-        return sources[index][start:stop]
-    if type(sources[index]) is list:
-        return [string for i, _, start, stop in ranges for string in sources[i][start:stop]]
-    return CompressedColumn(sources, ranges, size)
-
-
-# Below this a thread costs more than it saves.
-_BYTES_A_THREAD = 512 << 10
-# More only fight for the GIL between pieces, even on 16 cores.
-_MOST_THREADS = 4
+def join_slices(tensors: Sequence[Any], ranges: Sequence[ByteRange], size: int) -> Any:
+    """One column from its slices: a buffer, a `CompressedColumn`, or a list of strings."""
+    index, full_size, start, stop = ranges[0]
+    if len(ranges) == 1 and not full_size:
+        return tensors[index][start:stop]
+    if type(tensors[index]) is list:
+        return [string for i, _, start, stop in ranges for string in tensors[i][start:stop]]
+    return CompressedColumn(tensors, ranges, size)
 
 
 def in_parts(work: Callable[[range], None], count: int, nbytes: int) -> None:
-    """Calls `work` with ranges that together make `range(count)`, and waits for them all."""
-    parts = min(nbytes // _BYTES_A_THREAD, _MOST_THREADS, count)
+    """Splits `range(count)` among as many threads as `nbytes` repays, and waits for them all."""
+    parts = min(nbytes // _MIN_BYTES_PER_THREAD, _MAX_THREADS, count)
     if parts < 2 or (parts := min(parts, _cores())) < 2:
         work(range(count))
         return
@@ -97,8 +104,8 @@ def in_parts(work: Callable[[range], None], count: int, nbytes: int) -> None:
 
     for part in range(1, parts):
         try:
-            _helper(part, os.getpid()).put(functools.partial(run_part, part))
-        except RuntimeError:  # no thread can start, as in a last flush on Python 3.12
+            _worker_queue(part, os.getpid()).put(functools.partial(run_part, part))
+        except RuntimeError:  # Python 3.12 starts no thread during a flush at exit.
             run_part(part)
     run_part(0)
     for error in [outcomes.get() for _ in range(parts)]:
@@ -107,16 +114,19 @@ def in_parts(work: Callable[[range], None], count: int, nbytes: int) -> None:
 
 
 @functools.cache
-def _helper(number: int, process: int) -> queue.SimpleQueue[Callable[[], None]]:
-    """The inbox of a thread. Unlike an executor's, it still takes work as the process exits."""
-    inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+def _worker_queue(number: int, process: int) -> queue.SimpleQueue[Callable[[], None]]:
+    """Starts a worker thread. Unlike an executor, it still takes work while the process exits.
+
+    `process` is part of the cache's key, since a forked child has none of its parent's threads.
+    """
+    tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def serve() -> None:
         while True:
-            inbox.get()()
+            tasks.get()()
 
     threading.Thread(target=serve, name=f"replaysvc-snappy-{number}", daemon=True).start()
-    return inbox
+    return tasks
 
 
 def _cores() -> int:

@@ -1,4 +1,8 @@
-"""Stored items to raw columns: the general decoder, for any writer's data."""
+"""The general decoder: any writer's items to the raw bytes of their columns.
+
+An item has a column for each leaf of its table's signature. A column is a list of slices, each of
+some rows of one tensor in a chunk.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +19,14 @@ from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.wire.codec import encode, schema
-from replaysvc.wire.codec.compression import expanded, joined
+from replaysvc.wire.codec.compression import decompressed, join_slices
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Item, Trajectory
 from replaysvc.wire.generated.tensors_pb2 import Shape, Tensor
 
 MAX_ITEM_BYTES = 2**32
-# Snappy's densest element turns three bytes into 64.
+# The most that Snappy can compress: its densest element turns three bytes into 64.
 _MAX_EXPANSION = 22
-# Larger tensors stay compressed until their batch has a place for them.
+# Tensors of this size and above stay compressed, to be decompressed straight into their batch.
 _DEFERRED_BYTES = 4096
 
 # A column's elements in C order: a buffer, a `CompressedColumn`, or for strings a list of bytes.
@@ -33,28 +37,31 @@ Record: TypeAlias = tuple[int, float, int, float, int, Sequence[Raw]]
 
 
 class StoredItem(NamedTuple):
+    """An item with the chunks that it points into, from a server or a checkpoint."""
+
     item: Item
     chunks: Mapping[int, Chunk]
     probability: float = 1.0
     table_size: int = 0
 
 
-class _Misfit(Exception):
-    """Sound data of another type than the signature's."""
+class _TypeMismatch(Exception):
+    """Valid data of another type than the signature's."""
 
 
-class _Damage(Exception):
+class _Damaged(Exception):
     """Data that contradicts itself."""
 
 
 class TensorType(NamedTuple):
-    """A tensor's type. Sizes are in bytes, or in strings."""
+    """What a tensor's dtype and shape imply. Sizes count bytes, or for strings elements."""
 
     dtype: np.dtype[Any]
     row_shape: tuple[int, ...]
     rows: int
     row_size: int
     size: int
+    # What comes before the values if they are stored uncompressed.
     literal_prefix: bytes
 
 
@@ -68,69 +75,75 @@ class Decoder:
                 raise SpecError(f"{label} is {leaf}: only a first dimension may be open")
 
     def decode(self, stored: StoredItem) -> Record:
+        """Raises SpecError for an item of another type, and ReplayError for a damaged one."""
         item = stored.item
         try:
             columns = self.columns(item.flat_trajectory, stored.chunks)
-        except _Misfit as error:
+        except _TypeMismatch as error:
             raise SpecError(f"item {item.key} of {item.table!r}: {error}") from None
-        except _Damage as error:
+        except _Damaged as error:
             raise ReplayError(f"item {item.key} of {item.table!r} is damaged: {error}") from None
         info = stored.probability, stored.table_size, item.priority, item.times_sampled
         return (item.key, *info, columns)
 
     def fits(self, trajectory: Trajectory, chunks: Mapping[int, Chunk]) -> bool:
+        """Whether the item is undamaged and has the signature's type."""
         try:
             self.columns(trajectory, chunks)
-        except (_Misfit, _Damage):
+        except (_TypeMismatch, _Damaged):
             return False
         return True
 
     def columns(self, trajectory: Trajectory, chunks: Mapping[int, Chunk]) -> list[Raw]:
         if len(trajectory.columns) != len(self._columns):
-            raise _Misfit(f"has {len(trajectory.columns)} columns, expected {len(self._columns)}")
+            raise _TypeMismatch(
+                f"has {len(trajectory.columns)} columns, expected {len(self._columns)}"
+            )
         tensors: dict[tuple[int, int], tuple[Any, int, TensorType]] = {}
-        columns, budget = [], MAX_ITEM_BYTES
+        columns, bytes_left = [], MAX_ITEM_BYTES
         for column, (label, leaf) in zip(trajectory.columns, self._columns, strict=True):
             sources, ranges, rows = [], [], 0
             first: TensorType | None = None
-            for index, part in enumerate(column.chunk_slices):
-                place = part.chunk_key, part.index
-                if place not in tensors:
-                    tensors[place] = _read_tensor(chunks, *place)
-                source, deferred_size, layout = tensors[place]
-                start, length, size = part.offset, part.length, layout.row_size
+            for index, chunk_slice in enumerate(column.chunk_slices):
+                tensor_id = chunk_slice.chunk_key, chunk_slice.index
+                if tensor_id not in tensors:
+                    tensors[tensor_id] = _read_tensor(chunks, *tensor_id)
+                source, deferred_size, layout = tensors[tensor_id]
+                start, length, size = chunk_slice.offset, chunk_slice.length, layout.row_size
                 if start < 0 or length < 0 or start + length > layout.rows:
-                    raise _Damage(f"{label} wants {length} rows from {start} of {layout.rows}")
+                    raise _Damaged(f"{label} wants {length} rows from {start} of {layout.rows}")
                 first = first or layout
                 if first is not layout and first[:2] != layout[:2]:
-                    raise _Damage(f"the parts of {label} differ in type")
+                    raise _Damaged(f"the parts of {label} differ in type")
                 sources.append(source)
                 ranges.append((index, deferred_size, start * size, (start + length) * size))
                 rows += length
             if first is None or (column.squeeze and rows != 1):
-                raise _Damage(f"{label} has {rows} rows")
-            budget -= rows * first.row_size
-            if budget < 0:
-                raise _Damage(f"it is larger than the limit of {MAX_ITEM_BYTES} bytes")
+                raise _Damaged(f"{label} has {rows} rows")
+            bytes_left -= rows * first.row_size
+            if bytes_left < 0:
+                raise _Damaged(f"it is larger than the limit of {MAX_ITEM_BYTES} bytes")
             shape = first.row_shape if column.squeeze else (rows, *first.row_shape)
-            if first.dtype != leaf.dtype or not (shape == leaf.shape or _fits_open(shape, leaf)):
-                raise _Misfit(f"{label} is {Leaf(shape, first.dtype)}, expected {leaf}")
-            columns.append(joined(sources, ranges, rows * first.row_size))
+            if first.dtype != leaf.dtype or not (
+                shape == leaf.shape or _fits_open_length(shape, leaf)
+            ):
+                raise _TypeMismatch(f"{label} is {Leaf(shape, first.dtype)}, expected {leaf}")
+            columns.append(join_slices(sources, ranges, rows * first.row_size))
         return columns
 
 
-def _fits_open(shape: tuple[int, ...], leaf: Leaf) -> bool:
+def _fits_open_length(shape: tuple[int, ...], leaf: Leaf) -> bool:
     return bool(shape) and leaf.shape == (None, *shape[1:])
 
 
 def _read_tensor(chunks: Mapping[int, Chunk], key: int, index: int) -> tuple[Any, int, TensorType]:
-    """Its content, the size that it has yet to be expanded to (or 0), and its layout."""
+    """A tensor's content, its full size if it is still compressed (else 0), and its type."""
     chunk = chunks.get(key)
     if chunk is None:
-        raise _Damage(f"chunk {key} is missing")
+        raise _Damaged(f"chunk {key} is missing")
     tensors = chunk.data.tensors
     if not 0 <= index < len(tensors):
-        raise _Damage(f"chunk {key} has no tensor {index}")
+        raise _Damaged(f"chunk {key} has no tensor {index}")
     tensor = tensors[index]
     layout, content = tensor_type(tensor.dtype, tensor.tensor_shape), tensor.tensor_content
     dtype, row_shape, rows, _, size, literal_prefix = layout
@@ -139,45 +152,47 @@ def _read_tensor(chunks: Mapping[int, Chunk], key: int, index: int) -> tuple[Any
     is_delta = chunk.delta_encoded and size and encode.is_delta_encodable(dtype, 1 + len(row_shape))
     if not is_delta and _is_literal(content, layout):
         return content[len(literal_prefix) :], 0, layout
-    if not _may_hold(content, layout):
-        raise _Damage(f"chunk {key} does not hold the {size} bytes that its shape needs")
+    if not _may_decompress(content, layout):
+        raise _Damaged(f"chunk {key} does not hold the {size} bytes that its shape needs")
     if size >= _DEFERRED_BYTES and not is_delta:
         return content, size, layout
     try:
-        raw = expanded(content, size)
+        raw = decompressed(content, size)
     except ReplayError as error:
-        raise _Damage(str(error)) from None
+        raise _Damaged(str(error)) from None
     if is_delta:
         numbers = np.frombuffer(raw, dtype).reshape(rows, -1)
         np.cumsum(numbers, axis=0, dtype=dtype, out=numbers)
     return raw, 0, layout
 
 
-def literal_size(tensor: Tensor) -> int | None:
-    """The size of a tensor whose values are stored as they are, and else None."""
-    with contextlib.suppress(_Damage):
+def uncompressed_size(tensor: Tensor) -> int | None:
+    """The size of an uncompressed tensor. None for any other."""
+    with contextlib.suppress(_Damaged):
         layout = tensor_type(tensor.dtype, tensor.tensor_shape)
         return layout.size if _is_literal(tensor.tensor_content, layout) else None
     return None
 
 
-def expanded_size(tensor: Tensor) -> int | None:
-    """The size of a compressed tensor that is sound as far as can be told without expanding it."""
-    with contextlib.suppress(_Damage):
+def decompressed_size(tensor: Tensor) -> int | None:
+    """The size that a compressed tensor decompresses to, if that is plausible. Otherwise None."""
+    with contextlib.suppress(_Damaged):
         layout, content = tensor_type(tensor.dtype, tensor.tensor_shape), tensor.tensor_content
-        if _may_hold(content, layout) and not _is_literal(content, layout):
+        if _may_decompress(content, layout) and not _is_literal(content, layout):
             return layout.size
     return None
 
 
 def _is_literal(content: bytes, layout: TensorType) -> bool:
+    """Whether the content is one Snappy literal, which is how we store values uncompressed."""
     prefix = layout.literal_prefix
     is_whole = len(content) == len(prefix) + layout.size
     return is_whole and content.startswith(prefix) and not layout.dtype.hasobject
 
 
-def _may_hold(content: bytes, layout: TensorType) -> bool:
-    # Snappy begins with the size, as the prefix of a literal does.
+def _may_decompress(content: bytes, layout: TensorType) -> bool:
+    """Whether the content could decompress to the tensor's size."""
+    # All Snappy data begins with its size, which is a literal's prefix less five bytes.
     has_size = content.startswith(layout.literal_prefix[:-5]) and not layout.dtype.hasobject
     return has_size and layout.size <= _MAX_EXPANSION * len(content)
 
@@ -188,13 +203,13 @@ def tensor_type(code: int, shape: bytes) -> TensorType:
         dtype = schema.dtype_of(code)
         sizes = tuple(dim.size for dim in Shape.FromString(shape).dim)
     except (SpecError, DecodeError) as error:
-        raise _Damage(str(error)) from None
+        raise _Damaged(str(error)) from None
     if not 0 < len(sizes) <= 32 or min(sizes) < 0:
-        raise _Damage(f"a tensor has the shape {sizes[:32]}")
+        raise _Damaged(f"a tensor has the shape {sizes[:32]}")
     row_size = math.prod(sizes[1:]) * (1 if dtype.hasobject else dtype.itemsize)
     size = sizes[0] * row_size
     if size >= MAX_ITEM_BYTES:
-        raise _Damage(f"a tensor claims {size} bytes")
+        raise _Damaged(f"a tensor claims {size} bytes")
     return TensorType(dtype, sizes[1:], sizes[0], row_size, size, encode.literal_prefix(size))
 
 
@@ -204,7 +219,7 @@ def _strings(content: bytes, count: int) -> list[bytes]:
     position = length = shift = 0
     while len(lengths) < count:
         if position == len(content) or shift > 63:
-            raise _Damage("a tensor of strings is cut short")
+            raise _Damaged("a tensor of strings is cut short")
         length |= (content[position] & 0x7F) << shift
         shift += 7
         if content[position] < 0x80:
@@ -212,7 +227,7 @@ def _strings(content: bytes, count: int) -> list[bytes]:
             length = shift = 0
         position += 1
     if position + sum(lengths) != len(content):
-        raise _Damage("a tensor's strings do not match their lengths")
+        raise _Damaged("a tensor's strings do not match their lengths")
     strings = []
     for length in lengths:
         strings.append(content[position : position + length])

@@ -1,7 +1,7 @@
 """Items to the bytes of insert requests: the general encoder.
 
-Serialised requests can be joined, since protobuf appends repeated fields. Every function here
-returns such a piece.
+Serialised requests can be concatenated, since protobuf appends to repeated fields. So a request
+is built by joining the results of the `encode_` functions.
 """
 
 from __future__ import annotations
@@ -23,12 +23,16 @@ from replaysvc.wire.generated.reverb_pb2 import Chunk, InsertRequest
 # A chunk's key, and an offset and a length along its first dimension.
 Slice: TypeAlias = tuple[int, int, int]
 
+# A varint has seven bits in each byte, and the eighth says that another byte follows.
+_SHIFTS = np.arange(0, 70, 7, dtype=np.uint64)
+_CONTINUES = np.array([0x80] * 9 + [0], np.uint8)
+
 
 class Inline(NamedTuple):
     """A column that each item carries itself."""
 
     values: NDArray[Any]  # [items, rows, ...]
-    squeeze: bool
+    squeeze: bool  # An item has one row, and the sample has no dimension for it.
     # The rows that each item uses, where that varies.
     lengths: NDArray[np.int64] | None = None
 
@@ -36,25 +40,29 @@ class Inline(NamedTuple):
 class Shared(NamedTuple):
     """A column that points into chunks which many items use."""
 
-    slices: Sequence[Sequence[Slice]]
+    slices: Sequence[Sequence[Slice]]  # for each item
     squeeze: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Items:
-    """Items for one table. Runs of them share the chunk that holds their inline columns."""
+    """Items for one table. Consecutive items share the chunk that holds their inline columns."""
 
     table: str
     keys: NDArray[np.uint64]
     priorities: NDArray[np.float64]
     columns: Sequence[Inline | Shared]
+    # For each of those chunks: its number of items, its key and its episode's id.
     chunk_sizes: NDArray[np.int64]
     chunk_keys: NDArray[np.uint64]
     chunk_episodes: NDArray[np.uint64]
 
 
 class Keys:
-    """Fresh keys, counted from a random start. The top bit makes each ten bytes on the wire."""
+    """Fresh keys, counted from a random start.
+
+    The top bit is set, so every key is ten bytes on the wire, as the fast encoder and decoder need.
+    """
 
     def __init__(self) -> None:
         self._next = (1 << 63) + secrets.randbelow((1 << 63) - (1 << 56))
@@ -70,6 +78,7 @@ class Keys:
 
 
 def encode_items(items: Items, delta: bool = False, compress: bool = False) -> bytes:
+    """The items, and the chunks of their inline columns. `delta` implies `compress`."""
     request = InsertRequest()
     keys, priorities = items.keys.tolist(), items.priorities.tolist()
     inline = [column for column in items.columns if isinstance(column, Inline)]
@@ -80,25 +89,27 @@ def encode_items(items: Items, delta: bool = False, compress: bool = False) -> b
         items.chunk_episodes.tolist(),
         strict=True,
     ):
-        members = range(first, first + size)
+        indices = range(first, first + size)
         first += size
         if inline:
-            tensors = [_rows_of(column, members) for column in inline]
+            tensors = [_rows_of(column, indices) for column in inline]
             _fill_chunk(request.chunks.add(), chunk_key, episode, tensors, compress or delta, delta)
         offsets = [0] * len(inline)
-        for member in members:
+        for position in indices:
             item = request.items.add(
-                key=keys[member], table=items.table, priority=priorities[member]
+                key=keys[position], table=items.table, priority=priorities[position]
             )
             add_column = item.flat_trajectory.columns.add
             index = 0
             for column in items.columns:
                 add_slice = add_column(squeeze=column.squeeze).chunk_slices.add
                 if isinstance(column, Shared):
-                    for key, offset, length in column.slices[member]:
+                    for key, offset, length in column.slices[position]:
                         add_slice(chunk_key=key, offset=offset, length=length)
                     continue
-                rows = column.values.shape[1] if column.lengths is None else column.lengths[member]
+                rows = (
+                    column.values.shape[1] if column.lengths is None else column.lengths[position]
+                )
                 add_slice(chunk_key=chunk_key, offset=offsets[index], length=rows, index=index)
                 offsets[index] += rows
                 index += 1
@@ -113,11 +124,12 @@ def encode_chunk(key: int, episode: int, rows: NDArray[Any], delta: bool = False
 
 
 def encode_keep(keys: Iterable[int]) -> bytes:
+    """Names the chunks that the server must keep for later requests on this stream."""
     return InsertRequest(keep_chunk_keys=keys).SerializeToString()
 
 
 def only_items(request: bytes, keys: set[int]) -> bytes:
-    """The request without the items whose keys are not given."""
+    """The request with all its chunks, but only the items that have these keys."""
     whole = InsertRequest.FromString(request)
     kept = [item for item in whole.items if item.key in keys]
     return InsertRequest(chunks=whole.chunks, items=kept).SerializeToString()
@@ -134,7 +146,10 @@ def with_priorities(request: bytes, priorities: Mapping[str, NDArray[np.float64]
 
 
 def literal_prefix(size: int) -> bytes:
-    """What makes `size` raw bytes valid Snappy. It costs no compressing and keeps one layout."""
+    """The header that makes `size` uncompressed bytes valid Snappy, which Reverb expects.
+
+    Such a tensor takes no time to compress, and its values are always at the same offset.
+    """
     if not size:
         return varint(0)
     return varint(size) + b"\xfc" + (size - 1).to_bytes(4, "little")
@@ -148,10 +163,6 @@ def varint(value: int) -> bytes:
     return bytes([*encoded, value])
 
 
-_SHIFTS = np.arange(0, 70, 7, dtype=np.uint64)
-_CONTINUES = np.array([0x80] * 9 + [0], np.uint8)
-
-
 def long_varints(values: NDArray[np.uint64]) -> NDArray[np.uint8]:
     """Each value as a varint of ten bytes, [values, 10]. Protobuf accepts padded ones."""
     groups: NDArray[np.uint8] = (values[:, None] >> _SHIFTS).astype(np.uint8)
@@ -160,14 +171,15 @@ def long_varints(values: NDArray[np.uint64]) -> NDArray[np.uint8]:
 
 
 def is_delta_encodable(dtype: np.dtype[Any], dimensions: int) -> bool:
+    """Whether Reverb stores such a tensor as differences between rows, in a delta-encoded chunk."""
     return dtype.kind in "iu" and dimensions >= 2
 
 
-def _rows_of(column: Inline, members: range) -> NDArray[Any]:
-    values = column.values[members.start : members.stop]
+def _rows_of(column: Inline, indices: range) -> NDArray[Any]:
+    values = column.values[indices.start : indices.stop]
     if column.lengths is None:
         return values.reshape(len(values) * values.shape[1], *values.shape[2:])
-    return np.concatenate([column.values[i, : column.lengths[i]] for i in members])
+    return np.concatenate([column.values[i, : column.lengths[i]] for i in indices])
 
 
 def _fill_chunk(
@@ -178,7 +190,9 @@ def _fill_chunk(
     compress: bool,
     delta: bool,
 ) -> None:
-    chunk.MergeFromString(_framing(tuple([(t.dtype, t.shape) for t in tensors]), delta))
+    chunk.MergeFromString(
+        _chunk_without_values(tuple([(t.dtype, t.shape) for t in tensors]), delta)
+    )
     chunk.chunk_key = key
     chunk.sequence_range.episode_id = episode
     for message, tensor in zip(chunk.data.tensors, tensors, strict=True):
@@ -192,7 +206,9 @@ def _fill_chunk(
 
 
 @functools.lru_cache(maxsize=4096)
-def _framing(types: tuple[tuple[np.dtype[Any], tuple[int, ...]], ...], delta: bool) -> bytes:
+def _chunk_without_values(
+    types: tuple[tuple[np.dtype[Any], tuple[int, ...]], ...], delta: bool
+) -> bytes:
     """The part of a chunk that its tensors' dtypes and shapes decide."""
     chunk = Chunk(delta_encoded=delta, data_tensors_len=len(types))
     chunk.sequence_range.end = types[0][1][0] - 1

@@ -1,4 +1,4 @@
-"""Sample responses to records, by a fast path where the data allows and else the general one."""
+"""Sample responses to records, by the fast decoder where it applies, or else the general one."""
 
 from __future__ import annotations
 
@@ -24,34 +24,38 @@ class ResponseReader:
     def __init__(self, signature: Nest) -> None:
         self._decoder = Decoder(signature)
         self._fast = FastDecoder(self._decoder)
-        self._skips = 0
-        self._parts: list[SampleResponse.Entry] = []
+        self._skips_left = 0
+        # Reverb splits a large sample over several entries, and even over responses.
+        self._unfinished: list[SampleResponse.Entry] = []
 
     def read(self, response: bytes) -> Sequence[Record | ReplayError]:
         """Each sample that ends in this response, or the error that names it."""
         try:
-            if self._skips or self._parts:
-                self._skips = max(0, self._skips - 1)
+            if self._skips_left or self._unfinished:
+                self._skips_left = max(0, self._skips_left - 1)
             elif (records := self.read_fast(response)) is not None:
                 return records
             else:
-                self._skips = _RESPONSES_BETWEEN_TRIES
+                self._skips_left = _RESPONSES_BETWEEN_TRIES
             return self.read_general(response)
         except DecodeError as error:
             raise ReplayError(f"a response of {len(response)} bytes is damaged: {error}") from None
 
     def restart(self) -> None:
         """Forgets a sample that a broken stream left unfinished."""
-        self._parts = []
+        self._unfinished = []
 
     def read_general(self, response: bytes) -> list[Record | ReplayError]:
+        """Reads any writer's items. Raises DecodeError unless the whole response parses."""
         results: list[Record | ReplayError] = []
         for entry in SampleResponse.FromString(response).entries:
-            self._parts.append(entry)
+            self._unfinished.append(entry)
             if entry.end_of_sequence:
-                info = self._parts[0].info
-                chunks = {chunk.chunk_key: chunk for part in self._parts for chunk in part.data}
-                self._parts = []
+                info = self._unfinished[0].info
+                chunks = {
+                    chunk.chunk_key: chunk for each in self._unfinished for chunk in each.data
+                }
+                self._unfinished = []
                 try:
                     stored = StoredItem(info.item, chunks, info.probability, info.table_size)
                     results.append(self._decoder.decode(stored))
@@ -60,7 +64,11 @@ class ResponseReader:
         return results
 
     def read_fast(self, response: bytes) -> list[Record] | None:
-        """None unless every sample is whole, and laid out as our adders do."""
+        """None unless every sample is whole, and laid out as our adders do.
+
+        One parse gathers each field of all the entries. Protobuf leaves zeros off the wire, so the
+        fields line up only if their counts are equal.
+        """
         entries = SampleColumns.FromString(response).entries
         info, item, chunks = entries.info, entries.info.item, entries.data
         fields = (item.key, info.probability, info.table_size, item.priority, item.times_sampled)
@@ -75,5 +83,7 @@ class ResponseReader:
         columns = columns or self._fast.shared_items(*parts)
         if columns is None:
             return None
-        keys, probabilities, sizes, priorities, uses = (field[:] for field in fields)
-        return list(zip(keys, probabilities, sizes, priorities, uses, columns, strict=True))
+        keys, probabilities, sizes, priorities, times_sampled = (field[:] for field in fields)
+        return list(
+            zip(keys, probabilities, sizes, priorities, times_sampled, columns, strict=True)
+        )

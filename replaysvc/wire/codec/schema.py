@@ -1,4 +1,4 @@
-"""Dtypes, shapes and table signatures on the wire."""
+"""Dtypes, shapes, signatures and table settings, as Reverb's messages."""
 
 from __future__ import annotations
 
