@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from dm_env import specs
 
 from replaysvc.errors import SpecError
-from replaysvc.specs.nests import Nest
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+
+Specs: TypeAlias = "specs.Array | dict[str, Specs] | tuple[Specs, ...]"
 
 
-def spec_from_space(space: Any, name: str = "space") -> Nest:
-    """The nest of dm_env specs for a Gymnasium space. `name` is what errors call it."""
+def spec_from_space(space: Space[Any], name: str = "space") -> Specs:
+    """The nest of dm_env specs for a Gymnasium space.
+
+    Args:
+        space: A Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those.
+        name: What errors call the space, such as "observation".
+
+    Raises:
+        SpecError: For any other space, since its values have no fixed shape and dtype.
+    """
     from gymnasium import spaces
 
     if not isinstance(space, spaces.Space):

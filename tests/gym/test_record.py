@@ -283,6 +283,16 @@ def test_a_mistyped_option_is_refused_at_the_call(replay, make):
         record(make(), replay, "steps", max_dealy=1)
 
 
+@pytest.mark.parametrize("is_vector", [False, True])
+def test_the_priority_reaches_the_adder(replay, is_vector):
+    env = record(SyncVectorEnv([Walk]) if is_vector else Walk(), replay, "steps", priority=7)
+    env.reset()
+    step(env, np.ones(1 if is_vector else (), int))
+    env.close()
+    with replay.batches("steps", 1) as batches:
+        assert next(batches).info.priority == 7
+
+
 def test_the_mode_is_not_taken_from_shared_metadata():
     envs = SyncVectorEnv([Walk], autoreset_mode=AutoresetMode.SAME_STEP)
     # What making a second vector environment does in Gymnasium 1.1 to 1.3.
