@@ -317,12 +317,12 @@ def logged(spies):
 def vector_case(name, mode):
     """Skips what Gymnasium itself cannot do, which is found by playing it without `record`."""
     envs, spies = spied(VECTOR[name], mode)
+    if mode == AutoresetMode.NEXT_STEP:  # which every wrapper supports
+        return envs, spies
     try:
         with contextlib.closing(wrapped(name, envs)) as unrecorded:
             play_vector(unrecorded, spies, mode, name)
     except Exception as error:
-        if mode == AutoresetMode.NEXT_STEP:
-            raise
         pytest.skip(f"Gymnasium's {name} fails under {mode.name}: {error}")
     return spied(VECTOR[name], mode)
 
