@@ -1,1 +1,1 @@
-"""`replaysvc demo`: actor processes, an embedded server and a TensorFlow learner play Catch."""
+"""`replaysvc demo`: actor processes, an embedded server and a NumPy learner play Catch."""

@@ -1,4 +1,4 @@
-"""The demo's actors. They need NumPy, and no TensorFlow."""
+"""The demo's actors: processes that play, and add what they see to replay."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from replaysvc.client import connect
 from replaysvc.demo.catch import ACTIONS, Catch
-from replaysvc.demo.network import q_values
+from replaysvc.demo.network import Array, q_values
 from replaysvc.errors import ReplayError
 
 TABLE = "transitions"
@@ -59,7 +59,7 @@ def _exit_with_parent() -> None:
 class Actors:
     """Processes that play with whatever is in `weights`, from entering until leaving."""
 
-    def __init__(self, address: str, count: int, weights: np.ndarray[Any, Any]) -> None:
+    def __init__(self, address: str, count: int, weights: Array) -> None:
         context = multiprocessing.get_context("spawn")
         # No lock: a step taken on half-updated weights does no harm.
         shared = context.RawArray(ctypes.c_float, len(weights))
@@ -71,8 +71,8 @@ class Actors:
         ]
 
     def __enter__(self) -> Actors:
-        # Ctrl-C reaches the whole process group. The actors inherit this mask and so leave it to
-        # us. The tracker goes first, as starting it would lift the mask.
+        # Ctrl-C reaches the whole process group. The actors inherit this signal mask, so only the
+        # parent reacts. The resource tracker starts first, because starting it clears the mask.
         multiprocessing.resource_tracker.ensure_running()
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:

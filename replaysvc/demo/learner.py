@@ -1,40 +1,41 @@
-"""The demo's learner: Q-learning in TensorFlow. Importing this file imports TensorFlow."""
+"""The demo's learner: Q-learning with Adam, in NumPy."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from replaysvc.demo.network import q_values
-from replaysvc.errors import ReplayError
+from replaysvc.demo.network import Array, loss_gradient, q_values
+
+_MEAN_DECAY, _SQUARE_DECAY = 0.9, 0.999
 
 
 class Learner:
-    def __init__(self, dataset: Any, weights: np.ndarray[Any, Any], discount: float) -> None:
-        self._samples = iter(dataset)
-        self._weights = tf.Variable(weights)
-        self._target = tf.Variable(weights)
+    def __init__(self, batches: Iterator[Any], weights: Array, discount: float) -> None:
+        self._batches = batches
+        self._weights = weights.copy()
         self._discount = discount
-        self._optimizer = tf.keras.optimizers.Adam(2e-3)
-        self._step = tf.function(self._update, autograph=False)
+        # Adam's running averages of the gradient and of its square.
+        self._mean, self._square = np.zeros_like(weights), np.zeros_like(weights)
+        self._steps = 0
 
-    def learn(self, steps: int) -> np.ndarray[Any, Any]:
+    def learn(self, steps: int, learning_rate: float) -> Array:
         """Takes some steps towards a fixed target network, and returns the new weights."""
-        self._target.assign(self._weights)
-        try:
-            for _ in range(steps):
-                self._step()
-        except tf.errors.OpError as error:
-            raise ReplayError(f"the learner stopped: {error.message}") from None
-        return np.asarray(self._weights.numpy())
+        target_weights = self._weights.copy()
+        for _ in range(steps):
+            batch = next(self._batches).data
+            best_next = q_values(target_weights, batch.next_observation).max(axis=1)
+            targets = batch.reward + self._discount * batch.discount * best_next
+            gradient = loss_gradient(self._weights, batch.observation, batch.action, targets)
+            self._adam_step(gradient, learning_rate)
+        return self._weights
 
-    def _update(self) -> None:
-        batch = next(self._samples).data
-        best_next = tf.reduce_max(q_values(self._target, batch.next_observation, tf), axis=1)
-        target = batch.reward + self._discount * batch.discount * best_next
-        with tf.GradientTape() as tape:
-            values = q_values(self._weights, batch.observation, tf)
-            loss = tf.reduce_mean(tf.square(target - tf.gather(values, batch.action, batch_dims=1)))
-        self._optimizer.apply_gradients([(tape.gradient(loss, self._weights), self._weights)])
+    def _adam_step(self, gradient: Array, learning_rate: float) -> None:
+        self._steps += 1
+        self._mean += (1 - _MEAN_DECAY) * (gradient - self._mean)
+        self._square += (1 - _SQUARE_DECAY) * (gradient**2 - self._square)
+        mean = self._mean / (1 - _MEAN_DECAY**self._steps)
+        square = self._square / (1 - _SQUARE_DECAY**self._steps)
+        self._weights -= learning_rate * mean / (np.sqrt(square) + 1e-7)

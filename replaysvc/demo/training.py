@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import os
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from replaysvc.client import connect
 from replaysvc.config.model import Config, Environment, NStep, RateLimit, Table
 from replaysvc.demo.actors import TABLE, Actors, play
 from replaysvc.demo.catch import Catch
+from replaysvc.demo.learner import Learner
 from replaysvc.demo.network import initial_weights
 from replaysvc.server.embedded import serve
 
@@ -20,6 +18,7 @@ ACTORS = 2
 BATCH_SIZE = 128
 GAMES = 200
 _DISCOUNT = 0.95
+_LEARNING_RATE = 4e-3  # at first; it falls to 0
 _STEPS_PER_REPORT = 100
 _TIMEOUT_SECONDS = 60.0
 
@@ -47,10 +46,7 @@ def train(steps: int, on_report: Callable[[Report], None]) -> None:
         Actors(server.address, ACTORS, initial_weights(seed=0)) as actors,
         connect(server.address, timeout=_TIMEOUT_SECONDS) as replay,
     ):
-        with _quiet_start():
-            from replaysvc.demo.learner import Learner
-
-            learner = Learner(replay.dataset(TABLE, BATCH_SIZE), actors.weights, _DISCOUNT)
+        learner = Learner(replay.batches(TABLE, BATCH_SIZE), actors.weights, _DISCOUNT)
         start, done = time.monotonic(), 0
         while True:
             actors.check()
@@ -60,22 +56,5 @@ def train(steps: int, on_report: Callable[[Report], None]) -> None:
             if done == steps:
                 return
             count = min(_STEPS_PER_REPORT, steps - done)
-            actors.weights[:] = learner.learn(count)
+            actors.weights[:] = learner.learn(count, _LEARNING_RATE * (1 - done / steps))
             done += count
-
-
-@contextlib.contextmanager
-def _quiet_start() -> Iterator[None]:
-    """Silences TensorFlow, some of whose start-up lines heed no log level."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # The network is too small to gain from threads, and the actors want the cores.
-    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
-    sys.stderr.flush()
-    terminal = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(terminal, 2)
-        os.close(terminal)
