@@ -1,14 +1,25 @@
 """A mistake with certificates is named at once, though no timeout was set."""
 
 import re
+import resource
 import shutil
+import socket
 import types
 
 import pytest
 
 import replaysvc
-from tests.deployment.tools import ROOT, free_port, make_certificates, run, running_proxy
-from tests.harness import cli
+from tests.deployment.tools import (
+    DOCKER,
+    ROOT,
+    free_port,
+    listening,
+    make_certificates,
+    run,
+    running_proxy,
+    tool,
+)
+from tests.harness import cli, eventually
 
 
 @pytest.fixture(scope="module")
@@ -72,3 +83,19 @@ def test_a_client_in_a_run_waits_for_its_certificate_to_be_renewed(site, tmp_pat
             replay.tables()
         shutil.copy(site.tls["cert"], cert)
         assert replay.tables().keys() == tables.keys()
+
+
+def test_the_proxy_sizes_itself_for_5000_clients_however_high_the_file_limit(tmp_path):
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] <= 16384:
+        pytest.skip("the file limit here is below the proxy's own")
+    make_certificates(tmp_path, "localhost")
+    (tmp_path / "stats.cfg").write_text("global\n    stats socket unix@stats\n")
+    command = [tool("haproxy"), "-db", "-f", DOCKER / "tls/haproxy.cfg", "-f", "stats.cfg"]
+    settings = {"REPLAYSVC_TLS_DIR": ".", "REPLAYSVC_TLS_BIND": f"127.0.0.1:{free_port()}"}
+    with (
+        listening(command, tmp_path / "log", env=settings, cwd=tmp_path),
+        socket.socket(socket.AF_UNIX) as stats,
+    ):
+        eventually(lambda: stats.connect_ex(str(tmp_path / "stats")) == 0, seconds=10)
+        stats.sendall(b"show info\n")
+        assert 5000 < int(re.search(rb"Maxconn: (\d+)", stats.recv(4096))[1]) <= 8192
