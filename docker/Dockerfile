@@ -5,10 +5,10 @@
 ARG BASE_IMAGE=debian:bookworm-slim
 
 FROM ${BASE_IMAGE} AS python
-# Reverb links against libpython.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends python3.11 libpython3.11 tini \
-    && rm -rf /var/lib/apt/lists/*
+    && apt-get install --yes --no-install-recommends python3.11 tini \
+    && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
+ENV REPLAYSVC_ENGINE_DIR=/opt/replaysvc/engine
 
 FROM python AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends python3.11-venv ca-certificates
@@ -19,12 +19,18 @@ COPY requirements/image.txt requirements/image.build.txt ./
 # Behind a proxy that re-signs TLS, build with `--secret id=certificates,src=BUNDLE.pem`.
 RUN --mount=type=secret,id=certificates,target=/etc/ssl/certs/ca-certificates.crt \
     /opt/tools/bin/pip install -r image.build.txt \
-    && /opt/tools/bin/pip --python /opt/replaysvc install -r image.txt \
-    && rm -r /opt/replaysvc/lib/python3.11/site-packages/tensorflow/include
+    && /opt/tools/bin/pip --python /opt/replaysvc install --no-compile -r image.txt
 COPY pyproject.toml README.md ./
 COPY replaysvc replaysvc
 RUN /opt/tools/bin/hatchling build --target wheel \
     && /opt/tools/bin/pip --python /opt/replaysvc install dist/*.whl
+# Importing the supervisor compiles just the modules that a server uses.
+# It needs neither uv nor NumPy's own tests.
+RUN --mount=type=secret,id=certificates,target=/etc/ssl/certs/ca-certificates.crt \
+    SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt /opt/replaysvc/bin/replaysvc install-engine \
+    && /opt/replaysvc/bin/python -I -c 'import replaysvc.server.supervisor' \
+    && /opt/tools/bin/pip --python /opt/replaysvc uninstall --yes uv \
+    && find /opt/replaysvc/lib/python3.11/site-packages/numpy -name tests -prune -exec rm -r {} +
 
 FROM python
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp replaysvc \

@@ -18,7 +18,7 @@ build() {
   buildah bud --format docker --build-arg "BASE_IMAGE=$base" "${build_flags[@]}" .
   buildah from --name "$name" "$image" >/dev/null
   root=$(buildah mount "$name")
-  cp -a "$root/data" "$root/tmp" "$scratch"
+  cp -a "$root/tmp" "$scratch"
   ip netns add "$name"
   ip -n "$name" link set lo up
   run=(ip netns exec "$name" buildah run "${settings[@]}")
@@ -28,7 +28,9 @@ build() {
   for folder in $(find "$root" -mindepth 1 -maxdepth 1 -type d -printf '%f '); do
     case $folder in
       dev | proc | run | sys) ;;
-      data | tmp) run+=(--volume "$scratch/$folder:/$folder") ;;
+      # buildah keeps the image's own volume between runs. Given a second, it picks one at random.
+      data) ;;
+      tmp) run+=(--volume "$scratch/tmp:/tmp") ;;
       *) run+=(--volume "$root/$folder:/$folder:ro") ;;
     esac
   done

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 
 import typer
@@ -10,7 +11,17 @@ import typer
 from replaysvc.cli import output
 from replaysvc.errors import ReplayError
 
-_COMMANDS = ("demo", "serve", "status", "checkpoint", "check", "init", "inspect", "schema")
+_COMMANDS = (
+    "demo",
+    "serve",
+    "status",
+    "checkpoint",
+    "check",
+    "init",
+    "inspect",
+    "schema",
+    "install-engine",
+)
 
 
 def build_app() -> typer.Typer:
@@ -22,7 +33,8 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_common_options)
     for name in _COMMANDS:
-        app.command(name)(importlib.import_module(f"{__name__}.{name}").command)
+        module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+        app.command(name)(module.command)
     return app
 
 
@@ -43,6 +55,8 @@ def _common_options(
 
 
 def main() -> None:
+    # Before NumPy loads. Its threads only slow the demo's small network, on cores that actors use.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     output.escape_what_cannot_be_encoded()
     try:
         build_app()(prog_name="replaysvc")

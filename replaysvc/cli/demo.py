@@ -13,35 +13,34 @@ from rich.table import Table
 from rich.text import Text
 
 from replaysvc.cli import output
-from replaysvc.server.settings import require_server_support
+from replaysvc.server.install import runtime
 
 if TYPE_CHECKING:
     from replaysvc.demo.training import Report
 
 _WIDTH = 40
 _LEVELS = "▁▂▃▄▅▆▇█"
-_PLAIN_LINES = 10
 
 
 def command(
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="How long to train.")] = 4000,
 ) -> None:
     """Watch a learner master a small game, fed by actors through a replay server."""
-    require_server_support()
+    runtime.find_or_install()
     from replaysvc.demo import training
 
     console = output.console()
     console.print("replaysvc demo: learning to catch a falling ball", style="bold")
-    console.print(f"{training.ACTORS} actor processes -> replay server -> TensorFlow learner\n")
+    console.print(f"{training.ACTORS} actor processes -> replay server -> learner\n")
     is_live = console.is_interactive and console.encoding.startswith("utf")
-    live = Live(Spinner("dots", "Starting the server, the actors and TensorFlow"), console=console)
+    live = Live(Spinner("dots", "Starting the server and the actors"), console=console)
     reports: list[Report] = []
 
     def show(report: Report) -> None:
         reports.append(report)
         if is_live:
             live.update(_dashboard(reports, steps))
-        elif len(reports) == 1 or _part(report, steps) > _part(reports[-2], steps):
+        elif len(reports) == 1 or _tenth(report, steps) > _tenth(reports[-2], steps):
             console.print(
                 f"step {report.steps:>5}  catches {report.caught:>4.0%}  "
                 f"{report.items:>7,} transitions in replay"
@@ -64,8 +63,9 @@ def command(
     )
 
 
-def _part(report: Report, steps: int) -> int:
-    return report.steps * _PLAIN_LINES // steps
+def _tenth(report: Report, steps: int) -> int:
+    """Which tenth of the run the report is from. Without a terminal, each gets one line."""
+    return report.steps * 10 // steps
 
 
 def _dashboard(reports: list[Report], steps: int) -> RenderableType:

@@ -11,7 +11,8 @@ from replaysvc.cli import output
 from replaysvc.config import loading
 from replaysvc.errors import ReplayError
 from replaysvc.server import logs
-from replaysvc.server.settings import Settings, require_server_support
+from replaysvc.server.install import runtime
+from replaysvc.server.settings import Settings
 
 
 class Listen(enum.Enum):
@@ -79,7 +80,7 @@ def command(
             hang_timeout=hang_timeout,
         )
         config = loading.load(file)
-        require_server_support()
+        runtime.find_or_install(logs.installing)  # here, while Ctrl-C still interrupts it
         from replaysvc.server import supervisor
 
         supervisor.run(config, settings, supervisor.Stop())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import http.server
+import resource
 import socket
 import threading
 from collections.abc import Iterator
@@ -14,11 +15,12 @@ from replaysvc.server.settings import Settings
 from replaysvc.server.state import ServerState
 
 _TEXT = "text/plain; charset=utf-8"
+_MAX_CONNECTIONS = 64
 
 
 @contextlib.contextmanager
 def serving(state: ServerState, settings: Settings) -> Iterator[int]:
-    """Gives the port."""
+    """Serves the admin port for the length of the block, and gives its number."""
     loopback = settings.listen == "loopback"
     bound = ports.bind(settings.admin_port, loopback=loopback, purpose="admin port")
     with _AdminServer(bound, state) as server:
@@ -30,7 +32,12 @@ def serving(state: ServerState, settings: Settings) -> Iterator[int]:
 
 
 class _AdminServer(http.server.ThreadingHTTPServer):
-    request_queue_size = 64
+    """Holds few connections, so that idle ones cannot use up the files that a save needs.
+
+    A new connection pushes out the oldest, so they cannot lock out a health check either.
+    """
+
+    request_queue_size = 128
 
     def __init__(self, bound: socket.socket, state: ServerState) -> None:
         super().__init__(bound.getsockname(), _Handler, bind_and_activate=False)
@@ -38,9 +45,28 @@ class _AdminServer(http.server.ThreadingHTTPServer):
         self.socket.close()
         self.socket = bound
         self.server_activate()
+        file_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._max_connections = min(_MAX_CONNECTIONS, file_limit // 8)
+        self._connections: list[socket.socket] = []  # oldest first
+        self._connections_changed = threading.Condition()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        with self._connections_changed:
+            if len(self._connections) >= self._max_connections:
+                with contextlib.suppress(OSError):
+                    self._connections[0].shutdown(socket.SHUT_RDWR)  # its thread then closes it
+                self._connections_changed.wait()
+            self._connections.append(request)
+        super().process_request(request, client_address)
+
+    def close_request(self, request: Any) -> None:
+        with self._connections_changed:
+            super().close_request(request)
+            self._connections.remove(request)
+            self._connections_changed.notify()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A caller that hangs up is no news."""
+        """Prints no traceback: the usual cause is a caller that disconnected."""
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -65,11 +91,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if path == "/healthz":
             return 200, _TEXT, b"ok\n"
         if path == "/readyz":
-            reason = self.server.state.unavailable
+            reason = self.server.state.not_ready
             return 503 if reason else 200, _TEXT, f"{logs.printable(reason or 'ready')}\n".encode()
         if path == "/metrics":
             return 200, metrics.CONTENT_TYPE, metrics.render(self.server.state)
         return 404, _TEXT, b"there are /healthz, /readyz and /metrics\n"
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Probes come every few seconds, and would drown the log."""
+        """Logs nothing: health checks come every few seconds."""

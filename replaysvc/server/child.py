@@ -17,7 +17,9 @@ from replaysvc.server.settings import Settings
 def main() -> None:
     stop = supervisor.Stop()
     plan = json.loads(sys.stdin.readline())
-    threading.Thread(target=_stop_with, args=(plan["parent_pid"], stop), daemon=True).start()
+    threading.Thread(
+        target=_stop_when_parent_ends, args=(plan["parent_pid"], stop), daemon=True
+    ).start()
     logs.write_to_stderr(as_json=True)
     try:
         supervisor.run(Config.model_validate(plan["config"]), Settings(**plan["settings"]), stop)
@@ -26,8 +28,9 @@ def main() -> None:
         sys.exit(1)
 
 
-def _stop_with(parent_pid: int, stop: supervisor.Stop) -> None:
-    # Polled: a pipe stays open in the parent's forks, and a death signal follows one thread.
+def _stop_when_parent_ends(parent_pid: int, stop: supervisor.Stop) -> None:
+    # Polls, because a pipe would stay open in the parent's forks, and PR_SET_PDEATHSIG fires when
+    # the thread that started this process ends.
     while os.getppid() == parent_pid:
         time.sleep(0.1)
     stop.request()

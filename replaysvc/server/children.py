@@ -1,4 +1,4 @@
-"""Starting one of our modules as a child process."""
+"""Starts the server's processes: the engine, and the supervisor of an embedded server."""
 
 from __future__ import annotations
 
@@ -8,24 +8,43 @@ import subprocess
 import sys
 from pathlib import Path
 
-_PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
+from replaysvc.server.install.folder import ENGINE_DIR_VARIABLE
+
+_SERVER_PACKAGE = Path(__file__).resolve().parent
+# Imports `engine` as a top-level package. Its folder comes last, so as to hide no standard module.
+_RUN_ENGINE = "import sys; sys.path.append(sys.argv[1]); from engine.__main__ import main; main()"
 
 
-def start(module: str, folder: Path, *, own_session: bool = False) -> subprocess.Popen[str]:
-    """A new interpreter, with three pipes, that finds modules where this one does.
+def start_engine(python: Path, folder: Path) -> subprocess.Popen[str]:
+    """The engine, isolated (-I -S) from installed packages and from `folder`, where it runs."""
+    command = [str(python), "-I", "-S", "-B", "-c", _RUN_ENGINE, str(_SERVER_PACKAGE)]
+    # gRPC would send even a connection to this machine through a proxy.
+    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    environment["TZ"] = "UTC"  # Reverb orders its saves by their names, which are local times
+    return _start(command, folder, environment, own_session=False)
+
+
+def start_supervisor() -> subprocess.Popen[str]:
+    """A new interpreter that finds modules where this one does.
 
     Unlike a child of `multiprocessing` it never runs the caller's main script.
     """
-    paths = [*(os.path.abspath(path) for path in sys.path[1:] if path), _PACKAGE_PARENT]
-    # gRPC would send even a connection to this machine through a proxy.
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    environment |= {
-        "PYTHONPATH": os.pathsep.join(paths),
-        "TZ": "UTC",  # Reverb orders its saves by their names, which are local times
+    paths = [os.path.abspath(path) for path in sys.path[1:] if path]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([*paths, str(_SERVER_PACKAGE.parents[1])]),
         "OPENBLAS_NUM_THREADS": "1",
     }
+    if engine_dir := os.environ.get(ENGINE_DIR_VARIABLE):
+        environment[ENGINE_DIR_VARIABLE] = os.path.abspath(os.path.expanduser(engine_dir))
+    command = [sys.executable, "-m", "replaysvc.server.child"]
+    return _start(command, Path("/"), environment, own_session=True)
+
+
+def _start(
+    command: list[str], folder: Path, environment: dict[str, str], *, own_session: bool
+) -> subprocess.Popen[str]:
     return subprocess.Popen(
-        [sys.executable, "-m", module],
+        command,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -1,25 +1,31 @@
-"""`serve`: a server for the length of a `with` block."""
+"""`serve`: a server in child processes of the caller's."""
 
 from __future__ import annotations
 
+import atexit
 import collections
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, ParamSpec, TypeVar
 
+from replaysvc import lifecycle
 from replaysvc.config import loading
 from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.server import children, logs
+from replaysvc.server.install import runtime
 from replaysvc.server.reverb_tables import config_from_tables
-from replaysvc.server.settings import Settings, require_server_support
+from replaysvc.server.settings import Settings
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +36,65 @@ class Server:
     admin_address: str
 
 
-@contextlib.contextmanager
+class RunningServer:
+    """A server that runs until it is closed or this process ends, even with no reference to it.
+
+    Attributes:
+        address: What `connect` takes.
+        admin_address: Where /healthz, /readyz and /metrics are.
+    """
+
+    def __init__(self, config: Config, settings: Settings) -> None:
+        self._start_another = functools.partial(RunningServer, config, settings)
+        runtime.find_or_install()  # here, so that the caller sees progress and can interrupt it
+        self._child = _Child(config, settings)
+        try:
+            self._server = self._child.wait_until_serving()
+        except BaseException:
+            self._child.stop()
+            raise
+        self.address, self.admin_address = self._server.address, self._server.admin_address
+        atexit.register(self._stop_at_exit)
+
+    def close(self) -> None:
+        """Stops the server, after a final save if it has a `data_dir`.
+
+        Raises `ReplayError` if the server or that save failed. Closing twice is harmless.
+        """
+        self._stop()
+        self._child.raise_if_failed()
+
+    def __enter__(self) -> Server:
+        return self._server
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._stop()
+        if kind is None:  # the block's own exception matters more
+            self._child.raise_if_failed()
+
+    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        """As a decorator, `serve` gives each call of the function a server of its own."""
+        self.close()
+
+        @functools.wraps(function)
+        def with_a_server(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            with self._start_another():
+                return function(*args, **kwargs)
+
+        return with_a_server
+
+    def __repr__(self) -> str:
+        return f"<replaysvc server at {self.address}>"
+
+    def _stop(self) -> None:
+        self._child.stop()
+        atexit.unregister(self._stop_at_exit)
+
+    def _stop_at_exit(self) -> None:
+        lifecycle.shut_down_all()  # adders that are still open flush first
+        self._child.stop()
+
+
 def serve(
     config: loading.ConfigSource | list[Any] | tuple[Any, ...],
     *,
@@ -43,12 +107,23 @@ def serve(
     seed_from: str | os.PathLike[str] | None = None,
     allow_discard: Iterable[str] = (),
     hang_timeout: float = Settings.hang_timeout,
-) -> Iterator[Server]:
-    """Runs a server in child processes, by default on a free port, and gives its `address`.
+) -> RunningServer:
+    """Starts a server in child processes, and returns once it serves at its `address`.
 
-    `config` is the path of a replay.yaml, what one holds, or a list of `reverb.Table`s. The other
-    arguments are the flags of `replaysvc serve`. With a `data_dir`, the server saves as the block
-    ends, and also if this process dies. Its log goes to the logger "replaysvc.server".
+    It runs until `close()`, the end of a `with` block, or the end of this process, and saves then
+    if it has a `data_dir`. Its log goes to the logger "replaysvc.server".
+
+    Args:
+        config: The path of a replay.yaml, what one holds, or a list of `reverb.Table`s.
+        port: For clients. 0 is any free port.
+        admin_port: For /healthz, /readyz and /metrics. 0 is any free port.
+        listen: Who can reach both ports: this machine, or anyone.
+        data_dir: Where checkpoints are kept. Without it nothing is kept.
+        checkpoint_every: Seconds between saves. 0 is no timer.
+        keep_checkpoints: How many generations to keep.
+        seed_from: A checkpoint, ours or Reverb's, to load if `data_dir` has none.
+        allow_discard: Tables whose stored items may be dropped if they no longer fit.
+        hang_timeout: Seconds after which a silent engine is restarted.
     """
     settings = Settings(
         port=port,
@@ -63,14 +138,7 @@ def serve(
     )
     if isinstance(config, list | tuple):
         config = config_from_tables(config)
-    model = loading.config_from(config)
-    require_server_support()
-    child = _Child(model, settings)
-    try:
-        yield child.wait_until_serving()
-    finally:
-        child.stop()
-    child.raise_if_failed()
+    return RunningServer(loading.config_from(config), settings)
 
 
 class _Child:
@@ -85,8 +153,8 @@ class _Child:
         self._server: Server | None = None
         self._failure: ReplayError | None = None
         self._other_output: collections.deque[str] = collections.deque(maxlen=20)
-        self._settled = threading.Event()
-        self._process = children.start("replaysvc.server.child", Path("/"), own_session=True)
+        self._serving_or_ended = threading.Event()
+        self._process = children.start_supervisor()
         self._relay = threading.Thread(target=self._relay_log, daemon=True)
         self._relay.start()
         plan = {
@@ -99,7 +167,7 @@ class _Child:
             print(json.dumps(plan), file=pipe)
 
     def wait_until_serving(self) -> Server:
-        self._settled.wait()
+        self._serving_or_ended.wait()
         if self._server is None:
             self.stop()
             self.raise_if_failed()
@@ -107,7 +175,7 @@ class _Child:
         return self._server
 
     def stop(self) -> None:
-        if os.getpid() != self._owner:  # a fork that leaves the block must not stop the server
+        if os.getpid() != self._owner:  # a forked child must not stop its parent's server
             return
         self._process.terminate()
         self._process.send_signal(signal.SIGCONT)
@@ -127,7 +195,7 @@ class _Child:
         with open(self._process.stderr.fileno(), "rb", buffering=0, closefd=False) as pipe:
             for line in pipe:
                 self._relay_line(line.decode(errors="replace"))
-        self._settled.set()
+        self._serving_or_ended.set()
 
     def _relay_line(self, line: str) -> None:
         try:
@@ -143,4 +211,4 @@ class _Child:
         logs.log(level, entry["event"], entry["message"], entry)
         if entry["event"] == "serving":
             self._server = Server(f"localhost:{entry['port']}", f"localhost:{entry['admin_port']}")
-            self._settled.set()
+            self._serving_or_ended.set()

@@ -1,4 +1,4 @@
-"""The supervisor's hold on one engine process."""
+"""Starts one engine process, sends it commands, and watches its log for faults."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import json
 import os
 import queue
 import re
+import secrets
 import signal
 import threading
 import time
@@ -18,7 +19,11 @@ from typing import Any
 from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
 from replaysvc.server import children, logs
+from replaysvc.server.engine import PROTOCOL_VERSION
+from replaysvc.server.install.runtime import Runtime
+from replaysvc.server.resources import OpenFiles
 from replaysvc.wire.codec import schema
+from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
 
 # Relative to the engine's folder: Reverb reads the path as a glob, and deletes what matches.
 _SAVES = "unpublished"
@@ -42,18 +47,23 @@ class EngineRefused(ReplayError):
 
 
 class Engine:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, runtime: Runtime, folder: Path) -> None:
+        self._runtime = runtime
+        self._private_socket = f"replaysvc-{secrets.token_hex(16)}"
+        # For the supervisor's own calls. It works even while the port refuses clients.
+        self.private_address = f"unix-abstract:{self._private_socket}"
         self.saves = folder / _SAVES
-        # What has gone wrong inside Reverb that only a new engine can mend.
+        self.open_files = OpenFiles()
+        # A fault inside Reverb that only a restart repairs.
         self.fault: str | None = None
         self.table_died = False
         self.chunks_read = 0
         self._killed_because: str | None = None
         self._last_lines: collections.deque[str] = collections.deque(maxlen=8)
         self._misses: collections.deque[float] = collections.deque(maxlen=_MISSES)
-        self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
         # The engine dies with the thread that starts it, so this must be the main one.
-        self._process = children.start("replaysvc.server.engine", folder)
+        self._process = children.start_engine(runtime.python, folder)
         self.pid = self._process.pid
         self._readers = [
             threading.Thread(target=target, daemon=True)
@@ -68,32 +78,40 @@ class Engine:
         port: int,
         loopback: bool,
         checkpoint: Path | None,
-        waiting: Callable[[], None],
+        while_waiting: Callable[[], None],
     ) -> None:
+        """Returns once the checkpoint is loaded. The port stays closed until "open"."""
         declared = [schema.encode_table(*entry) for entry in config.tables.items()]
         tables = [*declared, *schema.reserved_tables()]
         plan = {
+            "protocol": PROTOCOL_VERSION,
             "supervisor_pid": os.getpid(),
+            "reverb_library": str(self._runtime.reverb_library),
+            "tensorflow_library": str(self._runtime.tensorflow_library),
             "port": port,
             "loopback": loopback,
-            "tables": [table.SerializeToString().hex() for table in tables],
+            "tables": [_table_arguments(table) for table in tables],
+            "private_socket": self._private_socket,
+            "folder": str(self.saves.parent),
             "saves": _SAVES,
             "restore": checkpoint and str(checkpoint),
         }
-        self.command(plan, waiting)
+        self.command(plan, while_waiting)
 
-    def command(self, message: Any, waiting: Callable[[], None]) -> None:
-        """Returns when the engine has done it, and calls `waiting` often until then."""
+    def command(self, message: Any, while_waiting: Callable[[], None]) -> None:
+        """Returns when the engine has done it, and calls `while_waiting` often until then."""
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps(message), file=self._process.stdin, flush=True)
         while True:
             try:
-                answer = json.loads(self._answers.get(timeout=_TICK_SECONDS))
+                answer = self._answers.get(timeout=_TICK_SECONDS)
                 break
             except queue.Empty:
                 self.require_alive()
-                waiting()
+                while_waiting()
+        if "fatal" in answer:
+            raise ReplayError(f"the engine cannot run: {answer['fatal']}")
         if "error" in answer:
             raise EngineRefused(answer["error"][:1000])
 
@@ -104,13 +122,14 @@ class Engine:
         for reader in self._readers:
             reader.join()
         if not self._answers.empty():
-            return  # its last words come first
+            return  # `command` first reports the answer, which says why it ended
         if code != -signal.SIGKILL:
             for line in self._last_lines:
                 logs.error("engine_output", f"engine: {line}")
         raise EngineDied(f"the engine {self._killed_because or children.describe_exit(code)}")
 
-    def thaw(self) -> None:
+    def resume(self) -> None:
+        """Continues an engine that SIGSTOP has frozen."""
         self._process.send_signal(signal.SIGCONT)
 
     def kill(self, because: str | None = None) -> None:
@@ -127,7 +146,11 @@ class Engine:
 
     def _read_answers(self) -> None:
         for line in self._process.stdout or ():
-            self._answers.put(line)
+            message = json.loads(line)
+            if "open_files" in message:
+                self.open_files = OpenFiles(**message["open_files"])
+            else:
+                self._answers.put(message)
 
     def _read_log(self) -> None:
         for line in self._process.stderr or ():
@@ -147,3 +170,22 @@ class Engine:
             if len(self._misses) == _MISSES and now - self._misses[0] < _MISSES_WITHIN_SECONDS:
                 return "priorities that are all zero, or infinite, have ruined a table's sampling"
         return None
+
+
+def _table_arguments(table: TableCheckpoint) -> dict[str, Any]:
+    """The table in JSON, as the engine has no protobuf library."""
+    limiter, has_signature = table.rate_limiter, table.HasField("signature")
+    return {
+        "name": table.table_name,
+        "sampler": table.sampler.SerializeToString().hex(),
+        "remover": table.remover.SerializeToString().hex(),
+        "max_size": table.max_size,
+        "max_times_sampled": table.max_times_sampled,
+        "rate_limiter": {
+            "samples_per_insert": limiter.samples_per_insert,
+            "min_size_to_sample": limiter.min_size_to_sample,
+            "min_diff": limiter.min_diff,
+            "max_diff": limiter.max_diff,
+        },
+        "signature": table.signature.SerializeToString().hex() if has_signature else None,
+    }

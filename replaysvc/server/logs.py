@@ -24,6 +24,10 @@ def error(event: str, message: str, **fields: object) -> None:
     log(logging.ERROR, event, message, fields)
 
 
+def installing(progress: str) -> None:
+    info("installing_engine", progress)
+
+
 def failure(cause: Exception) -> None:
     """The error that ends the server."""
     fields = {"error": str(cause), "bad_input": isinstance(cause, SpecError)}

@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from replaysvc.server.resources import OpenFiles
 from replaysvc.server.state import ServerState
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.tables import TableInfo
@@ -28,7 +29,8 @@ class _StateCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status, now = self._state.read(), time.time()
-        yield _gauge("ready", "1 while clients are served.", self._state.unavailable is None)
+        yield _gauge("ready", "1 while a new client would be served.", not self._state.not_ready)
+        yield from _open_file_metrics(self._state.open_files)
         yield from _server_metrics(status)
         yield from _table_metrics(self._state.tables, status, now)
         if status.HasField("checkpoints"):
@@ -50,6 +52,14 @@ def _server_metrics(status: Status) -> Iterator[Metric]:
     restarts.add_metric(["crash"], status.crashes)
     restarts.add_metric(["repair"], status.repairs)
     yield restarts
+
+
+def _open_file_metrics(files: OpenFiles) -> Iterator[Metric]:
+    yield _gauge("open_files", "Of the engine: one for each connection, and a few.", files.count)
+    yield _gauge("open_files_limit", "The engine's limit.", files.limit)
+    yield CounterMetricFamily(
+        "replaysvc_connections_refused", "By this engine, for lack of open files.", files.refused
+    )
 
 
 def _table_metrics(tables: dict[str, TableInfo], status: Status, now: float) -> Iterator[Metric]:

@@ -1,4 +1,4 @@
-"""Taking a port, or saying why not."""
+"""Reserves a port, with a clear error if it is taken."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from replaysvc.errors import ReplayError
 def bind(port: int, *, loopback: bool, purpose: str = "port") -> socket.socket:
     """A socket that is bound and not yet listening.
 
-    The engine can bind the same port beside it, but the system gives the port to nobody who asks
-    for a free one.
+    That keeps the system from giving the port to a program that asks for any free one, while the
+    engine can still bind it.
     """
     dual_stack = not loopback and socket.has_dualstack_ipv6()
     holder = socket.socket(socket.AF_INET6 if dual_stack else socket.AF_INET)

@@ -1,4 +1,4 @@
-"""Answers on a server's port between two engines, to turn away a writer with a bad priority.
+"""A stand-in server for the time between two engines, which refuses inserts of bad priorities.
 
 A stock writer resends whatever was not acknowledged, so the item that killed one engine's table
 would kill the next one's too. Only an error that it does not retry makes it stop.
@@ -33,16 +33,18 @@ def refusing_bad_priorities(
                     problem = f"table {item.table!r} cannot take the priority {item.priority}"
                     on_refusal(context.peer(), problem)
                     context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
-        come_back_later(requests, context)
+        answer_unavailable(requests, context)
 
-    def come_back_later(_: Iterator[bytes], context: Any) -> None:
+    def answer_unavailable(_: Iterator[bytes], context: Any) -> None:
         time.sleep(0.1)  # stock clients retry without a pause
         context.abort(grpc.StatusCode.UNAVAILABLE, "the server is repairing a table")
 
     class Router(grpc.GenericRpcHandler):  # type: ignore[misc]
         def service(self, call: Any) -> Any:
             is_insert = call.method.endswith("/InsertStream")
-            return grpc.stream_stream_rpc_method_handler(insert if is_insert else come_back_later)
+            return grpc.stream_stream_rpc_method_handler(
+                insert if is_insert else answer_unavailable
+            )
 
     with concurrent.futures.ThreadPoolExecutor(_MAX_CALLS) as threads:
         server = grpc.server(threads, [Router()], options=_OPTIONS)

@@ -19,25 +19,24 @@ from replaysvc.wire.rpc.channel import Channel
 from replaysvc.wire.tables import decode_table
 
 _PERIOD_SECONDS = 1.0
-_LEAST_PAUSE_SECONDS = 0.02
+_MIN_PAUSE_SECONDS = 0.02
 _CALL_SECONDS = 2.0
+_RECOVERY_SECONDS = 2.5
 _NEARLY_FULL = 0.9
 _SILENT = "the engine does not answer"
 
 
 class Reporter:
-    def __init__(
-        self, state: ServerState, engine: Engine, address: str, hang_timeout: float
-    ) -> None:
+    def __init__(self, state: ServerState, engine: Engine, hang_timeout: float) -> None:
         self.has_published = False
         self._state = state
         self._engine = engine
-        self._address = address
         self._hang_timeout = hang_timeout
         self._silent_seconds = 0.0
         self._memory_was_high = False
+        self._out_of_files_until = 0.0
         self._closed = False
-        self._channel = Channel(address)
+        self._channel = Channel(engine.private_address)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -51,14 +50,15 @@ class Reporter:
         while not self._closed:
             began = time.monotonic()
             self._state.changed.clear()
+            self._check_open_files()
             try:
                 self._publish()
-                self._look_at_tables()
+                self._fetch_table_info()
             except ReplayError:
                 self._note_silence(time.monotonic() - began)
             else:
                 self.has_published, self._silent_seconds = True, 0.0
-            time.sleep(_LEAST_PAUSE_SECONDS)
+            time.sleep(_MIN_PAUSE_SECONDS)
             if not self._closed:
                 self._state.changed.wait(began + _PERIOD_SECONDS - time.monotonic())
         self._channel.close()
@@ -77,7 +77,7 @@ class Reporter:
             )
         control.post(self._channel, control.STATUS_TABLE, message, _CALL_SECONDS)
 
-    def _look_at_tables(self) -> None:
+    def _fetch_table_info(self) -> None:
         info = ServerInfoResponse.FromString(self._channel.call("ServerInfo", b"", _CALL_SECONDS))
         own = (table for table in info.table_info if not table.name.startswith(RESERVED_PREFIX))
         tables = {table.name: decode_table(table) for table in own}
@@ -92,10 +92,28 @@ class Reporter:
         if self._state.unavailable == _SILENT:
             self._state.unavailable = None
 
+    def _check_open_files(self) -> None:
+        state, files = self._state, self._engine.open_files
+        # Clients that come and go at the limit would otherwise flip the state every second.
+        if not files.free_for_clients or files.refused > state.open_files.refused:
+            self._out_of_files_until = time.monotonic() + _RECOVERY_SECONDS
+        state.open_files = files
+        is_out_of_files = time.monotonic() < self._out_of_files_until
+        if is_out_of_files and not state.refusing_clients:
+            problem = (
+                f"new connections are refused, as the engine is near its limit of {files.limit:,} "
+                "open files: raise the hard limit (ulimit -Hn), or connect fewer clients"
+            )
+            logs.error("refusing_clients", problem, limit=files.limit)
+            state.refusing_clients = problem
+        elif state.refusing_clients and not is_out_of_files:
+            logs.info("accepting_clients", "new connections are accepted again")
+            state.refusing_clients = None
+
     def _note_silence(self, seconds: float) -> None:
         if self._closed:
             return
-        # A snapshot stalls the tables, and the save has a watch of its own.
+        # A save stalls the tables for a while. `saving.StallWatchdog` detects a hang then.
         if not self._state.engine_is_saving:
             # Capped, so that waking a suspended machine does not count against the engine.
             self._silent_seconds += min(max(seconds, _PERIOD_SECONDS), 2 * _CALL_SECONDS)
@@ -105,7 +123,7 @@ class Reporter:
             self._state.unavailable = _SILENT
             logs.warning("engine_silent", _SILENT)
         self._channel.close()
-        self._channel = Channel(self._address)
+        self._channel = Channel(self._engine.private_address)
 
 
 def _note_blocked(since: MutableMapping[str, float], table: str, blocked: bool) -> None:

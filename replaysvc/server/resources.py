@@ -1,12 +1,24 @@
-"""Memory: how much a process holds, how much it may, and giving it back."""
+"""Memory and open files: how much a process uses, and its limits."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import mmap
 import os
 from pathlib import Path, PurePosixPath
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenFiles:
+    """What an engine reports. Each client's connection is one file."""
+
+    count: int = 0
+    limit: int = 0
+    free_for_clients: int = 1
+    # Connections that this engine has refused for lack of files.
+    refused: int = 0
 
 
 def resident_bytes(pid: int) -> int:

@@ -19,6 +19,7 @@ from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.server import logs, resources
 from replaysvc.server.engine_handle import Engine, EngineRefused
+from replaysvc.server.install import runtime
 from replaysvc.server.saving import report_migration
 from replaysvc.server.settings import Settings
 
@@ -56,12 +57,12 @@ class Restorer:
         damaged: list[Path] = []
         for path in self._store.generations():
             try:
-                restored = self._load(Checkpoint(path, self._reading))
+                restored = self._load(Checkpoint(path, self._log_read_progress))
             except DamagedCheckpoint as error:
                 logs.error("damaged", f"{path.name} is damaged: {error}", path=str(path))
                 damaged.append(path)
                 continue
-            # Only now: had none loaded, the next start would have to refuse as this one does.
+            # Set aside only once another has loaded, so that a retry cannot start empty.
             for each in damaged:
                 aside = self._store.set_aside(each)
                 logs.warning("set_aside", f"{each.name} is set aside as {aside.name}")
@@ -78,10 +79,12 @@ class Restorer:
 
     def _find_seed(self) -> Checkpoint | None:
         if self._settings.seed_from:
-            return reading.find_checkpoint(Path(self._settings.seed_from).absolute(), self._reading)
+            return reading.find_checkpoint(
+                Path(self._settings.seed_from).absolute(), self._log_read_progress
+            )
         # A directory that stock Reverb has used, or a checkpoint itself, is not an empty one.
         with contextlib.suppress(SpecError):
-            return reading.find_checkpoint(self._store.path, self._reading)
+            return reading.find_checkpoint(self._store.path, self._log_read_progress)
         return None
 
     def _load(self, checkpoint: Checkpoint) -> Restored:
@@ -92,7 +95,8 @@ class Restorer:
         discarded = self._tables_to_discard(checkpoint)
         with contextlib.ExitStack() as stack:
             if manifest and manifest.config == self._config:
-                # Only links, and not in the data directory, whose disk may be full.
+                # Holds only links. It is not in the data directory, whose disk may be full.
+                Path(tempfile.gettempdir()).mkdir(0o700, parents=True, exist_ok=True)
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="replaysvc-")))
                 sizes = [table.size for table in manifest.tables.values()]
                 linked: tuple[str, ...] = reading.DATA_FILES
@@ -138,22 +142,23 @@ class Restorer:
         return discarded
 
     def _start_engine(self, folder: Path | None) -> Engine:
-        engine = Engine(self._store.scratch)
+        # Found again for each engine, as the user's cache may have been cleaned meanwhile.
+        engine = Engine(runtime.find_or_install(logs.installing), self._store.scratch)
 
-        def loading() -> None:
+        def log_progress() -> None:
             if self._progress_is_due() and folder:
                 memory = format_bytes(resources.resident_bytes(engine.pid))
                 logs.info("progress", f"loading: {engine.chunks_read:,} chunks, {memory} in memory")
 
         try:
             loopback = self._settings.listen == "loopback"
-            engine.load(self._config, self._port, loopback, folder, loading)
+            engine.load(self._config, self._port, loopback, folder, log_progress)
         except BaseException:
             engine.close()
             raise
         return engine
 
-    def _reading(self, path: Path, done: float) -> None:
+    def _log_read_progress(self, path: Path, done: float) -> None:
         if self._progress_is_due():
             logs.info("progress", f"checking {path.name}: {done:.0%}")
 

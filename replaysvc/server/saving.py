@@ -40,22 +40,23 @@ class Saver:
     def save(self, engine: Engine, reason: str) -> Path:
         """Returns the new generation."""
         began, taken_at = time.monotonic(), time.time()
-        self._record(saving_since=taken_at)
+        self._update_status(saving_since=taken_at)
         try:
             path, manifest = self._save_with_retries(engine, taken_at)
         except (ReplayError, OSError) as error:
             problem = logs.printable(str(error))
-            self._record(failures=self._state.read().checkpoints.failures + 1, last_error=problem)
+            failures = self._state.read().checkpoints.failures + 1
+            self._update_status(failures=failures, last_error=problem)
             logs.error("checkpoint_failed", f"the checkpoint failed: {problem}", reason=reason)
             if isinstance(error, EngineDied):
                 raise
             raise SaveFailed(f"the checkpoint failed: {problem}") from None
         finally:
-            self._record(saving_since=0)
+            self._update_status(saving_since=0)
             resources.return_freed_memory()
         seconds = time.monotonic() - began
-        self._record(saved=self._state.read().checkpoints.saved + 1, last_error="")
-        self._record(last_seconds=seconds)
+        self._update_status(saved=self._state.read().checkpoints.saved + 1, last_error="")
+        self._update_status(last_seconds=seconds)
         self.note_newest(path, manifest)
         items = sum(table.size for table in manifest.tables.values())
         logs.info(
@@ -73,13 +74,13 @@ class Saver:
         return path
 
     def note_newest(self, path: Path, manifest: Manifest) -> None:
-        self._record(
+        self._update_status(
             last_taken_at=manifest.taken_at,
             last_bytes=manifest.total_bytes,
             last_path=logs.printable(str(path)),
         )
 
-    def _record(self, **fields: object) -> None:
+    def _update_status(self, **fields: object) -> None:
         if self._settings.data_dir:
             with self._state.edit() as status:
                 for name, value in fields.items():
@@ -116,17 +117,17 @@ class Saver:
     def _snapshot(self, engine: Engine, target: Path) -> None:
         """Moves a checkpoint that was begun after this call to `target`."""
         earlier = set(engine.saves.glob("*"))
-        watch = self.stall_watch(engine)
+        watchdog = self.watchdog(engine)
         self._state.engine_is_saving = True
         try:
-            engine.command("save", watch)
+            engine.command("save", watchdog)
             # Reverb keeps only the save that began last. If that is a stock client's, it will do.
             while later := set(engine.saves.glob("*")) - earlier:
                 for path in filter(is_finished, later):
                     with contextlib.suppress(FileNotFoundError):
                         path.rename(target)
                         return
-                if watch.quiet_seconds() > 5:
+                if watchdog.stalled_seconds() > 5:
                     break
                 time.sleep(0.002)
             raise EngineRefused("a stock client's checkpoint() kept deleting it")
@@ -134,32 +135,33 @@ class Saver:
             self._state.engine_is_saving = False
             shutil.rmtree(engine.saves, ignore_errors=True)
 
-    def stall_watch(self, engine: Engine) -> _StallWatch:
-        return _StallWatch(engine, self._settings.hang_timeout)
+    def watchdog(self, engine: Engine) -> StallWatchdog:
+        return StallWatchdog(engine, self._settings.hang_timeout)
 
 
-class _StallWatch:
+class StallWatchdog:
     """Called while waiting for the engine. Kills one whose files have stopped growing."""
 
     def __init__(self, engine: Engine, timeout: float) -> None:
         self._engine = engine
         self._timeout = timeout
         self._written = 0
-        self._quiet = 0.0
-        self._looked_at = time.monotonic()
+        self._stalled = 0.0
+        self._checked_at = time.monotonic()
 
     def __call__(self) -> None:
-        if self.quiet_seconds() > self._timeout:
+        if self.stalled_seconds() > self._timeout:
             self._engine.kill(f"made no progress for {self._timeout:g} s and was killed")
 
-    def quiet_seconds(self) -> float:
+    def stalled_seconds(self) -> float:
         now, written = time.monotonic(), -1
         with contextlib.suppress(OSError):
             written = sum(path.stat().st_size for path in self._engine.saves.glob("*/*"))
         # Capped, so that waking a suspended machine does not count against the engine.
-        self._quiet = self._quiet + min(now - self._looked_at, 1) if written == self._written else 0
-        self._written, self._looked_at = written, now
-        return self._quiet
+        elapsed = min(now - self._checked_at, 1)
+        self._stalled = self._stalled + elapsed if written == self._written else 0
+        self._written, self._checked_at = written, now
+        return self._stalled
 
 
 def is_finished(save: Path) -> bool:
@@ -172,7 +174,7 @@ def report_migration(migrated: dict[str, migration.Migrated]) -> None:
             logs.warning(
                 "priorities_mended",
                 f"table {name!r} held {table.mended_priorities:,} priorities that were NaN, "
-                "negative or infinite: each now has the table's largest sound one",
+                "negative or infinite: each now has the table's largest valid one",
                 table=name,
             )
         if table.removed:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 import math
-import platform
-import sys
 from typing import Literal
 
-from replaysvc.errors import ReplayError, SpecError
+from replaysvc.errors import SpecError
 
 _LONGEST_WAIT = 1e9
 
@@ -45,17 +42,3 @@ class Settings:
             noun = "a whole number" if kind is int else "a number"
             bounds = f"from {least} to {most}" if most < _LONGEST_WAIT else f"of {least} or more"
             raise SpecError(f"{name} must be {noun} {bounds}, not {value!r}")
-
-
-def require_server_support() -> None:
-    system = (sys.platform, platform.machine())
-    if system != ("linux", "x86_64") or sys.version_info[:2] > (3, 11):
-        raise ReplayError(
-            "the server needs Linux on x86-64 with Python 3.10 or 3.11: "
-            "run it from the container image (see docker/) and connect from here"
-        )
-    if not all(map(importlib.util.find_spec, ("reverb", "tensorflow", "prometheus_client"))):
-        raise ReplayError(
-            "the server is not installed: install replaysvc with its [server] extra, "
-            "or run the container image (see docker/)"
-        )

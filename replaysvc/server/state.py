@@ -22,6 +22,9 @@ class ServerState:
         self.tables: dict[str, TableInfo] = {}
         # Why clients are not being served; None while they are.
         self.unavailable: str | None = "starting"
+        self.open_files = resources.OpenFiles()
+        # Why new clients are refused while the connected ones are served; None if they are not.
+        self.refusing_clients: str | None = None
         self.engine_is_saving = False
         self.created_at = time.time()
         self.changed = threading.Event()
@@ -33,6 +36,11 @@ class ServerState:
         declarations.publish(config.to_document()["tables"], self._status)
         if settings.data_dir:
             self._status.checkpoints.every_seconds = settings.checkpoint_every
+
+    @property
+    def not_ready(self) -> str | None:
+        """The reason that /readyz gives; None if a new client would be served."""
+        return self.unavailable or self.refusing_clients
 
     @contextlib.contextmanager
     def edit(self, *, announce: bool = True) -> Iterator[Status]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import queue
 import shutil
 import signal
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.model import Config, Prioritized, Table
-from replaysvc.errors import ReplayError, SpecError
+from replaysvc.errors import ReplayError
 from replaysvc.server import admin, announcements, logs, ports, refusals, requests
 from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
 from replaysvc.server.reporter import Reporter
@@ -24,10 +25,9 @@ from replaysvc.server.settings import Settings
 from replaysvc.server.state import ServerState
 
 _TICK_SECONDS = 0.05
-# An engine that has run this long was not part of a loop.
+# After an engine has served this long, the counts of crashes and repairs in a row start again.
 _STEADY_SECONDS = 60
-_CRASH_LOOP = 5
-_MAX_COUNT = 2**31 - 1
+_MAX_CRASHES_IN_A_ROW = 5
 _STOCK_RECONNECT_SECONDS = 15
 _NOTHING_IS_KEPT = "this server keeps nothing: start it with --data-dir"
 
@@ -55,30 +55,29 @@ class Stop:
 
 def run(config: Config, settings: Settings, stop: Stop) -> None:
     """Serves until a stop is requested. Must run in the main thread."""
-    _require_engine_can_count(config)
-    state = ServerState(config, settings)
-    with contextlib.ExitStack() as stack:
-        port = stack.enter_context(ports.bind(settings.port, loopback=False)).getsockname()[1]
-        folder = settings.data_dir or stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="replaysvc-", ignore_cleanup_errors=True)
-        )
-        store = stack.enter_context(DataDirectory.locked(Path(folder).absolute()))
-        admin_port = stack.enter_context(admin.serving(state, settings))
-        announcements.announce_settings(config, settings, state)
-        try:
-            _Supervisor(config, settings, stop, state, store, port, admin_port).run()
-        except _Stopped:
-            pass
-        except OSError as error:
-            raise ReplayError(f"the server cannot go on: {error}") from None
+    try:
+        with contextlib.suppress(_Stopped), contextlib.ExitStack() as stack:
+            _start_supervisor(config, settings, stop, stack).run()
+    except OSError as error:
+        raise ReplayError(f"the server cannot go on: {error}") from None
     logs.info("stopped", "stopped")
 
 
-def _require_engine_can_count(config: Config) -> None:
-    for name, table in config.tables.items():
-        for key in ("max_size", "max_times_sampled"):
-            if getattr(table, key) > _MAX_COUNT:
-                raise SpecError(f"table {name!r}: Reverb takes a {key} of at most {_MAX_COUNT:,}")
+def _start_supervisor(
+    config: Config, settings: Settings, stop: Stop, stack: contextlib.ExitStack
+) -> _Supervisor:
+    """Takes the ports and the data directory, which `stack` releases."""
+    state = ServerState(config, settings)
+    port = stack.enter_context(ports.bind(settings.port, loopback=False)).getsockname()[1]
+    folder = settings.data_dir or stack.enter_context(
+        tempfile.TemporaryDirectory(prefix="replaysvc-", ignore_cleanup_errors=True)
+    )
+    store = stack.enter_context(DataDirectory.locked(Path(folder).absolute()))
+    admin_port = stack.enter_context(admin.serving(state, settings))
+    announcements.announce_settings(config, settings, state)
+    supervisor = _Supervisor(config, settings, stop, state, store, port, admin_port)
+    stack.callback(supervisor.recreate_temporary_folder)  # the store expects it as it closes
+    return supervisor
 
 
 class _Supervisor:
@@ -101,7 +100,7 @@ class _Supervisor:
         self._admin_port = admin_port
         self._restorer = Restorer(config, settings, store, port, stop.check)
         self._saver = Saver(config, settings, store, state)
-        self._wanted_checkpoints: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._checkpoint_requests: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._serving_since: float | None = None
         self._has_served = False
         self._last_save = time.monotonic()
@@ -115,7 +114,20 @@ class _Supervisor:
             except EngineDied as death:
                 self._after_crash(death)
 
+    def recreate_temporary_folder(self) -> None:
+        """A server with no data directory works in /tmp, which systems clean while it runs."""
+        if self._settings.data_dir:
+            return
+        path = self._store.path
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        if path.lstat().st_uid != os.geteuid():
+            raise ReplayError(f"the temporary folder {path} now belongs to another user")
+        self._store.scratch.mkdir(parents=True, exist_ok=True)
+        if self._has_served and not self._store.has_served:
+            self._store.note_serving()  # or the next start would not report what a crash lost
+
     def _run_one_engine(self) -> None:
+        self.recreate_temporary_folder()
         self._serving_since, self._state.unavailable = None, "restoring"
         restored = self._restorer.restore()
         with contextlib.closing(restored.engine) as engine:
@@ -124,7 +136,7 @@ class _Supervisor:
                 self._saver.note_newest(restored.checkpoint.path, restored.checkpoint.manifest)
             self._store.note_serving()
             try:
-                engine.command("open", self._saver.stall_watch(engine))
+                engine.command("open", self._saver.watchdog(engine))
             except EngineRefused as error:
                 raise ReplayError(f"cannot listen on port {self._port}: {error}") from None
             self._serve(engine, save_at_once=restored.is_seed or bool(restored.discarded))
@@ -135,14 +147,14 @@ class _Supervisor:
                 logs.info("stopping", "stopping: clients are cut off, and everything is saved")
                 self._save_everything(engine, "on stopping")
         if engine.table_died and self._repairs_in_a_row > 1 and not self._stop.requested:
-            self._turn_away_bad_writers()
+            self._refuse_bad_writers()
 
     def _serve(self, engine: Engine, save_at_once: bool) -> None:
         """Returns when it is time to stop, or to repair."""
-        address, state = f"127.0.0.1:{self._port}", self._state
-        reporter = Reporter(state, engine, address, self._settings.hang_timeout)
+        state = self._state
+        reporter = Reporter(state, engine, self._settings.hang_timeout)
         reader = requests.RequestReader(
-            state, address, self._config.tables, self._wanted_checkpoints
+            state, engine.private_address, self._config.tables, self._checkpoint_requests
         )
         with contextlib.closing(reporter), contextlib.closing(reader):
             while not reporter.has_published:
@@ -164,7 +176,7 @@ class _Supervisor:
                 time.sleep(_TICK_SECONDS)
 
     def _reason_to_save(self, engine: Engine) -> str | None:
-        if not self._wanted_checkpoints.empty():
+        if not self._checkpoint_requests.empty():
             return "on request"
         if any(map(is_finished, engine.saves.glob("*"))):
             return "for a stock client"
@@ -172,34 +184,36 @@ class _Supervisor:
         return "on the timer" if time.monotonic() - self._last_save >= period else None
 
     def _checkpoint(self, engine: Engine, reason: str) -> None:
-        # Only those who asked before it began can be told that it holds their items.
-        askers = [self._wanted_checkpoints.get() for _ in range(self._wanted_checkpoints.qsize())]
+        # A request that comes during this save waits for the next, which has its sender's items.
+        pending = self._checkpoint_requests
+        request_ids = [pending.get() for _ in range(pending.qsize())]
         if not self._settings.data_dir:
             shutil.rmtree(engine.saves, ignore_errors=True)
             logs.warning(
                 "checkpoint_refused", f"a checkpoint was asked for, but {_NOTHING_IS_KEPT}"
             )
-            requests.reply(self._state, askers, error=_NOTHING_IS_KEPT)
+            requests.reply(self._state, request_ids, error=_NOTHING_IS_KEPT)
             return
         try:
             path = self._saver.save(engine, reason)
         except (SaveFailed, EngineDied) as error:
-            requests.reply(self._state, askers, error=str(error))
+            requests.reply(self._state, request_ids, error=str(error))
             if isinstance(error, EngineDied):
                 raise
         else:
-            requests.reply(self._state, askers, result=logs.printable(str(path)))
+            requests.reply(self._state, request_ids, result=logs.printable(str(path)))
 
     def _save_everything(self, engine: Engine, reason: str) -> None:
-        engine.thaw()
-        engine.command("seal", self._saver.stall_watch(engine))
+        self.recreate_temporary_folder()
+        engine.resume()
+        engine.command("seal", self._saver.watchdog(engine))
         self._store.note_saved_all(self._saver.save(engine, reason))
 
     def _repair(self, engine: Engine) -> None:
         """Moves the data to a new engine: loading rebuilds what a bad priority has broken."""
         fault = self._state.unavailable = f"repairing: {engine.fault}"
         logs.error("repairing", f"{fault}. The engine is restarted with its data")
-        self._repairs_in_a_row = 1 + (0 if self._was_steady() else self._repairs_in_a_row)
+        self._repairs_in_a_row = 1 + (0 if self._ran_steadily() else self._repairs_in_a_row)
         with self._state.edit() as status:
             status.repairs += 1
         try:
@@ -207,7 +221,7 @@ class _Supervisor:
         except (SaveFailed, EngineRefused, OSError):
             logs.error("repair_failed", "its data cannot be saved: using the last checkpoint")
 
-    def _turn_away_bad_writers(self) -> None:
+    def _refuse_bad_writers(self) -> None:
         deadline = time.monotonic() + _STOCK_RECONNECT_SECONDS
 
         def refused(writer: str, problem: str) -> None:
@@ -228,9 +242,10 @@ class _Supervisor:
             return
         if not self._has_served:
             raise ReplayError(f"{death} as it started")
-        self._crashes_in_a_row = 1 + (0 if self._was_steady() else self._crashes_in_a_row)
-        if self._crashes_in_a_row >= _CRASH_LOOP:
-            raise ReplayError(f"{death}: giving up on a crash loop, {_CRASH_LOOP} crashes in a row")
+        self._crashes_in_a_row = 1 + (0 if self._ran_steadily() else self._crashes_in_a_row)
+        if self._crashes_in_a_row >= _MAX_CRASHES_IN_A_ROW:
+            count = self._crashes_in_a_row
+            raise ReplayError(f"{death}: giving up on a crash loop, {count} crashes in a row")
         delay = 0.25 * 2 ** (self._crashes_in_a_row - 1)
         self._state.unavailable = "restarting after a crash"
         with self._state.edit() as status:
@@ -239,7 +254,7 @@ class _Supervisor:
         restart_at = time.monotonic() + delay
         self._wait_until(lambda: restart_at)
 
-    def _was_steady(self) -> bool:
+    def _ran_steadily(self) -> bool:
         since = self._serving_since
         return since is not None and time.monotonic() - since > _STEADY_SECONDS
 

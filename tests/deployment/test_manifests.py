@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -86,6 +85,15 @@ def test_the_image_holds_the_versions_that_the_tests_run_on():
     def pins(name):
         return set((ROOT / "requirements" / name).read_text().split())
 
-    tested = {pin for pin in pins("server.txt") if not pin.startswith("libclang==")}
-    expected = {re.sub("^tensorflow==", "tensorflow-cpu==", pin) for pin in tested}
-    assert pins("image.txt") == expected, "run `make pins`"
+    assert pins("image.txt") < pins("server.txt"), "run `make pins`"
+    assert not any(pin.startswith(("tensorflow", "dm-reverb")) for pin in pins("image.txt"))
+
+
+def test_a_clone_with_autocrlf_has_the_same_bytes(tmp_path):
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    for setting in ("true", "false"):
+        options = ["-C", ROOT, "-c", f"core.autocrlf={setting}"]
+        run("git", *options, "checkout-index", "--all", f"--prefix={tmp_path / setting}/")
+    assert (tmp_path / "true/docker/healthcheck").read_bytes().split(b"\n")[0].endswith(b"3.11")
+    run("diff", "--recursive", "--brief", tmp_path / "true", tmp_path / "false")

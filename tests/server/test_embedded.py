@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -20,6 +21,7 @@ CONFIG = {"tables": {"numbers": numbers()}}
 
 # It has no __main__ guard, on purpose.
 SCRIPT = """
+import gc
 import json, os, signal, sys, time
 from replaysvc.server.embedded import serve
 from replaysvc.wire.rpc.connection import Connection
@@ -67,6 +69,49 @@ def test_the_server_outlives_the_thread_that_started_it(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_without_a_block_it_serves_until_closed(tmp_path):
+    server = serve(CONFIG, data_dir=tmp_path)
+    assert table_names(server) == ["numbers"]
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        for closing in [threads.submit(server.close) for _ in range(2)]:
+            closing.result()
+    server.close()
+    assert [path.name for path in tmp_path.glob("generation-*")] == ["generation-00000001"]
+
+
+def test_an_unclosed_server_has_saved_its_open_adders_items_when_the_process_ends(tmp_path):
+    script = """
+import gc, dm_env, replaysvc
+number = {"shape": [], "dtype": "int64"}
+table = {"n_step": {"steps": 1, "discount": 1}, "max_size": 9}
+config = {"environment": {"observation": number, "action": number}, "tables": {"t": table}}
+with replaysvc.serve(config) as earlier, replaysvc.connect(earlier.address) as replay:
+    replay.adder("t").close()  # registers the flush at exit before the next server's stop
+address = replaysvc.serve(config, data_dir="data").address
+gc.collect()
+adder = replaysvc.connect(address).adder("t")
+adder.add_first(dm_env.restart(1))
+adder.add(2, dm_env.transition(0.0, 3))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    manifest = json.loads((tmp_path / "data/generation-00000001/manifest.json").read_text())
+    assert manifest["tables"]["t"]["size"] == 1
+
+
+def test_a_block_gives_a_server_that_can_be_pickled():
+    with serve(CONFIG) as server:
+        assert table_names(pickle.loads(pickle.dumps(server))) == ["numbers"]
+
+
+def test_as_a_decorator_it_serves_during_each_call(tmp_path):
+    @serve(CONFIG, data_dir=tmp_path)
+    def generations():
+        return len(list(tmp_path.glob("generation-*")))
+
+    first = generations()
+    assert generations() == first + 1
+
+
 def test_failures_to_start_keep_their_kind(tmp_path):
     with serve(CONFIG, data_dir=tmp_path) as first:
         with (
@@ -80,6 +125,7 @@ def test_failures_to_start_keep_their_kind(tmp_path):
         pass
 
 
+@pytest.mark.reverb
 def test_an_engine_that_cannot_start_shows_why(tmp_path, monkeypatch, caplog):
     (tmp_path / "reverb").mkdir()
     (tmp_path / "reverb/__init__.py").touch()

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import signal
 
 import grpc
@@ -105,6 +106,35 @@ def test_priorities_that_are_all_zero_are_repaired(server):
     server.update("weighted", dict.fromkeys(range(1, 51), 0.0))
     assert len(set(server.sample_keys("weighted", 20))) < 10  # collapsed onto a few
     assert_repaired(server)
+
+
+@pytest.mark.parametrize("cleaned", [".", "replaysvc-*", "replaysvc-*/.replaysvc/scratch"])
+def test_a_cleaned_temporary_folder_stops_no_repair_restart_or_stop(server, tmp_path, cleaned):
+    def clean():
+        (folder,) = [temporary] if cleaned == "." else temporary.glob(cleaned)
+        shutil.rmtree(folder)
+
+    (temporary := tmp_path / "tmp").mkdir()
+    start_with_items(server, keep=False, env=os.environ | {"TMPDIR": str(temporary)})
+    clean()
+    server.update("weighted", {20: math.inf} | dict.fromkeys(range(21, 51), 2.0))
+    assert_repaired(server)
+    clean()
+    server.crash_engine()
+    assert server.view().status.start == Status.UNCLEAN
+    clean()
+    server.stop()
+    assert not list(temporary.iterdir())
+
+
+def test_a_cleaned_temporary_folder_stops_no_restore(server, tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    start_with_items(server, env=os.environ | {"TMPDIR": str(temporary)})
+    server.checkpoint()
+    server.crash_engine()
+    temporary.rmdir()
+    server.crash_engine()
+    assert server.view().tables["other"].size == 10
 
 
 def test_a_refused_update_does_not_spoil_the_checkpoint(server):

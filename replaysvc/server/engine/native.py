@@ -1,9 +1,22 @@
-"""Reverb's native library, loaded without TensorFlow's Python half."""
+"""Loads Reverb's native library, and patches its calls to the C library.
+
+Loading. `import reverb` takes 4 s and 500 MB, nearly all for TensorFlow's Python half. The server
+needs only `libpybind.so` and the `libtensorflow_framework.so.2` that it links to, which load by
+path in 0.1 s and 60 MB.
+
+Patching. A shared library calls a function of another through its global offset table, a table of
+addresses that the loader fills in and then makes read-only. `redirect` finds the function's
+address among the library's read-only pages, and writes another in its place. gRPC is compiled into
+`libpybind.so`, so its calls go through that table too. No file changes, and other libraries still
+call the real function. `LD_PRELOAD` would do the same, but needs a compiled library of our own.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib.util
+import io
 import mmap
 import os
 import struct
@@ -14,25 +27,21 @@ from typing import Any
 libc = ctypes.CDLL(None, use_errno=True)
 
 
-def load_reverb() -> Any:
-    """The bindings under `reverb`. They load in 0.1 s and 60 MB; the package takes 4 s and 500."""
-    ctypes.CDLL(str(_package_folder("tensorflow") / "libtensorflow_framework.so.2"))
-    spec = importlib.util.spec_from_file_location(
-        "libpybind", _package_folder("reverb") / "libpybind.so"
-    )
+def load_reverb(reverb_library: str, tensorflow_library: str) -> Any:
+    """The bindings that the `reverb` package wraps."""
+    ctypes.CDLL(tensorflow_library)
+    spec = importlib.util.spec_from_file_location("libpybind", reverb_library)
     assert spec and spec.loader
     sys.setdlopenflags(os.RTLD_NOW)  # `redirect` looks for addresses that are already resolved
-    module = importlib.util.module_from_spec(spec)
+    # The bindings print that NumPy is missing, and go on. Only their writers and samplers use it.
+    with contextlib.redirect_stderr(io.StringIO()):
+        module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
 def redirect(library: Any, function: str, replacement: Any) -> None:
-    """Sends the library's calls to a C library function elsewhere. Other callers are unaffected.
-
-    A shared library calls such functions through a table of addresses, which the loader fills in
-    and then makes read-only. This changes one entry of that table, in memory.
-    """
+    """Sends the library's calls to a C library function to `replacement`, a ctypes function."""
     old, new = (_address_bytes(each) for each in (getattr(libc, function), replacement))
     path = os.path.realpath(library.__file__)
     for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
@@ -56,10 +65,3 @@ def _address_bytes(function: Any) -> bytes:
 def _protect(start: int, end: int, protection: int) -> None:
     if libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), protection):
         raise OSError(ctypes.get_errno(), "mprotect failed")
-
-
-def _package_folder(name: str) -> Path:
-    spec = importlib.util.find_spec(name)
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(f"no module named {name!r}")
-    return Path(spec.origin).parent

@@ -1,4 +1,10 @@
-"""Where Reverb listens, which it has no option for, and cutting its clients off."""
+"""Controls Reverb's listening socket, by replacing its `bind`.
+
+Reverb listens on every interface, and lets a second server share its port, with no option for
+either. The replacement binds the same socket to the address that was asked for, so the port is
+never open more widely, even for a moment. Reverb calls `bind` just after loading its checkpoint,
+so the replacement is also where the engine waits for the supervisor's "open".
+"""
 
 from __future__ import annotations
 
@@ -11,15 +17,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from replaysvc.server.engine import native
+from . import native
 
 _Bind = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_uint)
 _LOOPBACK = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::ffff:127.0.0.1"}
 
 
 class Listener:
-    """Stands in for Reverb's `bind`, so that the port is never open to more than was asked."""
-
     def __init__(
         self, reverb: Any, port: int, loopback: bool, before_opening: Callable[[], None]
     ) -> None:
@@ -30,6 +34,11 @@ class Listener:
         self._socket: socket.socket | None = None
         self._callback = _Bind(self._bind)  # must live as long as the process
         native.redirect(reverb, "bind", self._callback)
+
+    @property
+    def is_bound(self) -> bool:
+        """False for a running server means that Reverb did not call the replacement."""
+        return self._socket is not None
 
     def _bind(self, descriptor: int, address: int, length: int) -> int:
         (port,) = struct.unpack_from("!H", ctypes.string_at(address, length), 2)
@@ -48,32 +57,27 @@ class Listener:
         return 0
 
     def cut_clients_off(self) -> None:
-        """Ends every connection but this process's own, and refuses new ones.
+        """Ends every connection to the port, and refuses new ones.
 
         Reverb's own way to stop acknowledges inserts that it never made.
         """
         assert self._socket is not None
         self._socket.shutdown(socket.SHUT_RDWR)
-        own = {local for _, local, peer in _connections() if peer[1] == self._port}
         for pause in (0.05, 0):  # the second round is for a connection that was being accepted
-            for connection, local, peer in _connections():
-                if local[1] == self._port and peer not in own:
-                    with contextlib.suppress(OSError):
+            for connection in _tcp_sockets():
+                with contextlib.suppress(OSError):
+                    if connection.getsockname()[1] == self._port:
                         connection.shutdown(socket.SHUT_RDWR)
             time.sleep(pause)
 
 
-def _connections() -> Iterator[tuple[socket.socket, tuple[str, int], tuple[str, int]]]:
-    """This process's open TCP connections, each with its own end and its peer's."""
+def _tcp_sockets() -> Iterator[socket.socket]:
+    """A duplicate of each of this process's TCP sockets, open until the next is asked for."""
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             descriptor = os.dup(int(name))
             stack.callback(os.close, descriptor)
-            connection = socket.socket(fileno=descriptor)
-            stack.callback(connection.detach)
-            if connection.family in _LOOPBACK:
-                yield connection, _end(connection.getsockname()), _end(connection.getpeername())
-
-
-def _end(address: Any) -> tuple[str, int]:
-    return address[0].removeprefix("::ffff:"), address[1]
+            duplicate = socket.socket(fileno=descriptor)
+            stack.callback(duplicate.detach)
+            if duplicate.family in _LOOPBACK:
+                yield duplicate

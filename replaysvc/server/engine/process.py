@@ -8,8 +8,7 @@ import signal
 import threading
 import time
 
-from replaysvc.server.engine.native import libc
-from replaysvc.server.resources import return_freed_memory
+from .native import libc
 
 _PR_SET_PDEATHSIG = 1
 
@@ -32,6 +31,6 @@ def set_up(supervisor_pid: int) -> None:
 def _keep_returning_memory() -> None:
     while True:
         began = time.monotonic()
-        return_freed_memory()
+        libc.malloc_trim(0)  # glibc keeps freed memory until it is asked
         # Allocation waits meanwhile, so a large heap is trimmed less often.
         time.sleep(min(max(2, 200 * (time.monotonic() - began)), 60))

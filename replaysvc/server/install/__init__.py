@@ -1,0 +1,1 @@
+"""Finds what the engine runs on, and installs it where dm-reverb is absent."""

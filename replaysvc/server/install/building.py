@@ -1,0 +1,142 @@
+"""Builds the engine folder: has uv unpack two pinned wheels, and keeps their shared libraries."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from replaysvc.config.memory import format_bytes
+from replaysvc.errors import ReplayError
+from replaysvc.server.install import pythons
+from replaysvc.server.install.folder import (
+    ENGINE_DIR_VARIABLE,
+    PINS,
+    TENSORFLOW_LIBRARY,
+    EngineFolder,
+)
+from replaysvc.server.install.pip_settings import PipSettings
+
+_KEPT_FILES = ("reverb/*.so", TENSORFLOW_LIBRARY, "*/LICENSE", "tensorflow/THIRD_PARTY_NOTICES.txt")
+_PROGRESS_SECONDS = 2
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_OFFLINE_ADVICE = (
+    "Without a network, run `replaysvc install-engine` where there is one, "
+    f"and set {ENGINE_DIR_VARIABLE} to a copy of that folder."
+)
+
+
+def build(folder: EngineFolder, lock: int, report: Callable[[str], None]) -> None:
+    """`lock` is the file descriptor of the folder's lock, which the caller holds."""
+    with folder.workspace() as workspace:
+        uv, built, unpacked = _Uv(workspace, lock, report), workspace / "built", workspace / "all"
+        python = pythons.find() or uv.download_python(built / "python")
+        uv.unpack_wheels(python, unpacked)
+        for pattern in _KEPT_FILES:
+            for source in unpacked.glob(pattern):
+                target = built / source.relative_to(unpacked)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, target)
+        folder.publish(built, python)
+    size = format_bytes(_bytes_under(folder.path))
+    report(f"the engine is installed: {size}, for Python {python.version}")
+
+
+def explain(error: OSError) -> str:
+    """The cause of a failed install, for the user."""
+    cause = error.strerror or str(error)
+    return f"{cause} (it needs 1.1 GB while it unpacks)" if error.errno in _NO_ROOM else cause
+
+
+class _Uv:
+    def __init__(self, workspace: Path, lock: int, report: Callable[[str], None]) -> None:
+        self._workspace = workspace
+        self._lock = lock
+        self._report = report
+        self._pip = PipSettings()
+
+    def download_python(self, target: Path) -> pythons.Python:
+        version, downloads = pythons.VERSIONS[0], self._workspace / "pythons"
+        self._run(
+            ["python", "install", version, "--no-bin", f"--install-dir={downloads}"],
+            f"downloading Python {version}",
+            f"Install Python {' or '.join(pythons.VERSIONS)}, and none is downloaded.",
+        )
+        # uv adds a link beside it, by an absolute path that would not survive the move.
+        (home,) = {path.resolve() for path in downloads.glob("cpython-*")}
+        target.parent.mkdir()
+        return pythons.Python(home.rename(target) / f"bin/python{version}", version)
+
+    def unpack_wheels(self, python: pythons.Python, target: Path) -> None:
+        requirements = self._workspace / "requirements.txt"
+        requirements.write_text(self._pip.as_requirement_lines() + PINS.read_text(), "utf-8")
+        self._run(
+            [
+                *("pip", "install", "--no-deps", "--require-hashes", "--only-binary=:all:"),
+                # Looks in every index, as pip does. The hashes make that safe.
+                "--index-strategy=unsafe-first-match",
+                "--link-mode=symlink",  # saves a second copy on any file system
+                f"--python={python.path}",
+                f"--target={target}",
+                f"--requirements={requirements}",
+            ],
+            "downloading dm-reverb and TensorFlow",
+            "The package index is the one in uv's or pip's settings.",
+        )
+
+    def _run(self, arguments: list[str], activity: str, advice: str) -> None:
+        # Not the user's cache, where 900 MB of TensorFlow would stay behind.
+        options = ["--quiet", "--color=never", f"--cache-dir={self._workspace / 'cache'}"]
+        environment = self._pip.as_variables() | dict(os.environ)
+        for name in ("UV_NO_CACHE", "UV_CONSTRAINT", "UV_OVERRIDE", "UV_COMPILE_BYTECODE"):
+            environment.pop(name, None)  # meant for the user's own packages
+        with subprocess.Popen(
+            [_uv_program(), *arguments, *options],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            errors="replace",
+            pass_fds=[self._lock],  # if this process is killed, the next install waits for uv
+        ) as uv:
+            try:
+                output = self._wait(uv, activity)
+            finally:
+                uv.kill()
+        if uv.returncode:
+            for code in _NO_ROOM:
+                if f"(os error {code})" in output:
+                    raise OSError(code, os.strerror(code))
+            raise ReplayError(
+                f"cannot install the engine: {activity} failed. {advice} {_OFFLINE_ADVICE}\n"
+                f"uv says: {output.strip().removeprefix('error: ') or 'nothing'}"
+            )
+
+    def _wait(self, uv: subprocess.Popen[str], activity: str) -> str:
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return uv.communicate(timeout=_PROGRESS_SECONDS)[0]
+            unpacked = format_bytes(_bytes_under(self._workspace))
+            self._report(f"{activity}: {unpacked} of about 900 MB unpacked")
+
+
+def _uv_program() -> str:
+    try:
+        import uv
+
+        return uv.find_uv_bin()
+    except (ImportError, FileNotFoundError):
+        raise ReplayError("installing the engine needs uv: pip install uv") from None
+
+
+def _bytes_under(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):  # uv is moving files meanwhile
+                total += os.lstat(os.path.join(parent, name)).st_size
+    return total
