@@ -253,3 +253,13 @@ def test_who_else_can_write(tmp_path):
         os.chown(file.parent, owner, group)
         file.parent.chmod(mode)
         assert permissions.writable_by_others(file) == problem
+
+
+def test_the_search_for_a_python_passes_over_what_it_cannot_use(tmp_path, monkeypatch):
+    python = pythons.find() or pytest.skip("there is no Python for the engine here")
+    shim = tmp_path / f"python{python.version}"
+    shim.write_text("#!/bin/sh\nexit 127\n")  # as pyenv's, for a version that is not active
+    shim.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{python.path.parent}")
+    monkeypatch.setenv("UV_PYTHON_INSTALL_DIR", "/" + "unreadable even to root" * 20)
+    assert pythons.find([python.version]) == python

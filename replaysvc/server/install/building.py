@@ -48,8 +48,9 @@ def build(folder: EngineFolder, lock: int, report: Callable[[str], None]) -> Non
 
 def explain(error: OSError) -> str:
     """The cause of a failed install, for the user."""
-    cause = error.strerror or str(error)
-    return f"{cause} (it needs 1.1 GB while it unpacks)" if error.errno in _NO_ROOM else cause
+    if error.errno in _NO_ROOM:
+        return f"{error.strerror} (it needs 1.1 GB while it unpacks)"
+    return f"{error.strerror} ({error.filename})" if error.filename else str(error)
 
 
 class _Uv:
@@ -84,7 +85,7 @@ class _Uv:
                 f"--target={target}",
                 f"--requirements={requirements}",
             ],
-            "downloading dm-reverb and TensorFlow",
+            "downloading dm-reverb and TensorFlow (920 MB unpacked)",
             "The package index is the one in uv's or pip's settings.",
         )
 
@@ -120,8 +121,7 @@ class _Uv:
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return uv.communicate(timeout=_PROGRESS_SECONDS)[0]
-            unpacked = format_bytes(_bytes_under(self._workspace))
-            self._report(f"{activity}: {unpacked} of about 900 MB unpacked")
+            self._report(f"{activity}: {format_bytes(_bytes_under(self._workspace))} so far")
 
 
 def _uv_program() -> str:

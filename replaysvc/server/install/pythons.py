@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import dataclasses
+import glob
 import os
 import subprocess
 import sys
@@ -49,7 +50,9 @@ def _candidates(version: str) -> Iterator[Path]:
     data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
     uv = os.environ.get("UV_PYTHON_INSTALL_DIR") or f"{data}/uv/python"
     for folder in (f"{pyenv}/versions", uv):
-        yield from sorted(Path(os.path.expanduser(folder)).glob(f"*/bin/{name}"))
+        # Unlike `Path.glob`, this passes over a folder that cannot be read.
+        pattern = f"{glob.escape(os.path.expanduser(folder))}/*/bin/{name}"
+        yield from map(Path, sorted(glob.glob(pattern)))
 
 
 def _probe(path: Path, version: str) -> Python | None:
