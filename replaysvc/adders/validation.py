@@ -134,10 +134,10 @@ def _leaf_store(leaf: Leaf, label: str, column: NDArray[Any], rules: Rules) -> S
             is_ignored = row == rules.scrap_row
             if not np.any(is_ignored) or (array := as_array(value, label)).shape != shape:
                 raise
-            if not is_ignored.all():
-                array = array.copy()
-                array[is_ignored] = array[is_ignored.argmin()]
-                column[row] = checked(array)
+            array = array.copy()
+            low, high = leaf.minimum, leaf.maximum
+            array[is_ignored] = np.clip(0, -np.inf if low is None else low, high)
+            column[row] = checked(array)
 
     def store_array(value: Any, row: Any) -> None:
         if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:

@@ -87,7 +87,7 @@ def test_an_interrupt_while_the_ring_grows_spoils_no_later_episode(replay, seed)
     def observation(number):
         return np.full(8192, number)
 
-    with replay.adder("large_episodes") as adder, Interrupter(seed, within=0.02) as interrupter:
+    with replay.adder("large_episodes") as adder, Interrupter(seed, within=0.002) as interrupter:
         for _ in range(3):
             start(adder, interrupter, observation(-1))
             for _ in range(400):
