@@ -7,7 +7,7 @@ from replaysvc import moved
 from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
 
 if TYPE_CHECKING:
-    from replaysvc import adders, datasets
+    from replaysvc import adders, datasets, views
     from replaysvc import gym as gym
     from replaysvc import testing as testing
     from replaysvc.client import Client, connect
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from replaysvc.config.loading import load as load_config
     from replaysvc.config.model import Config
     from replaysvc.datasets.offline.saved import SavedReplay, SavedTable, open_checkpoint
-    from replaysvc.server.embedded import Server, serve
+    from replaysvc.server.embedded import RunningServer, Server, serve
     from replaysvc.server.reverb_tables import config_from_tables
     from replaysvc.specs.samples import ReplaySample, SampleInfo, Step, Transition
     from replaysvc.wire.tables import TableInfo
@@ -26,6 +26,7 @@ __all__ = [
     "ReplayError",
     "ReplaySample",
     "ReplayTimeout",
+    "RunningServer",
     "SampleInfo",
     "SavedReplay",
     "SavedTable",
@@ -42,6 +43,7 @@ __all__ = [
     "load_config",
     "open_checkpoint",
     "serve",
+    "views",
 ]
 
 # Imported on first use: actors, the engine, the command line and pytest each need only a part.
@@ -49,6 +51,7 @@ _ON_USE = {
     "Client": "client:Client",
     "Config": "config.model:Config",
     "ReplaySample": "specs.samples:ReplaySample",
+    "RunningServer": "server.embedded:RunningServer",
     "SampleInfo": "specs.samples:SampleInfo",
     "SavedReplay": "datasets.offline.saved:SavedReplay",
     "SavedTable": "datasets.offline.saved:SavedTable",
@@ -66,6 +69,7 @@ _ON_USE = {
     "open_checkpoint": "datasets.offline.saved:open_checkpoint",
     "serve": "server.embedded:serve",
     "testing": "testing",
+    "views": "views",
 }
 
 moved.install()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 from numpy.typing import ArrayLike, DTypeLike
 from typing_extensions import Self, Unpack
 
+from replaysvc import lifecycle
 from replaysvc.adders import Adder, VectorAdder, acme, insert
 from replaysvc.adders.options import AdderOptions, make_plan
 from replaysvc.adders.priorities import Priority, priorities_by_table
@@ -20,11 +21,12 @@ from replaysvc.lifecycle import is_forked
 from replaysvc.specs.arguments import checks_keywords
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import Data
+from replaysvc.views import View
 from replaysvc.wire import limiter
 from replaysvc.wire.checkpoint import save_checkpoint
 from replaysvc.wire.rpc.channel import Tls
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import TableInfo, combined
+from replaysvc.wire.tables import TableInfo, combined, in_steps
 
 if TYPE_CHECKING:
     import jax
@@ -85,7 +87,7 @@ class Client:
         """Each table's settings and counts, summed over the shards that answer."""
         servers = self._shards.fetch_info()
         return {
-            name: combined([s.tables[name] for s in servers if name in s.tables])
+            name: combined([in_steps(s.tables[name]) for s in servers if name in s.tables])
             for name in servers[0].tables
         }
 
@@ -143,16 +145,22 @@ class Client:
 
     @checks_keywords(ReadOptions)
     def batches(
-        self, table: Tables, batch_size: int, **options: Unpack[ReadOptions]
+        self,
+        table: Tables,
+        batch_size: int,
+        *,
+        view: View[Data] | None = None,
+        **options: Unpack[ReadOptions],
     ) -> Batches[Data]:
         """An endless iterator of `ReplaySample`s of NumPy arrays.
 
         Args:
             table: A name, or a mapping of names to their shares of each batch.
             batch_size: The first dimension of every array.
+            view: What a sample of a step table is. By default, a one-step `Transition`.
             **options: See `ReadOptions`.
         """
-        return Batches(plan_reading(self._shards, table, batch_size, options))
+        return Batches(plan_reading(self._shards, table, batch_size, view, options))
 
     @checks_keywords(ReadOptions)
     def dataset(
@@ -160,6 +168,7 @@ class Client:
         table: Tables,
         batch_size: int,
         *,
+        view: View[object] | None = None,
         device: str | None = None,
         scale_images: bool = False,
         **options: Unpack[ReadOptions],
@@ -172,7 +181,7 @@ class Client:
         """
         from replaysvc.datasets.tf import dataset, devices
 
-        reading = plan_reading(self._shards, table, batch_size, options)
+        reading = plan_reading(self._shards, table, batch_size, view, options)
         batches, ahead = dataset.reading_dataset(reading), reading.reads_ahead
         return dataset.explaining_timeouts(
             devices.stage(batches, device, scale_images, read_ahead=ahead)
@@ -185,6 +194,7 @@ class Client:
         table: Tables,
         global_batch_size: int,
         *,
+        view: View[object] | None = None,
         scale_images: bool = False,
         **options: Unpack[ReadOptions],
     ) -> tf.distribute.DistributedDataset:
@@ -196,7 +206,7 @@ class Client:
         """
         from replaysvc.datasets.tf import dataset, devices
 
-        whole = plan_reading(self._shards, table, global_batch_size, options)
+        whole = plan_reading(self._shards, table, global_batch_size, view, options)
 
         def part(size: int) -> tf.data.Dataset:
             return dataset.reading_dataset(whole._replace(batch_size=size))
@@ -211,6 +221,7 @@ class Client:
         table: Tables,
         batch_size: int,
         *,
+        view: View[Data] | None = None,
         sharding: jax.sharding.Sharding | jax.Device | None = None,
         image_dtype: DTypeLike | None = None,
         **options: Unpack[ReadOptions],
@@ -223,7 +234,7 @@ class Client:
         """
         from replaysvc.datasets.jax import JaxBatches
 
-        reading = plan_reading(self._shards, table, batch_size, options)
+        reading = plan_reading(self._shards, table, batch_size, view, options)
         return JaxBatches(reading, sharding, image_dtype)
 
     @checks_keywords(ReadOptions)
@@ -232,6 +243,7 @@ class Client:
         table: Tables,
         batch_size: int,
         *,
+        view: View[Data] | None = None,
         device: torch.device | str | int | None = None,
         image_dtype: torch.dtype | None = None,
         **options: Unpack[ReadOptions],
@@ -244,7 +256,7 @@ class Client:
         """
         from replaysvc.datasets.torch import TorchDataset
 
-        return TorchDataset(self._shards, table, batch_size, options, device, image_dtype)
+        return TorchDataset(self._shards, table, batch_size, view, options, device, image_dtype)
 
     @checks_keywords()
     def can_sample(self, table: str, count: int = 1) -> bool:
@@ -297,8 +309,10 @@ class Client:
 
     @checks_keywords()
     def clear(self, table: str) -> None:
-        """Removes every item of a table, on every shard, and resets its limiter."""
+        """Removes every item of a table, on every shard, with what this process has read ahead."""
         self._shards.clear(table)
+        for reader in lifecycle.readers:
+            reader.discard(table, self._shards.identities)
 
     @checks_keywords()
     def flush(self, timeout: float | None = None) -> None:

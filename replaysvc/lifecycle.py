@@ -41,8 +41,21 @@ class Sender(Protocol):
     def items_bound_for(self, table: str, servers: set[int]) -> int:
         """An upper bound on the finished items that these servers have yet to acknowledge."""
 
-    def send_now(self, table: str) -> None:
-        """Sends the finished items, if it writes to a table of this name. Does not wait."""
+    def send_now(self, table: str, is_starved: bool = False) -> None:
+        """Sends the finished items, if it writes to a table of this name. Does not wait.
+
+        A thread that `is_starved` of samples also gets the unfilled segments of its own adders.
+        """
+
+
+class Reader(Protocol):
+    """An open iterator, as the clients of its own process see it."""
+
+    def samples_at_hand(self, table: str, servers: set[int]) -> int | None:
+        """What it can give of this table with no more fetches. None if it does not read it."""
+
+    def discard(self, table: str, servers: set[int]) -> None:
+        """Forgets all that it has fetched, if it reads this table."""
 
 
 class Closable(Protocol):
@@ -52,6 +65,7 @@ class Closable(Protocol):
 
 # A thread that adds and then samples would otherwise wait for its own adder's `max_delay`.
 senders: Registry[Sender] = Registry()
+readers: Registry[Reader] = Registry()
 channels: Registry[object] = Registry()
 _closables: Registry[Closable] = Registry()
 _has_connected = _is_forked = _is_exiting = False

@@ -1,7 +1,7 @@
 """For your own tests: an assertion on types, and fake data that needs no server.
 
 Each function takes the path of a replay.yaml or a `Config`, a table's name and a batch size.
-`pad_to` and `mask` are those of `replay.batches`.
+`view`, `reuse`, `pad_to` and `mask` are those of `replay.batches`.
 """
 
 from __future__ import annotations
@@ -10,32 +10,40 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from replaysvc.checks.fakes import fake_sample
 from replaysvc.config import items, loading
 from replaysvc.config.loading import ConfigSource
-from replaysvc.config.model import Table
+from replaysvc.config.model import EndOfEpisode, Sequence, Table
 from replaysvc.datasets.batching import Batcher
+from replaysvc.datasets.viewing import viewer_for
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.arguments import require_count
+from replaysvc.specs.arguments import checks_keywords, require_count
 from replaysvc.specs.differences import nest_differences
 from replaysvc.specs.messages import likely_fix
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import ReplaySample
+from replaysvc.views import View, Window
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 __all__ = ["assert_matches", "fake_batches", "fake_dataset"]
 
 
+@checks_keywords()
 def assert_matches(
-    data: Any,
+    data: object,
     config: ConfigSource,
     table: str,
     batch_size: int,
     *,
+    view: View[object] | None = None,
+    reuse: int | None = None,
     pad_to: int | None = None,
     mask: bool = False,
 ) -> None:
@@ -44,7 +52,7 @@ def assert_matches(
     Takes whole samples or only their `data`. Nothing is read from a dataset.
     """
     __tracebackhide__ = True
-    _, spec = _batch_spec(config, table, batch_size, pad_to, mask)
+    _, spec = _batch_spec(config, table, batch_size, view, reuse, pad_to, mask)
     found = getattr(data, "element_spec", data)
     is_whole = getattr(found, "_fields", None) == ReplaySample._fields
     expected = spec if is_whole else spec.data
@@ -57,33 +65,39 @@ def assert_matches(
         )
 
 
+@checks_keywords()
 def fake_batches(
     config: ConfigSource,
     table: str,
     batch_size: int,
     *,
     seed: int = 0,
+    view: View[object] | None = None,
+    reuse: int | None = None,
     pad_to: int | None = None,
     mask: bool = False,
 ) -> Iterator[ReplaySample]:
     """Endless random batches, within bounds, of the types that `replay.batches` gives."""
-    declared, spec = _batch_spec(config, table, batch_size, pad_to, mask)
+    declared, spec = _batch_spec(config, table, batch_size, view, reuse, pad_to, mask)
     return _fakes(declared, spec, seed)
 
 
+@checks_keywords()
 def fake_dataset(
     config: ConfigSource,
     table: str,
     batch_size: int,
     *,
     seed: int = 0,
+    view: View[object] | None = None,
+    reuse: int | None = None,
     pad_to: int | None = None,
     mask: bool = False,
-) -> Any:
+) -> tf.data.Dataset:
     """`fake_batches` as a tf.data.Dataset with the `element_spec` of `replay.dataset`."""
     from replaysvc.datasets.tf.dataset import to_dataset
 
-    declared, spec = _batch_spec(config, table, batch_size, pad_to, mask)
+    declared, spec = _batch_spec(config, table, batch_size, view, reuse, pad_to, mask)
     return to_dataset(functools.partial(_fakes, declared, spec, seed), spec)
 
 
@@ -93,7 +107,13 @@ def _fakes(table: Table, spec: ReplaySample, seed: int) -> Iterator[ReplaySample
 
 
 def _batch_spec(
-    config: ConfigSource, table: str, batch_size: int, pad_to: int | None, mask: bool
+    config: ConfigSource,
+    table: str,
+    batch_size: int,
+    view: View[object] | None,
+    reuse: int | None,
+    pad_to: int | None,
+    mask: bool,
 ) -> tuple[Table, ReplaySample]:
     tables = loading.config_from(config).tables
     if table not in tables:
@@ -103,7 +123,14 @@ def _batch_spec(
         raise SpecError(f"the table {table!r} is unchecked, so its items have no known type")
     require_count(batch_size, "batch_size")
     require_count(1 if pad_to is None else pad_to, "pad_to")
-    return tables[table], Batcher(spec, pad_to=pad_to, mask=mask).spec(batch_size)
+    declared = tables[table]
+    if viewer := viewer_for(declared, view, reuse):
+        spec, windows = viewer.spec, None
+        if isinstance(view, Window):  # its fakes are those of a table of such sequences
+            ending: EndOfEpisode = "zero_pad" if view.end_of_episode == "zero_pad" else "write"
+            windows = Sequence(length=view.length, period=1, end_of_episode=ending)
+        declared = declared.model_copy(update={"sequence": windows, "episode": None})
+    return declared, Batcher(spec, pad_to=pad_to, mask=mask).spec(batch_size)
 
 
 def _comparable(found: Nest, expected: dict[str, Leaf]) -> Nest:

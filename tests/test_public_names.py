@@ -10,7 +10,7 @@ PUBLIC = {
     "replaysvc": """
         Client Config ReplayError ReplaySample ReplayTimeout SampleInfo SpecError Step
         Transition adders config_from_tables connect datasets dump_config load_config
-        open_checkpoint serve SavedReplay SavedTable Server TableInfo
+        open_checkpoint serve SavedReplay SavedTable Server TableInfo views RunningServer
     """,
     "replaysvc.adders": """
         DEFAULT_PRIORITY_TABLE Adder AdderStats BlockPriority EndBehavior EpisodeAdder
@@ -19,7 +19,10 @@ PUBLIC = {
     "replaysvc.datasets": """
         Batches SarsaTransition importance_weights make_reverb_dataset n_step_transitions
         one_step_transitions sarsa_transitions split_burn_in valid_transitions
-        Contents FieldStatistics ReadOptions
+        Contents FieldStatistics PassOptions ReadOptions
+    """,
+    "replaysvc.views": """
+        Hindsight NStep View Window
     """,
     "replaysvc.gym": """
         autoreset_mode record spec_from_space
@@ -45,4 +48,4 @@ def test_no_public_name_loads_a_framework():
 
 def test_the_public_modules_need_no_import_of_their_own():
     code = f"import replaysvc; print(len([{', '.join(PUBLIC)}]))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "5\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "6\n"

@@ -20,6 +20,7 @@ from replaysvc.specs.arguments import checks_keywords, require_known
 from replaysvc.specs.nests import Nest
 from replaysvc.trajectories.builders import PaddingFn
 from replaysvc.wire.rpc.shards import Server, Shards, shards_of
+from replaysvc.wire.tables import refuse_step_table
 
 DEFAULT_PRIORITY_TABLE = "priority_table"
 _Kind = TypeVar("_Kind", model.NStep, model.Sequence, model.Episode)
@@ -200,8 +201,12 @@ class EpisodeAdder(Adder):
 
 def adder_for(shards: Shards, priorities: Mapping[str, Priority], options: Any) -> Adder:
     """The adder that declared tables ask for. Tables of different kinds share a plain Adder."""
-    kind, *others = (target_for(shards.table(name), None).kind for name in priorities)
-    if any(other != kind for other in others):
+    tables = [shards.table(name) for name in priorities]
+    kind, *others = (target_for(table, None).kind for table in tables)
+    for table in tables:
+        if priorities[table.name] is not None:
+            refuse_step_table(table, "priorities")
+    if isinstance(kind, model.Steps) or any(other != kind for other in others):
         require_known(options, AdderOptions.__annotations__)
         return Adder(make_plan(shards, priorities, options), None)
     options = {"priority_fns": priorities, **options}

@@ -11,6 +11,7 @@ from replaysvc.adders.buffer import ENDED
 from replaysvc.adders.recording import Recording
 from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
+from replaysvc.specs.arguments import checks_keywords
 from replaysvc.specs.nests import Nest
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class Adder(BaseAdder):
                 recording = self._start_from(Row(*step))
             _add(recording, step, bool(step_type == _LAST))
 
+    @checks_keywords()
     def reset(self, timeout_ms: int | None = None) -> None:
         """Gives up the episode in progress, if there is one, and counts it.
 

@@ -22,6 +22,7 @@ from replaysvc.adders.sender import Sender
 from replaysvc.config.items import Row
 from replaysvc.config.model import Kind
 from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
+from replaysvc.specs.arguments import checks_keywords
 
 # The attributes that belong to one process, and are left out of a pickle.
 _RUNNING = ("_in_use", "_targets", "_recording", "_held")
@@ -29,7 +30,7 @@ _RUNNING = ("_in_use", "_targets", "_recording", "_held")
 
 @dataclasses.dataclass(frozen=True)
 class AdderStats:
-    """An adder's counts since it was made.
+    """An adder's counts since it was made. An item of a step table is a segment.
 
     Attributes:
         steps: Steps recorded.
@@ -61,6 +62,7 @@ class BaseAdder:
         self._plan, self._kind, self._batch, self._is_closed = plan, kind, batch, False
         self.__setstate__({})
 
+    @checks_keywords()
     def flush(self, timeout: float | None = None) -> None:
         """Returns once the server holds every item that was complete at the call.
 
@@ -70,6 +72,7 @@ class BaseAdder:
         if self._recording and not self._recording.sender.is_closed:
             self._recording.sender.flush(timeout)
 
+    @checks_keywords()
     def close(self, timeout: float | None = None) -> None:
         """Flushes and stops. After a `ReplayTimeout` the adder is still open, with nothing lost.
 
@@ -90,7 +93,7 @@ class BaseAdder:
             steps=cursor.steps,
             items_sent=sender.items_sent,
             items_acknowledged=sender.writer.in_flight.acknowledged,
-            items_dropped=cursor.dropped + sender.undelivered,
+            items_dropped=sender.dropped,
             items_resent=sender.writer.in_flight.resent,
             items_maybe_lost=sender.writer.maybe_lost,
             episodes_abandoned=recording.abandoned_episodes,
@@ -98,6 +101,7 @@ class BaseAdder:
             seconds_waiting=sender.seconds_waiting,
         )
 
+    @checks_keywords()
     def add_priority_table(self, table_name: str, priority_fn: Priority) -> None:
         """Also writes every item to another table, at this priority. Call it before any step."""
         if self._targets:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.adders.feeds import Feed, Items
-from replaysvc.adders.ring import ENV_SHIFT, Ring
+from replaysvc.adders.ring import ENV_SHIFT, RECORD, Ring
 from replaysvc.adders.shared_columns import SharedColumn
 from replaysvc.config import chunk_sizes
 from replaysvc.specs.nests import Leaf
@@ -39,14 +39,14 @@ class BlockEncoder:
         self._shared_of: dict[Feed, dict[int, SharedColumn]] = {feed: {} for feed in feeds}
         latest: dict[int, SharedColumn] = {}
         # Transitions first: they want the smallest chunks, which sequences can share.
-        for feed in sorted(feeds, key=lambda feed: feed.windowing.period):
+        for feed in sorted(feeds, key=lambda feed: feed.period):
             for column, which in feed.builder.fields:
-                if column is None or column < 0:
+                if column is None or (column < 0 and column != RECORD):
                     continue
-                leaf, known = ring.leaves[column], latest.get(column)
+                leaf, known = ring.leaf(column), latest.get(column)
                 if not (rows := _shared_chunk_rows(leaf, feed, which == "all")):
                     continue
-                live_rows = feed.windowing.reach * math.prod(ring.batch)
+                live_rows = feed.reach * math.prod(ring.batch)
                 if not known or known.chunk_rows < min(rows, live_rows / _MAX_LIVE_CHUNKS):
                     latest[column] = SharedColumn(column, leaf, rows, self._keys, salt, delta)
                     self._shared.append(latest[column])
@@ -71,7 +71,7 @@ class BlockEncoder:
 
     def _lay_out(self, ring: Ring, feed: Feed, items: Items, priorities: Any) -> encode.Items:
         builder, shared = feed.builder, self._shared_of[feed]
-        leaves = builder.leaves(ring, items.start, items.length, skip=shared)
+        leaves = feed.leaves(ring, items, skip=shared)
         lengths = items.length if builder.width is None else None
         columns: list[Inline | Shared] = []
         for field, leaf in zip(builder.fields, leaves, strict=True):
@@ -90,6 +90,10 @@ class BlockEncoder:
         assert field.column is not None
         builder, shared = feed.builder, self._shared_of[feed][field.column]
         ends = items.start + items.length
+        if items.own_steps is not None:
+            # The rows that a segment shares with the next one get chunks of their own.
+            spans = zip(items.start.tolist(), ends.tolist(), (items.step + 1).tolist(), strict=True)
+            return Shared([shared.slices(ring, a, b, b, split) for a, b, split in spans], False)
         starts = ends if field.rows == "next" else items.start
         stops = ends if field.rows == "all" else starts + 1
         # A chunk may hold any row that this block needs. A transition needs one more observation.
@@ -114,13 +118,15 @@ class BlockEncoder:
 
 def _shared_chunk_rows(leaf: Leaf, feed: Feed, has_time: bool) -> int:
     """The rows in each of a column's shared chunks, or 0 to keep the column inline."""
-    reach, period = feed.windowing.reach, feed.windowing.period
-    is_large, size = chunk_sizes.is_large(leaf), max(1, leaf.stored_bytes)
+    reach, period = feed.reach, feed.period
+    is_large, size = chunk_sizes.is_large(leaf), max(1, leaf.frame.nbytes)
     if not has_time:
         most = min(chunk_sizes.TRANSITION_CHUNK_ROWS, chunk_sizes.TRANSITION_CHUNK_BYTES // size)
         return max(1, most) if is_large and period == 1 else 0
     if not is_large and size * (reach - 1 - period) <= chunk_sizes.MAX_REPEATED_BYTES:
         return 0
+    if feed.table.has_steps:
+        return max(1, chunk_sizes.SEQUENCE_CHUNK_BYTES // size)
     # Even parts of a period, so that few chunks straddle the start of a window.
     rows = period * math.ceil(16 / period)
     return math.ceil(rows / math.ceil(rows / max(1, chunk_sizes.SEQUENCE_CHUNK_BYTES // size)))

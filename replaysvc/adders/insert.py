@@ -23,6 +23,7 @@ from replaysvc.wire.codec.encode import Inline, Items, Keys
 from replaysvc.wire.inflight import NO_BLOCK, Block
 from replaysvc.wire.priorities import checked_priorities, largest_priority
 from replaysvc.wire.rpc.shards import Shards
+from replaysvc.wire.tables import refuse_step_table
 from replaysvc.wire.writer import Writer
 
 _BLOCK_BYTES = 16 << 20
@@ -30,6 +31,7 @@ _BLOCK_BYTES = 16 << 20
 
 def insert(shards: Shards, name: str, batch: Nest, priorities: Any) -> None:
     table = shards.table(name)
+    refuse_step_table(table, "insert")
     if table.spec is None:
         raise SpecError(f"table {name!r} has no signature to check items against")
     try:

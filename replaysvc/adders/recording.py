@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
 
 from replaysvc.adders import tables
 from replaysvc.adders.buffer import StepBuffer
-from replaysvc.adders.feeds import Feed
+from replaysvc.adders.feeds import Feed, ItemFeed
 from replaysvc.adders.options import Plan
 from replaysvc.adders.priorities import Prioritizer
+from replaysvc.adders.segmenting import SegmentFeed
 from replaysvc.adders.sender import Sender
 from replaysvc.config.items import Row
-from replaysvc.config.model import Episode, Sequence
+from replaysvc.config.model import Episode, Sequence, Steps
 from replaysvc.errors import SpecError
 from replaysvc.trajectories.builders import builder_for
 from replaysvc.trajectories.windows import Flags, windowing_of
 from replaysvc.wire.priorities import largest_priority
 from replaysvc.wire.rpc.retry import log
+from replaysvc.wire.tables import refuse_step_table
 
 _MOST_CACHED_COUNTS = 1 << 14
 
@@ -30,7 +33,8 @@ class Recording:
     ) -> None:
         for target in targets:
             tables.require_fit(target, row, plan.padding_fn is not None)
-        self._feeds = [_feed(plan, target, row) for target in targets]
+        feeds = [_feed(plan, target, row) for target in targets]
+        self._feeds = [feed for feed in feeds if isinstance(feed, ItemFeed)]
         self.label = f"table {', '.join(repr(target.table.name) for target in targets)}"
         self.short_episodes = self.abandoned_episodes = 0
         kinds = {target.table.name: target.kind for target in targets}
@@ -43,11 +47,11 @@ class Recording:
             if isinstance(kind, Sequence) and kind.end_of_episode == "write"
         }
         self._has_item_functions = any(feed.prioritizer.item_function for feed in self._feeds)
-        self._can_cache = not any(feed.windowing.crosses_episodes for feed in self._feeds)
+        self._can_cache = not any(feed.crosses_episodes for feed in self._feeds)
         # By `t`, what `count` gave in mid-episode. Asking again would be a fifth of an `add`.
         self.cached_counts: dict[int, int] = {}
         self.buffer = StepBuffer(row, batch, plan.options.strict)
-        self.sender = Sender(self.buffer, self._feeds, plan)
+        self.sender = Sender(self.buffer, feeds, plan)
 
     def count(self, t: Any, run: Any, last: Any) -> Any:
         """How many items new rows complete, over all the tables."""
@@ -72,7 +76,7 @@ class Recording:
         self.buffer.commit(rows, newest, t, steps, kept, items - kept)
         if sender.is_closed:  # by another thread, whose last flush may have missed this step
             sender.require_open()
-        if kept:
+        if kept or (sender.has_segments and sender.writer.timer_at == math.inf):
             sender.note_commit(kept)
 
     def note_episode_ends(self, t: Any) -> None:
@@ -84,10 +88,10 @@ class Recording:
             self.short_episodes += int(short)
 
     def abandon(self, chosen: Flags | bool = True, warn: bool = False) -> None:
-        """Gives up the chosen environments' episodes. Their complete items are kept."""
-        if np.any(chosen & (self.buffer.cursor.t >= 0)):
+        """Gives up the chosen environments' episodes. A step table keeps them, as truncated."""
+        if self._feeds and np.any(chosen & (self.buffer.cursor.t >= 0)):
             self.sender.send()
-        if tails := self.buffer.end_episodes(chosen):
+        if (tails := self.buffer.end_episodes(chosen)) and self._feeds:
             if warn and not self.abandoned_episodes:
                 log.warning(
                     "%s: an episode was given up, and its unfinished tail dropped", self.label
@@ -99,6 +103,8 @@ class Recording:
         if not sender.is_closed:
             try:
                 sender.is_closed = True  # first, so that no other thread adds behind the flush
+                if sender.has_segments:  # their last steps can leave once the episodes have ended
+                    self.abandon()
                 sender.flush(timeout)
                 self.abandon()
             except BaseException:
@@ -117,4 +123,8 @@ def _feed(plan: Plan, target: tables.Target, row: Row) -> Feed:
     table, kind = target
     largest = functools.partial(largest_priority, plan.shards.connections, table.name)
     prioritizer = Prioritizer(plan.priorities[table.name], table, largest)
-    return Feed(table, windowing_of(kind), builder_for(row, kind, plan.padding_fn), prioritizer)
+    if isinstance(kind, Steps):
+        if plan.priorities[table.name] is not None:
+            refuse_step_table(table, "priorities")
+        return SegmentFeed(table, row, kind, prioritizer)
+    return ItemFeed(table, windowing_of(kind), builder_for(row, kind, plan.padding_fn), prioritizer)

@@ -92,6 +92,8 @@ def require_fit(target: Target, row: Row, is_padded: bool) -> None:
     expected, kind = target.table.spec, target.kind
     if expected is None:
         return
+    if table := target.table.has_steps and target.table.declaration:
+        require_same(items.row_of(table), row, f"table {target.table.name!r} holds other steps")
     if not isinstance(kind, NStep) and hasattr(expected, "start_of_episode"):
         # A signature may leave time open, and may fix it for episodes that are padded.
         padded = kind.max_length if isinstance(kind, Episode) and is_padded else None
@@ -110,7 +112,7 @@ def _signature_row(target: Target) -> Row:
             f"{needed.__name__}"
         )
     row = Row(*(getattr(signature, name) for name in Row._fields))
-    if isinstance(kind, NStep):
+    if not isinstance(kind, Sequence | Episode):
         return row
     extras, untimed = row.extras, {}
     if isinstance(extras, Mapping):

@@ -17,7 +17,7 @@ from replaysvc.adders.options import Plan
 from replaysvc.adders.ring import MAX_ENVS
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.arguments import require_count
+from replaysvc.specs.arguments import checks_keywords, require_count
 from replaysvc.specs.nests import Nest
 from replaysvc.trajectories.windows import Flags, Ints
 
@@ -44,6 +44,7 @@ class VectorAdder(BaseAdder):
         super().__init__(plan, None, (int(num_envs),))
         self._mode = mode
 
+    @checks_keywords()
     def add_first(self, observations: Nest, mask: ArrayLike | None = None) -> None:
         """Starts episodes.
 
@@ -132,15 +133,15 @@ class VectorAdder(BaseAdder):
                 next_t = np.where(last, after_end[self._mode], t)
 
             counts = recording.count(t, indices - cursor.run_start, last) * playing
-            completing = counts > 0
+            completing, items = counts > 0, int(counts.sum())
             ring.completed_at[next_rows] = 0
-            items = int(counts.sum())
             recording.commit(
                 indices[completing], next_rows[completing], newest, next_t, steps, items
             )
             if has_ends:
                 recording.note_episode_ends(t[last])
 
+    @checks_keywords()
     def reset(self, mask: ArrayLike | None = None) -> None:
         """Gives up the episodes in progress, and counts them.
 

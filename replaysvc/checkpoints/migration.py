@@ -20,6 +20,7 @@ from replaysvc.checkpoints import records
 from replaysvc.checkpoints.manifest import TableCounts
 from replaysvc.checkpoints.reading import CHUNKS, DONE, ITEMS, TABLES, Checkpoint
 from replaysvc.checkpoints.records import DamagedCheckpoint
+from replaysvc.config import segments
 from replaysvc.config.model import Config, Limiter, Prioritized, Table
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.reverb_pb2 import Item, TableCheckpoint
@@ -65,7 +66,8 @@ def migrate(
     by_table, total = _scan_items(source, stored)
     keep, new_priorities = np.zeros(total, bool), np.full(total, np.nan)
     migrated, tables = {}, []
-    for name, table in config.tables.items():
+    for name, declared in config.tables.items():
+        table = segments.as_stored(declared)
         own = by_table.get(name, _TableItems())
         positions, priorities = np.asarray(own.positions), np.asarray(own.priorities)
         invalid, infinite = _bad_priorities(priorities, table)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc.checks.random_values import random_nest
-from replaysvc.config.model import Episode, Sequence, Table
+from replaysvc.config.model import Episode, Table
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import ReplaySample, SampleInfo, Step
@@ -22,10 +22,10 @@ def fake_sample(spec: ReplaySample, table: Table, generator: np.random.Generator
     """One batch of the type `spec`, which is a batch's spec for `table`."""
     (batch_size,) = spec.info.key.shape
     data_spec, lengths = spec.data, _lengths(spec.data, table, batch_size, generator)
-    if table.kind:
+    if table.environment:
         data_spec = data_spec._replace(discount=nests.map_leaves(_as_discount, data_spec.discount))
     data = random_nest(_closed(data_spec, int(lengths.max())), generator)
-    if table.kind and isinstance(data, Step):
+    if table.environment and isinstance(data, Step):
         data = _with_episodes(data, table, lengths, generator)
     info = SampleInfo(
         key=generator.integers(2**64, size=batch_size, dtype=np.uint64),
@@ -39,8 +39,8 @@ def fake_sample(spec: ReplaySample, table: Table, generator: np.random.Generator
 
 def _lengths(spec: Nest, table: Table, count: int, generator: np.random.Generator) -> Any:
     """Each item's number of real rows."""
-    kind = table.kind
-    if not isinstance(kind, Sequence | Episode):
+    kind = table.sequence or table.episode
+    if kind is None:
         return generator.integers(1, _LONGEST_OPEN, count, endpoint=True)
     padded = spec.start_of_episode.shape[1]
     if isinstance(kind, Episode):

@@ -85,7 +85,8 @@ WRITERS = {"text": as_text, "json": as_json, "junit": as_junit, "github": as_git
 def _text_lines(report: Report) -> Iterator[str]:
     for name, table in report.config.tables.items() if report.config else ():
         size = memory.format_bytes(memory.estimate_bytes(table))
-        yield f"table {name!r}: {_kind(table)}; {table.max_size:,} items take about {size}"
+        unit = "steps" if table.steps else "items"
+        yield f"table {name!r}: {_kind(table)}; {table.max_size:,} {unit} take about {size}"
         fields = _fields(table)
         width = max(map(len, fields), default=0)
         yield from (f"  {label:{width}}  {kind}" for label, kind in fields.items())
@@ -122,6 +123,8 @@ def _merged(findings: list[Finding]) -> list[tuple[Finding, str]]:
 
 
 def _kind(table: Table) -> str:
+    if table.steps:
+        return f"steps, in windows of up to {table.steps.max_window} rows"
     if table.n_step:
         return f"{table.n_step.steps}-step transitions"
     if table.sequence:

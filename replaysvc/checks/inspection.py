@@ -37,6 +37,7 @@ def _table(saved: SavedReplay, table: SavedTable) -> dict[str, Any]:
     contents = saved.contents(table.name)
     document = {
         "items": table.size,
+        "unit": "steps" if table.declaration and table.declaration.steps else "items",
         "max_size": table.max_size,
         "inserts": table.inserts,
         "samples": table.samples,
@@ -87,11 +88,13 @@ def as_text(document: dict[str, Any]) -> str:
     for name, table in document["tables"].items():
         lines += [
             "",
-            f"table {name!r}: {table['items']:,} of {table['max_size']:,} items, "
+            f"table {name!r}: {table['items']:,} of {table['max_size']:,} {table['unit']}, "
             f"{format_bytes(table['bytes'])}, {table['episodes']:,} episodes",
         ]
         if table["items"]:
-            lines += [*_field_lines(table), "", *_histogram_lines(table["priorities"])]
+            lines += _field_lines(table)
+        if table["items"] and table["unit"] == "items":
+            lines += ["", *_histogram_lines(table["priorities"])]
     return "\n".join(map(printable, lines))
 
 

@@ -22,7 +22,7 @@ from replaysvc.server.logs import timestamp
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.rpc.connection import Connection, ServerInfo, call_with_retries
 from replaysvc.wire.rpc.retry import Wait
-from replaysvc.wire.tables import TableInfo
+from replaysvc.wire.tables import TableInfo, in_steps
 
 _JSON_VERSION = 1
 _WATCH_SECONDS = 1.0
@@ -125,7 +125,7 @@ def _table_report(table: TableInfo, status: Status | None) -> dict[str, Any]:
         if not allowed:
             since = getattr(status, f"{side}_blocked_since").get(table.name) if status else None
             blocked[side] = max(0, status.published_at - since) if status and since else None
-    sampler = table.sampler
+    sampler, table = table.sampler, in_steps(table)
     return {
         "size": table.size,
         "max_size": table.max_size,

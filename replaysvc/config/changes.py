@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from replaysvc.config import items
+from replaysvc.config import items, segments
 from replaysvc.config.model import Config, Episode, Limiter, Prioritized, RateLimit, Selector, Table
 from replaysvc.specs import nests
 from replaysvc.specs.differences import nest_differences
@@ -40,6 +40,8 @@ _BROKEN_BY_SETTING = {
     "mask": _EVERYONE,
     "first_row_only": _EVERYONE,
     "max_length": _ACTORS,
+    "max_window": _EVERYONE,
+    "segment": _EVERYONE,
 }
 
 
@@ -118,17 +120,18 @@ def compare_signature(name: str, signature: Nest | None, table: Table) -> list[C
 
     Nothing can be said where either side has no signature.
     """
-    spec = items.item_spec(table)
+    spec = segments.stored_signature(table)
     if signature is None or spec is None:
         return []
     return [
         Change(name, field or "the item", was, now, _EVERYONE)
-        for field, was, now in nest_differences(signature, items.stored_spec(spec))
+        for field, was, now in nest_differences(signature, spec)
     ]
 
 
 def compare_settings(name: str, settings: Settings, table: Table) -> list[Change]:
     """How `table` differs from the bare settings of a stock server. Each such change is safe."""
+    table = segments.as_stored(table)
     pairs = {
         "max_size": (settings.max_size, table.max_size),
         "sampler": (settings.sampler, table.effective_sampler),
@@ -142,7 +145,10 @@ def compare_settings(name: str, settings: Settings, table: Table) -> list[Change
 
 def _item_changes(old: Table, new: Table) -> Iterator[_Finding]:
     old_spec, new_spec = items.item_spec(old), items.item_spec(new)
-    same_items = not any(nest_differences(old_spec or (), new_spec or ()))
+    # A step table stores what it is given, and not the items that it gives.
+    same_items = not (
+        old.steps or new.steps or any(nest_differences(old_spec or (), new_spec or ()))
+    )
     breaks: tuple[Party, ...]
     if _form(old) != _form(new):
         if new_spec is None:
@@ -160,6 +166,8 @@ def _item_changes(old: Table, new: Table) -> Iterator[_Finding]:
                     breaks = _EVERYONE  # the time dimension opens or closes
                 elif isinstance(old.kind, Episode) and key == "max_length" and now > was:
                     breaks = _NOBODY
+                elif key == "max_window" and now < was:
+                    breaks = _CLIENTS
                 yield f"{_form(new)}.{key}", _show(was), _show(now), breaks
     old_inputs, new_inputs = _inputs(old), _inputs(new)
     for label in filter(new_inputs.__contains__, old_inputs):

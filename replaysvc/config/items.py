@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaysvc.config import limits
-from replaysvc.config.model import Episode, Kind, NStep, Sequence, Table
+from replaysvc.config.model import Episode, Kind, NStep, Sequence, Steps, Table
 from replaysvc.specs import nests
 from replaysvc.specs.messages import Faults, FieldError, likely_fix
 from replaysvc.specs.nests import Leaf, Nest
@@ -48,6 +48,8 @@ def item_spec(table: Table) -> Nest | None:
 
 def spec_of(kind: Kind, step: Row) -> Nest:
     extras = step.extras
+    if isinstance(kind, Steps):  # read with no view, it gives one-step transitions
+        kind = NStep(steps=1, discount=1.0)
     if isinstance(kind, NStep):
         reward, discount = _return_specs(step, kind.discount)
         return Transition(step.observation, step.action, reward, discount, step.observation, extras)
@@ -155,6 +157,10 @@ def checked_leaf_count(table: Table) -> int:
         faults.add(f"an item has more than {limits.MAX_LEAVES} leaves: join some into one array")
     rows = table.sequence.length if table.sequence else 1
     size = sum(leaf.nbytes * (rows if None in leaf.shape else 1) for leaf in leaves)
+    if table.steps:
+        # In a segment of one-step episodes, every step has a last row after it.
+        rows = 2 * table.steps.size + table.steps.max_window
+        size = rows * sum(leaf.nbytes for leaf in nests.leaves(row_of(table)))
     if size > limits.MAX_ITEM_BYTES:
         faults.add(f"an item of {size:,} bytes is over the limit of 1 GiB", table.kind_key)
     faults.raise_any()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from replaysvc.config import chunk_sizes, items
-from replaysvc.config.model import Episode, NStep, Sequence, Table
+from replaysvc.config import chunk_sizes, items, segments
+from replaysvc.config.model import Episode, NStep, Sequence, Steps, Table
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 
@@ -21,13 +21,15 @@ def estimate_bytes(table: Table) -> int:
     unchecked table counts only Reverb's overhead.
     """
     spec, kind = items.item_spec(table), table.kind
-    if kind is None:
+    if isinstance(kind, Steps):
+        item = _segment_bytes(items.row_of(table), kind)
+    elif kind is None:
         item = _inline([] if spec is None else [leaf.nbytes for leaf in nests.leaves(spec)], 1)
     elif isinstance(kind, NStep):
         item = _transition_bytes(spec)
     else:
         item = _window_bytes(spec, kind)
-    return round(table.max_size * (_ITEM_OVERHEAD + item))
+    return round(segments.as_stored(table).max_size * (_ITEM_OVERHEAD + item))
 
 
 def format_bytes(count: float) -> str:
@@ -36,6 +38,24 @@ def format_bytes(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:,.0f} PB"
+
+
+def _segment_bytes(row: items.Row, kind: Steps) -> float:
+    """For long episodes. Each one that ends adds a row."""
+    large, records, steps = segments.signature(row)
+    inline, shared, overlap = [steps.nbytes], list(large), kind.max_window - 1
+    if records.nbytes * overlap > chunk_sizes.MAX_REPEATED_BYTES:
+        shared.append(records)
+    else:
+        inline.append(records.nbytes * (kind.size + overlap))
+    total = _inline(inline, 1 << 30)
+    for leaf in shared:
+        # The rows that the next segment shares are a chunk of their own.
+        chunks = 2 + kind.size * leaf.nbytes // chunk_sizes.SEQUENCE_CHUNK_BYTES
+        total += kind.size * leaf.nbytes + chunks * (
+            _CHUNK_OVERHEAD + _TENSOR_OVERHEAD + _SLICE_OVERHEAD
+        )
+    return total
 
 
 def _transition_bytes(spec: Nest) -> float:
@@ -81,6 +101,6 @@ def _inline(sizes: list[int], rows: int) -> float:
 
 def _shared(row: Leaf, count: int, chunk_rows: int, chunk_bytes: int) -> float:
     """`count` steps of one column. A frame stack adds one frame a step."""
-    size = row.stored_bytes
+    size = row.frame.nbytes
     rows_in_a_chunk = max(1, min(chunk_bytes // max(1, size), chunk_rows))
     return count * (size + (_CHUNK_OVERHEAD + _TENSOR_OVERHEAD) / rows_in_a_chunk)

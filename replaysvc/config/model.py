@@ -19,7 +19,7 @@ from replaysvc.specs.nests import Leaf
 FORMAT_VERSION = 1
 RESERVED_PREFIX = "__replaysvc"
 _FLOAT_SCALAR = Leaf((), np.dtype("float32"))
-KIND_KEYS = ("n_step", "sequence", "episode", "signature")
+KIND_KEYS = ("steps", "n_step", "sequence", "episode", "signature")
 _ENVIRONMENT_KEYS = ("observation", "action", "reward", "discount")
 
 
@@ -89,7 +89,24 @@ class Episode(Model):
     mask: fields.Flag = Field(default=False, description=_MASK)
 
 
-Kind: TypeAlias = NStep | Sequence | Episode
+class Steps(Model):
+    """Each step once. Readers make transitions and windows of them."""
+
+    max_window: fields.EpisodeRows = Field(
+        default=8, description="The most rows that one sample may span."
+    )
+    segment: fields.Count | None = Field(
+        default=None, description="The steps in one stored item: 128, or fewer of large ones."
+    )
+
+    @property
+    def size(self) -> int:
+        """`segment`, which a `Config` fills in for each of its tables."""
+        assert self.segment
+        return self.segment
+
+
+Kind: TypeAlias = Steps | NStep | Sequence | Episode
 
 
 class Prioritized(Model):
@@ -177,13 +194,14 @@ class RateLimit(Model):
 class Table(Model):
     """One table. It takes `environment` and `extras` from the top level unless it has its own."""
 
+    steps: Steps | None = None
     n_step: NStep | None = None
     sequence: Sequence | None = None
     episode: Episode | None = None
     signature: fields.Signature | None = Field(
         default=None, description="For items that other writers shape: their nest, or `unchecked`."
     )
-    max_size: fields.Count = Field(description="The most items that the table holds.")
+    max_size: fields.Count = Field(description="The most items that it holds; for `steps`, steps.")
     sampler: _SelectorField = "uniform"
     remover: _SelectorField = "fifo"
     rate_limit: RateLimit | None = None
@@ -198,11 +216,11 @@ class Table(Model):
 
     @property
     def kind(self) -> Kind | None:
-        return self.n_step or self.sequence or self.episode
+        return self.steps or self.n_step or self.sequence or self.episode
 
     @property
     def kind_key(self) -> str:
-        """Which of `n_step`, `sequence`, `episode` and `signature` the table has."""
+        """Which of `KIND_KEYS` the table has."""
         return next(key for key in KIND_KEYS if getattr(self, key) is not None)
 
     @property
@@ -223,15 +241,24 @@ class Table(Model):
     def _is_consistent(self) -> Table:
         faults = Faults()
         kinds = [key for key in KIND_KEYS if getattr(self, key) is not None]
-        if not kinds:
-            faults.add("needs one of n_step, sequence, episode and signature")
+        if not kinds and "steps" in self.model_fields_set:
+            faults.add("is empty: write {} for the defaults", "steps")
+        elif not kinds:
+            faults.add("needs one of steps, n_step, sequence, episode and signature")
         for key in kinds[1:]:
             faults.add(f"the table has {kinds[0]} already: remove one, or use two tables", key)
         if kinds == ["signature"]:
             for key in ("environment", "extras"):
                 if getattr(self, key) is not None:
                     faults.add("does nothing beside `signature`: remove it", key)
-        if self.queue:
+        if self.steps:
+            for key in ("sampler", "remover", "queue", "max_times_sampled"):
+                if getattr(self, key) != Table.model_fields[key].default:
+                    message = "a step table samples uniformly and evicts its oldest steps: for "
+                    faults.add(message + "this, use an n_step, sequence or episode table", key)
+            if (self.steps.segment or 1) > self.max_size:
+                faults.add(f"lower it to max_size ({self.max_size}) or less", "steps", "segment")
+        elif self.queue:
             own = {"sampler": "fifo", "remover": "fifo", "rate_limit": None, "max_times_sampled": 1}
             for key, value in own.items():
                 if key in self.model_fields_set and getattr(self, key) != value:
@@ -290,7 +317,16 @@ class Config(Model):
         if environment is None:
             raise FieldError("needs an `environment`, here or at the top of the file")
         extras = self.extras if table.extras is None else table.extras
-        return table.model_copy(update={"environment": environment, "extras": extras})
+        table = table.model_copy(update={"environment": environment, "extras": extras})
+        if table.steps and not table.steps.segment:
+            from replaysvc.config import items, segments  # which build on this module
+
+            # Written into the declaration, so that no later default can change a stored table.
+            size = segments.default_steps(items.row_of(table), table.max_size)
+            return table.model_copy(
+                update={"steps": table.steps.model_copy(update={"segment": size})}
+            )
+        return table
 
     def to_document(self) -> dict[str, Any]:
         """Plain data that `Config.model_validate` reads back as an equal model."""

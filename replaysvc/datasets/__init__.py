@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from replaysvc.datasets.acme import make_reverb_dataset
 from replaysvc.datasets.iterator import Batches
+from replaysvc.datasets.offline.saved import PassOptions
 from replaysvc.datasets.offline.spool import Contents
 from replaysvc.datasets.offline.statistics import FieldStatistics
 from replaysvc.datasets.reading import ReadOptions
@@ -26,6 +27,7 @@ __all__ = [
     "Batches",
     "Contents",
     "FieldStatistics",
+    "PassOptions",
     "ReadOptions",
     "SarsaTransition",
     "importance_weights",

@@ -10,6 +10,7 @@ from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import checks_keywords
 from replaysvc.specs.samples import ReplaySample
+from replaysvc.views import View
 from replaysvc.wire.rpc.shards import Server, shards_of
 
 if TYPE_CHECKING:
@@ -34,6 +35,9 @@ def make_reverb_dataset(
     convert_zero_size_to_none: bool = False,
     using_deprecated_adder: bool = False,
     sequence_length: int | None = None,
+    *,
+    view: View[object] | None = None,
+    reuse: int | None = None,
 ) -> tf.data.Dataset:
     """A tf.data dataset of a table, or of a mixture of tables.
 
@@ -45,8 +49,9 @@ def make_reverb_dataset(
         num_parallel_calls: Ignored: there is one worker.
         max_in_flight_samples_per_worker: Bounds the read-ahead.
         postprocess: Sees each item unpadded, before batching.
-        environment_spec: Must be left out, as must `extra_spec`. The last four arguments have no
+        environment_spec: Must be left out, as must `extra_spec`. The next four arguments have no
             effect, here as in Acme.
+        view: For a step table, as for `Client.batches`, as is `reuse`.
     """
     import tensorflow as tf
 
@@ -62,10 +67,14 @@ def make_reverb_dataset(
     size = batch_size or (1 if is_rate_limited else _ITEMS_A_CROSSING)
     in_flight = max_in_flight_samples_per_worker
     read_ahead = None if in_flight is None else in_flight // size
-    reading = plan_reading(shards, table, size, {"read_ahead": read_ahead}, with_lengths=by_item)
+    reading = plan_reading(
+        shards, table, size, view, {"read_ahead": read_ahead, "reuse": reuse}, with_lengths=by_item
+    )
     dataset = reading_dataset(reading)
     if by_item:
-        dataset = dataset.unbatch().map(tf.autograph.experimental.do_not_convert(_unpadded))
+        dataset = dataset.unbatch()
+        if reading.parts[0].batcher.is_open:
+            dataset = dataset.map(tf.autograph.experimental.do_not_convert(_unpadded))
         if postprocess:
             dataset = dataset.map(postprocess)
         if batch_size:

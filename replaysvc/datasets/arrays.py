@@ -1,4 +1,4 @@
-"""The few array operations that NumPy, JAX and TensorFlow spell differently."""
+"""The few array operations that NumPy, JAX, TensorFlow and PyTorch spell differently."""
 
 from __future__ import annotations
 
@@ -70,6 +70,25 @@ class _TensorFlowArrays(Arrays):
         return self._module.gather(array, rows, batch_dims=1)
 
 
+class _TorchArrays(Arrays):
+    def __init__(self, module: Any, device: Any) -> None:
+        super().__init__(module)
+        self._device = device
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        dtype = getattr(self._module, np.dtype(dtype).name)
+        return self._module.as_tensor(array, dtype=dtype, device=self._device)
+
+    def is_zero(self, array: Any) -> Any:
+        return (array == 0).reshape(*array.shape[:2], -1).all(dim=2)
+
+    def row_numbers(self, like: Any) -> Any:
+        return self._module.arange(like.shape[1], device=self._device).expand(like.shape)
+
+    def take_rows(self, array: Any, rows: Any) -> Any:
+        return array[self._module.arange(len(array), device=self._device)[:, None], rows]
+
+
 def arrays_for(array: Any) -> Arrays:
     """The operations of the library that made `array`, which is therefore imported already."""
     if isinstance(array, np.ndarray):
@@ -79,5 +98,7 @@ def arrays_for(array: Any) -> Arrays:
         return _TensorFlowArrays(tf)
     if jax is not None and isinstance(array, jax.Array):
         return _JaxArrays(jax.numpy)
+    if (torch := sys.modules.get("torch")) is not None and torch.is_tensor(array):
+        return _TorchArrays(torch, array.device)
     kind = f"{type(array).__module__}.{type(array).__name__}"
-    raise SpecError(f"expected NumPy, TensorFlow or JAX arrays, got a {kind}")
+    raise SpecError(f"expected NumPy, TensorFlow, JAX or PyTorch arrays, got a {kind}")

@@ -25,21 +25,22 @@ from replaysvc.wire.codec.decode import Decoder, Raw, Record
 class Batcher:
     """Pads columns of open length with zeros, to `pad_to` or else to the batch's longest.
 
-    `mask` adds a mask to items that store none. `with_lengths` makes the data a pair: the items,
-    and for each of their open columns every item's length.
+    `mask` adds a mask to items that store none. `with_lengths` makes open items a pair: the
+    items, and for each open column every item's length.
     """
 
     def __init__(
         self, item: Nest, pad_to: int | None = None, mask: bool = False, with_lengths: bool = False
     ) -> None:
         self.signature = items.stored_spec(item)
-        self.item, self._pad_to, self._with_lengths = item, pad_to, with_lengths
+        self.item, self._pad_to = item, pad_to
         self._columns: list[tuple[str, Leaf]] = list(nests.labelled_leaves(item))
         Decoder(self.signature)  # refuses a type that cannot be decoded
         self._buffers = Buffers()
         self._build = nests.builder(item)
         labels = [label for label, _ in self._columns]
         self._open = [i for i, (_, leaf) in enumerate(self._columns) if _is_open(leaf)]
+        self._with_lengths = with_lengths and self.is_open
         self._starts = labels.index("start_of_episode") if "start_of_episode" in labels else None
         self._adds_mask = mask and "extras['mask']" not in labels
         if pad_to is not None and not self._open:

@@ -35,15 +35,17 @@ class Work:
     def __init__(self, keys: Sequence[int]) -> None:
         self.keys = keys
         self._steps: list[Callable[[range], None]] = []
-        self._copies: list[tuple[Sequence[Raw], memoryview, int]] = []
+        self._copies: list[tuple[Sequence[Raw], memoryview, Sequence[int]]] = []
         self._bytes = 0
 
     def then(self, step: Callable[[range], None]) -> None:
         self._steps.append(step)
 
-    def copy(self, column: Sequence[Raw], batch: NDArray[Any]) -> None:
-        """Has each item's raw column put at the start of its part of the batch."""
-        self._copies.append((column, batch.reshape(-1).view(np.uint8).data, batch[0].nbytes))
+    def copy(self, column: Sequence[Raw], batch: NDArray[Any], offsets: Sequence[int] = ()) -> None:
+        """Has each item's raw column put at its offset, or else at the start of its row."""
+        stride = batch[0].nbytes
+        offsets = offsets or [i * stride for i in range(len(column))]
+        self._copies.append((column, batch.reshape(-1).view(np.uint8).data, offsets))
         self._bytes += sum(map(len, column))
 
     def run(self) -> None:
@@ -57,8 +59,8 @@ class Work:
     def _copy(self, items: range) -> None:
         for i in items:
             kept: dict[int, memoryview] = {}
-            for column, target, stride in self._copies:
-                raw, position = column[i], i * stride
+            for column, target, offsets in self._copies:
+                raw, position = column[i], offsets[i]
                 try:
                     if type(raw) is CompressedColumn:
                         raw.copy_into(target, position, kept)
@@ -90,7 +92,7 @@ class Buffers:
             if size <= len(kept[index]) < 2 * size and _holders(kept, index) == self._unshared:
                 kept.append(kept.pop(index))
                 return kept[-1]
-        kept.append(np.empty(size, np.uint8))
+        kept.append(np.empty(size + size // 4, np.uint8))  # the next may need a little more
         del kept[:-_KEPT_BUFFERS]
         return kept[-1]
 

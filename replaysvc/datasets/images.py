@@ -20,14 +20,17 @@ def map_images(function: Callable[[Any], Any], sample: ReplaySample, uint8: Any)
 
     `uint8` is the framework's own name for that dtype.
     """
-    has_time = "start_of_episode" in dict(nests.children(sample.data) or ())
-    image_rank = 4 if has_time else 3
+    starts = dict(nests.children(sample.data) or ()).get("start_of_episode")
     found = []
+
+    def has_time(leaf: Any) -> bool:
+        # A window's observation may be that of its first row only.
+        return starts is not None and tuple(leaf.shape[1:2]) == tuple(starts.shape[1:2])
 
     def visit(path: Path, leaf: Any) -> Any:
         in_observation = bool(path) and path[0] in _OBSERVATIONS
         is_bytes = getattr(leaf, "dtype", None) == uint8
-        if in_observation and is_bytes and len(leaf.shape) >= image_rank:
+        if in_observation and is_bytes and len(leaf.shape) >= 3 + has_time(leaf):
             found.append(path)
             return function(leaf)
         return leaf

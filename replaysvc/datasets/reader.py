@@ -36,7 +36,9 @@ class Reader:
         self._waiting_threads: set[int] = set()
         self._has_room, self._has_drawn = Notifier(), Notifier()
         self._stage: Stage | None = None
+        self._stage_feeds = self._ready
         self._has_started = self._is_drawing = self._is_closed = self._has_ended = False
+        lifecycle.readers.add(self)
         lifecycle.shut_down_at_exit(self)
         threading.Thread(target=self._run, name="replaysvc-reader", daemon=True).start()
 
@@ -81,6 +83,22 @@ class Reader:
             result = self._ready[0] if self._ready else None
         return None if isinstance(result, Exception) else result
 
+    def samples_at_hand(self, table: str, servers: set[int]) -> int | None:
+        if not self._reads(table, servers):
+            return None
+        self._has_started = True
+        self._has_room.notify()
+        batches = len(self._ready) + (
+            self._stage.batches_left if self._stage and self._stage_feeds is self._ready else 0
+        )
+        return batches * self.reading.batch_size
+
+    def discard(self, table: str, servers: set[int]) -> None:
+        # What was drawn from a queue has left the table, and is the learner's.
+        if self._reads(table, servers) and not self.reading.consumes:
+            self._ready = collections.deque()  # the thread sees that, and opens a new stage
+            self._has_room.notify()
+
     def shut_down(self, timeout: float) -> None:
         if not lifecycle.is_forked():
             self._is_closed = True
@@ -92,6 +110,10 @@ class Reader:
     def _wait_reason(self) -> WaitReason:
         return self._stage.wait_reason if self._stage else retry.NO_ANSWER_YET
 
+    def _reads(self, table: str, servers: set[int]) -> bool:
+        is_named = any(part.table.name == table for part in self.reading.parts)
+        return is_named and not self._is_closed and bool(servers & self.reading.shards.identities)
+
     def _note_pace(self) -> None:
         self._taken_at.append(now := time.monotonic())
         while self._taken_at[0] < now - _PACE_SECONDS:
@@ -102,18 +124,20 @@ class Reader:
         wait = Wait(f"no batch from {reading.label}", reading.shards.timeout)
         try:
             self._waiting_threads.add(thread)
+            is_starved = False
             while not (self._ready or self._is_closed):
                 # What is awaited may be sitting in an adder of this very thread.
                 if reading.is_rate_limited or self._wait_reason.healthy or not self._has_started:
                     for sender in lifecycle.senders:
                         for part in reading.parts:
-                            sender.send_now(part.table.name)
+                            sender.send_now(part.table.name, is_starved)
                 self._has_started = True
                 self._has_room.notify()
                 if not self._has_drawn.wait_for(
                     lambda: self._ready or self._is_closed, POLL_SECONDS
                 ):
                     wait.check_deadline(self._wait_reason)
+                    is_starved = self._wait_reason.healthy
         except ReplayTimeout:
             # Let a draw from a queue end, so that closing after a timeout loses nothing.
             self._waiting_threads.discard(thread)
@@ -151,8 +175,12 @@ class Reader:
         self._has_drawn.notify()
 
     def _draw(self, room: int) -> None:
+        ready = self._ready
         try:
-            self._stage = self._stage or self.reading.open_stage()
-            self._ready.extend(self._stage.draw(self.reading.batch_size, room))
+            if self._stage is None or self._stage_feeds is not ready:
+                if self._stage:
+                    self._stage.close()
+                self._stage, self._stage_feeds = self.reading.open_stage(), ready
+            ready.extend(self._stage.draw(self.reading.batch_size, room))
         except Exception as error:
-            self._ready.append(error)
+            ready.append(error)

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
-from replaysvc.config import items
+from replaysvc.config import items, segments
 from replaysvc.config.model import Config, Episode, Sequence, Table
 from replaysvc.datasets.batching import Batcher
 from replaysvc.datasets.sources import open_source
 from replaysvc.datasets.stages import Ingredient, ItemStage, Mixture, Stage
+from replaysvc.datasets.view_stage import ViewStage
+from replaysvc.datasets.viewing import Viewer, viewer_for
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import require_count
 from replaysvc.specs.differences import require_same
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import ReplaySample
+from replaysvc.views import View
 from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
@@ -28,13 +33,15 @@ Tables: TypeAlias = str | Mapping[str, float]
 
 _BATCHES_AHEAD, _MOST_BATCHES_AHEAD = 2, 24
 # A fast learner's small batches are read further ahead, since each request has a fixed cost.
-_ITEMS_AHEAD, _BYTES_AHEAD = 1536, 16 << 20
+_ITEMS_AHEAD, _VIEWED_AHEAD, _BYTES_AHEAD = 1536, 8192, 16 << 20
 
 
 class ReadOptions(TypedDict, total=False):
     """The keyword arguments that every reader of a live table takes.
 
     Attributes:
+        reuse: For a view, how many samples one fetch of a segment gives, in as many batches. 1
+            makes batches independent of each other. By default up to 32.
         read_ahead: How many batches are drawn before they are asked for. By default 0 from a
             queue, 1 under a ratio limiter, and else 2, or more for a fast learner.
         pad_to: The length that items of open length are padded to. By default, the batch's longest.
@@ -43,6 +50,7 @@ class ReadOptions(TypedDict, total=False):
             a `Config`, one of its tables or the path of a replay.yaml.
     """
 
+    reuse: int | None
     read_ahead: int | None
     pad_to: int | None
     mask: bool
@@ -55,6 +63,7 @@ class Part(NamedTuple):
     table: TableInfo
     share: float
     batcher: Batcher
+    viewer: Viewer | None
 
 
 class Reading(NamedTuple):
@@ -87,13 +96,20 @@ class Reading(NamedTuple):
     def can_group(self) -> bool:
         """Whether several batches may be drawn as one and then split, which costs less."""
         is_plain = len(self.parts) == len(self.shards.connections) == 1
-        return is_plain and not self.is_rate_limited and not self.parts[0].batcher.is_open
+        _, _, batcher, viewer = self.parts[0]
+        return is_plain and not (self.is_rate_limited or batcher.is_open or viewer)
 
     def open_stage(self) -> Stage:
         stages = []
-        for table, share, batcher in self.parts:
-            source = open_source(self.shards, table, batcher.signature)
-            stages.append(Ingredient(table, share, ItemStage(source, batcher, self.can_group)))
+        for table, share, batcher, viewer in self.parts:
+            stage: Stage
+            if viewer:
+                source = open_source(self.shards, table, segments.stored_signature(viewer.table))
+                stage = ViewStage(source, viewer, math.ceil(self.batch_size * share))
+            else:
+                source = open_source(self.shards, table, batcher.signature)
+                stage = ItemStage(source, batcher, self.can_group)
+            stages.append(Ingredient(table, share, stage))
         return stages[0].stage if len(stages) == 1 else Mixture(stages)
 
 
@@ -101,6 +117,7 @@ def plan_reading(
     shards: Shards,
     tables: Tables,
     batch_size: int,
+    view: View[Any] | None,
     options: ReadOptions,
     with_lengths: bool = False,
 ) -> Reading:
@@ -109,21 +126,26 @@ def plan_reading(
     for value, name, least in ((read_ahead, "read_ahead", 0), (pad_to, "pad_to", 1)):
         if value is not None:
             require_count(value, name, least)
+    shares = {name: (shards.table(name), share) for name, share in shares_of(tables).items()}
+    # In a mixture, the view is for the tables that can take one. The others give their own items.
+    viewed = [name for name, (table, _) in shares.items() if _takes_views(table)] or list(shares)
     parts: list[Part] = []
-    for name, share in shares_of(tables).items():
-        table = shards.table(name)
-        spec = _item_spec(table, options.get("expect"))
-        _check_table(table, batch_size * share, pad_to)
-        try:
+    for name, (table, share) in shares.items():
+        with _naming(name):
+            viewer = _viewer(table, view, options.get("reuse")) if name in viewed else None
+        spec = _item_spec(table, viewer, options.get("expect"))
+        if not viewer:
+            _check_table(table, batch_size * share, pad_to)
+        with _naming(name):
             batcher = Batcher(spec, pad_to, options.get("mask", False), with_lengths)
-        except SpecError as error:
-            raise SpecError(f"table {name!r}: {error}") from None
-        parts.append(Part(table, share, batcher))
+        parts.append(Part(table, share, batcher, viewer))
         context = f"table {name!r} cannot be mixed with {parts[0].table.name!r}"
         require_same(_unstacked(parts[0].batcher.item), _unstacked(batcher.item), context)
     ahead = min(_default_read_ahead(part, batch_size) for part in parts)
     if read_ahead is not None:
-        ahead = int(read_ahead), int(read_ahead)
+        # `can_sample` asks the reader of a step table under a ratio whether it has a batch ready.
+        least = any(part.table.has_steps and part.table.is_rate_limited for part in parts)
+        ahead = (max(int(read_ahead), least),) * 2
     return Reading(shards, parts, int(batch_size), ahead)
 
 
@@ -139,7 +161,34 @@ def shares_of(tables: Tables) -> dict[str, float]:
     return {name: float(share / sum(shares.values())) for name, share in shares.items() if share}
 
 
-def _item_spec(table: TableInfo, expect: Any) -> Nest:
+@contextlib.contextmanager
+def _naming(table: str) -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError(f"table {table!r}: {error}") from None
+
+
+def _takes_views(table: TableInfo) -> bool:
+    return bool(table.declaration and (table.declaration.steps or table.declaration.episode))
+
+
+def _viewer(table: TableInfo, view: View[Any] | None, reuse: int | None) -> Viewer | None:
+    viewer = viewer_for(table.declaration, view, reuse)
+    if viewer and (table.sampler != "uniform" or table.max_times_sampled):
+        raise SpecError("a view needs a uniform sampler, and no queue or max_times_sampled")
+    if viewer and table.has_steps and table.limiter.has_ratio:
+        viewer.reuse = segments.table_reuse(viewer.table)
+        if reuse not in (None, viewer.reuse):
+            raise SpecError(
+                f"its samples_per_insert fixes reuse at {viewer.reuse}: leave reuse out. A smaller "
+                "error_buffer lowers it, to 1 at 256"
+            )
+    return viewer
+
+
+def _item_spec(table: TableInfo, viewer: Viewer | None, expect: Any) -> Nest:
+    given = viewer.spec if viewer else table.spec
     if isinstance(expect, str | os.PathLike):
         from replaysvc.config.loading import load
 
@@ -158,16 +207,15 @@ def _item_spec(table: TableInfo, expect: Any) -> Nest:
             raise SpecError(f"{context}: its items are {declared!r}, expected {expect.kind!r}")
     else:
         expected = None if expect is None else nests.leaves_from(expect)
-        if expected is not None and table.spec is not None:
-            require_same(_unstacked(expected), _unstacked(table.spec), context)
+        if expected is not None and given is not None:
+            require_same(_unstacked(expected), _unstacked(given), context)
     if table.spec is None and expected is None:
         raise SpecError(f"table {table.name!r} has no signature: give its items' spec as `expect`")
-    return expected if table.spec is None else table.spec
+    return expected if given is None else given
 
 
 def _unstacked(spec: Nest) -> Nest:
-    """How frames are stored is no part of the type that a learner sees."""
-    return nests.map_leaves(lambda leaf: nests.Leaf(leaf.shape, leaf.dtype), spec)
+    return nests.map_leaves(lambda leaf: leaf.unstacked, spec)
 
 
 def _check_table(table: TableInfo, batch_size: float, pad_to: int | None) -> None:
@@ -196,5 +244,5 @@ def _default_read_ahead(part: Part, batch_size: int) -> tuple[int, int]:
     if part.batcher.is_open:
         return _BATCHES_AHEAD, _BATCHES_AHEAD
     item_bytes = sum(leaf.nbytes for leaf in nests.leaves(part.batcher.item))
-    count = min(_ITEMS_AHEAD, _BYTES_AHEAD // max(1, item_bytes))
+    count = min(_VIEWED_AHEAD if part.viewer else _ITEMS_AHEAD, _BYTES_AHEAD // max(1, item_bytes))
     return _BATCHES_AHEAD, max(_BATCHES_AHEAD, min(_MOST_BATCHES_AHEAD, count // batch_size))

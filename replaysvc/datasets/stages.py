@@ -15,7 +15,7 @@ from replaysvc.specs.samples import ReplaySample
 from replaysvc.wire.codec.decode import Record
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import WaitReason
-from replaysvc.wire.tables import TableInfo
+from replaysvc.wire.tables import TableInfo, in_steps
 
 
 class Stage(Protocol):
@@ -28,6 +28,10 @@ class Stage(Protocol):
     def maybe_lost(self) -> int:
         """An upper bound on consumed items that broken connections lost."""
 
+    @property
+    def batches_left(self) -> int:
+        """How many it can give with no more fetches."""
+
     def draw(self, size: int, room: int, most: int | None = None) -> list[ReplaySample]:
         """Up to `most` batches, or none after a short wait. It may fetch for `room` batches."""
 
@@ -37,6 +41,8 @@ class Stage(Protocol):
 
 class ItemStage:
     """Each stored item is one row of a batch."""
+
+    batches_left = 0
 
     def __init__(self, source: Source, batcher: Batcher, can_group: bool) -> None:
         self._source, self._batcher, self._can_group = source, batcher, can_group
@@ -77,11 +83,13 @@ class Ingredient(NamedTuple):
 class Mixture:
     """Fixed shares of several tables in every batch."""
 
+    batches_left = 0
+
     def __init__(self, parts: Sequence[Ingredient]) -> None:
         self.wait_reason = retry.NO_ANSWER_YET
         # Items that sampling consumes are taken last, when the rest of the batch is at hand.
         self._parts = sorted(parts, key=lambda part: part.table.max_times_sampled > 0)
-        self._sizes = [part.table.size for part in self._parts]
+        self._sizes = [in_steps(part.table).size for part in self._parts]
         self._apportioner = Apportioner(len(parts))
         # For the batch in progress: each table's number of items, and the parts drawn so far.
         self._counts: list[int] = []

@@ -15,6 +15,7 @@ from replaysvc.datasets.reading import Reading, ReadOptions, Tables, plan_readin
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.samples import Data, ReplaySample
+from replaysvc.views import View
 from replaysvc.wire.rpc.shards import Shards
 
 
@@ -30,13 +31,14 @@ class TorchDataset(torch.utils.data.IterableDataset, Generic[Data]):  # type: ig
         shards: Shards,
         tables: Tables,
         batch_size: int,
+        view: View[Data] | None,
         options: ReadOptions,
         device: Any,
         image_dtype: Any,
     ) -> None:
         if image_dtype is not None and not getattr(image_dtype, "is_floating_point", False):
             raise SpecError(f"image_dtype must be a torch floating-point type, not {image_dtype!r}")
-        self._plan = functools.partial(plan_reading, shards, tables, batch_size, options)
+        self._plan = functools.partial(plan_reading, shards, tables, batch_size, view, options)
         self._device = torch.device("cpu" if device is None else device)
         self._image_dtype = image_dtype
 

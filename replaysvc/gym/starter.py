@@ -35,14 +35,19 @@ environment:
 #   log_prob: {{shape: [], dtype: float32}}
 
 tables:
-  # For DQN, SAC and their like.
-  transitions:
-    n_step: {{steps: 3, discount: 0.99}}
+  # Each step once. A learner chooses transitions, windows or hindsight goals as it reads.
+  replay:
+    steps: {{max_window: 8}}  # the most rows that one sample may span
     max_size: {max_size:_}
-    sampler: uniform  # or {{prioritized: 0.6}}, fifo, lifo, max_heap, min_heap
     rate_limit:
-      min_size: {min_size:_}  # sampling waits for this many items
+      min_size: {min_size:_}  # sampling waits for this many steps
       # samples_per_insert: 32  # keeps the actors and the learner in step
+
+  # For prioritized replay, which needs an item for each transition.
+  # transitions:
+  #   n_step: {{steps: 3, discount: 0.99}}
+  #   max_size: 100_000
+  #   sampler: {{prioritized: 0.6}}
 
   # For recurrent learners, such as R2D2.
   # sequences:
@@ -77,9 +82,9 @@ def starter_file(name: str) -> str:
 
 
 def _fits(environment: Environment, max_size: int) -> bool:
-    table = {"n_step": {"steps": 3, "discount": 0.99}, "max_size": max_size}
-    config = Config.model_validate({"environment": environment, "tables": {"transitions": table}})
-    return memory.estimate_bytes(config.tables["transitions"]) <= _MEMORY_BYTES
+    table = {"steps": {}, "max_size": max_size}
+    config = Config.model_validate({"environment": environment, "tables": {"replay": table}})
+    return memory.estimate_bytes(config.tables["replay"]) <= _MEMORY_BYTES
 
 
 def _with_short_bounds(leaf: Leaf) -> Leaf:

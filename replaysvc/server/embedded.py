@@ -23,6 +23,7 @@ from replaysvc.server import children, logs
 from replaysvc.server.install import runtime
 from replaysvc.server.reverb_tables import config_from_tables
 from replaysvc.server.settings import Settings
+from replaysvc.specs.arguments import checks_keywords
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -95,6 +96,7 @@ class RunningServer:
         self._child.stop()
 
 
+@checks_keywords()
 def serve(
     config: loading.ConfigSource | list[Any] | tuple[Any, ...],
     *,

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from replaysvc.server.resources import OpenFiles
 from replaysvc.server.state import ServerState
 from replaysvc.wire.generated.control_pb2 import Status
-from replaysvc.wire.tables import TableInfo
+from replaysvc.wire.tables import TableInfo, in_steps
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -64,14 +64,14 @@ def _open_file_metrics(files: OpenFiles) -> Iterator[Metric]:
 
 def _table_metrics(tables: dict[str, TableInfo], status: Status, now: float) -> Iterator[Metric]:
     for kind, field, meaning in (
-        (GaugeMetricFamily, "size", "Items in the table."),
+        (GaugeMetricFamily, "size", "Items in the table; for a step table, steps."),
         (GaugeMetricFamily, "max_size", "Items that the table can hold."),
         (CounterMetricFamily, "inserts", "Items inserted."),
         (CounterMetricFamily, "samples", "Items sampled."),
     ):
         family = kind(f"replaysvc_table_{field}", meaning, labels=["table"])
         for name, table in tables.items():
-            family.add_metric([name], getattr(table, field))
+            family.add_metric([name], getattr(in_steps(table), field))
         yield family
     blocked = GaugeMetricFamily(
         "replaysvc_table_blocked_seconds",

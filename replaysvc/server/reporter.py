@@ -80,7 +80,9 @@ class Reporter:
     def _fetch_table_info(self) -> None:
         info = ServerInfoResponse.FromString(self._channel.call("ServerInfo", b"", _CALL_SECONDS))
         own = (table for table in info.table_info if not table.name.startswith(RESERVED_PREFIX))
-        tables = {table.name: decode_table(table) for table in own}
+        tables = {
+            table.name: decode_table(table, self._state.declarations[table.name]) for table in own
+        }
         with self._state.edit(announce=False) as status:
             for name, now in tables.items():
                 was = self._state.tables.get(name, now)

@@ -71,9 +71,15 @@ class Leaf:
         return 0 if self.frame_stack_axis is None else self.fixed_shape[self.frame_stack_axis] - 1
 
     @property
-    def stored_bytes(self) -> int:
-        """What one more step adds: of a frame stack, one frame."""
-        return self.nbytes // (self.older_frames + 1)
+    def unstacked(self) -> Leaf:
+        """The type that a learner sees, which says nothing of how frames are stored."""
+        return dataclasses.replace(self, frame_stack_axis=None)
+
+    @property
+    def frame(self) -> Leaf:
+        """The type of what one more step adds: of a frame stack, one frame."""
+        sizes = (size for axis, size in enumerate(self.shape) if axis != self.frame_stack_axis)
+        return Leaf(tuple(sizes), self.dtype)
 
     def with_leading(self, size: int | None) -> Leaf:
         """This type under a new first dimension, of time or of a batch."""
@@ -182,12 +188,11 @@ def _leaf_from(spec: Any) -> Leaf:
         return spec
     if not (hasattr(spec, "shape") and hasattr(spec, "dtype")):
         raise SpecError(f"expected a spec with a shape and a dtype, got a {type(spec).__name__}")
-    return Leaf(
-        tuple(None if size is None else int(size) for size in spec.shape),
-        np.dtype(getattr(spec.dtype, "as_numpy_dtype", spec.dtype)),
-        frozen_numbers(getattr(spec, "minimum", None)),
-        frozen_numbers(getattr(spec, "maximum", None)),
-    )
+    shape = tuple(None if size is None else int(size) for size in spec.shape)
+    if str(spec.dtype).startswith("torch."):
+        return Leaf(shape, dtype_named(str(spec.dtype).removeprefix("torch.")))
+    bounds = (frozen_numbers(getattr(spec, name, None)) for name in ("minimum", "maximum"))
+    return Leaf(shape, np.dtype(getattr(spec.dtype, "as_numpy_dtype", spec.dtype)), *bounds)
 
 
 def frozen_numbers(values: Any) -> Any:

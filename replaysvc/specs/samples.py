@@ -7,7 +7,7 @@ from typing_extensions import NamedTuple, TypeVar
 
 from replaysvc.specs.nests import Leaf, named_tuple
 
-Data = TypeVar("Data", default=Any)
+Data = TypeVar("Data", default=Any, covariant=True)
 
 
 class Transition(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -23,6 +23,8 @@ PaddingFn: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Any]
 
 # The leaves of a `Row` are columns 0, 1, 2 and so on. These flags describe each row as well.
 START_OF_EPISODE, MASK, IS_LAST = -1, -2, -3
+# The flags in a segment's records, by the names of their fields.
+PACKED_FLAGS = {"start_of_episode": START_OF_EPISODE, "is_last": IS_LAST}
 
 
 class Columns(Protocol):
@@ -155,22 +157,34 @@ class WindowBuilder(Builder):
         self.fields = [Field(column, "first" if column in untimed else "all") for column in flat]
 
     def leaves(self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = ()) -> Any:
-        offsets = np.arange(self.width or length.max())
-        is_real = offsets < length[:, None]
-        window = np.where(is_real, source.rows(start[:, None] + offsets), source.zero_row)
-        leaves: list[NDArray[Any] | None] = []
-        for column, which in self.fields:
-            if column is None or column in skip:
-                leaves.append(None)
-            elif column == MASK:
-                leaves.append(is_real)
-            else:
-                leaves.append(
-                    leaf := source.read(column, window if which == "all" else window[:, 0])
-                )
-                if column in self.padding:
-                    leaf[~is_real] = self.padding[column]
+        leaves = read_windows(source, self.fields, start, length, self.width, skip)
+        for (column, _), leaf in zip(self.fields, leaves, strict=True):
+            if column in self.padding and leaf is not None:
+                leaf[np.arange(leaf.shape[1]) >= length[:, None]] = self.padding[column]
         return leaves
+
+
+def read_windows(
+    source: Columns,
+    fields: Iterable[Field],
+    start: Ints,
+    length: Ints,
+    width: int | None,
+    skip: Collection[int],
+) -> list[NDArray[Any] | None]:
+    """Each field as [items, width, ...], with zeros past an item's length."""
+    offsets = np.arange(width or length.max())
+    is_real = offsets < length[:, None]
+    window = np.where(is_real, source.rows(start[:, None] + offsets), source.zero_row)
+
+    def read(column: int | None, rows: str) -> NDArray[Any] | None:
+        if column is None or column in skip:
+            return None
+        if column == MASK:
+            return is_real
+        return source.read(column, window if rows == "all" else window[:, 0])
+
+    return [read(*field) for field in fields]
 
 
 def builder_for(

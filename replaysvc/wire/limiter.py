@@ -14,27 +14,38 @@ _SETTLE_SECONDS = 0.5
 
 
 def can_sample(shards: Shards, name: str, count: int) -> bool:
-    def is_allowed(tables: list[TableInfo], unsent: int) -> bool:
+    def is_allowed(tables: list[TableInfo], unsent: int) -> bool | None:
         # At best, whichever shard is short gets all of this process's items.
-        return sum(_after(table, unsent).samples_allowed for table in tables) >= count
+        allowed = sum(_after(table, unsent).samples_allowed for table in tables)
+        declared = tables[0].declaration
+        if not (declared and declared.steps and declared.limiter.has_ratio):
+            return allowed >= count
+        # The limiter counts fetches, and only a reader knows how many more it needs.
+        known = (reader.samples_at_hand(name, shards.identities) for reader in lifecycle.readers)
+        at_hand = max((samples for samples in known if samples is not None), default=None)
+        if at_hand is None or at_hand:
+            return (at_hand or 0) + allowed >= count
+        return None if allowed else False
 
     return _settled_answer(shards, name, is_allowed)
 
 
 def can_insert(shards: Shards, name: str, count: int) -> bool:
     def is_allowed(tables: list[TableInfo], unsent: int) -> bool:
-        return all(table.inserts_allowed - unsent >= count for table in tables)
+        steps = tables[0].declaration and tables[0].declaration.steps
+        items = count / steps.size if steps else count
+        return all(table.inserts_allowed - unsent >= items for table in tables)
 
     return _settled_answer(shards, name, is_allowed)
 
 
 def _settled_answer(
-    shards: Shards, name: str, is_allowed: Callable[[list[TableInfo], int], bool]
+    shards: Shards, name: str, is_allowed: Callable[[list[TableInfo], int], bool | None]
 ) -> bool:
     """Where the answer depends on this process's own items, sends them and lets them land first.
 
     Whether the server already counts an unacknowledged item cannot be known, and a wrong yes
-    would leave a single thread waiting for itself.
+    would leave a single thread waiting for itself. `is_allowed` gives None for "not yet known".
     """
     deadline = time.monotonic() + _SETTLE_SECONDS
     while True:
@@ -43,7 +54,8 @@ def _settled_answer(
         unsent = sum(sender.items_bound_for(name, known) for sender in lifecycle.senders)
         tables = [info.table(name) for info in shards.fetch_info()]
         answers = {is_allowed(tables, 0), is_allowed(tables, unsent)}
-        if (len(answers) == 1 and known == shards.identities) or time.monotonic() > deadline:
+        is_settled = answers in ({True}, {False}) and known == shards.identities
+        if is_settled or time.monotonic() > deadline:
             return all(answers)
         for sender in lifecycle.senders:
             sender.send_now(name)

@@ -8,8 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from replaysvc.config import items
+from replaysvc.config import items, segments
 from replaysvc.config.model import Limiter, Prioritized, Selector, Table
+from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated import reverb_pb2
@@ -22,7 +23,7 @@ class TableInfo:
 
     Attributes:
         name: As in replay.yaml.
-        size: The items that it holds.
+        size: The items that it holds. For a step table, this and the next three are in steps.
         max_size: The most that it can hold.
         inserts: Items inserted since it was made or cleared.
         samples: Items sampled since then.
@@ -58,6 +59,11 @@ class TableInfo:
         return self.signature if self.declaration is None else items.item_spec(self.declaration)
 
     @property
+    def has_steps(self) -> bool:
+        """Whether it is a step table."""
+        return bool(self.declaration and self.declaration.steps)
+
+    @property
     def is_rate_limited(self) -> bool:
         """Whether a sample uses something up: an item, or a ratio limiter's credit."""
         return self.max_times_sampled > 0 or self.limiter.has_ratio
@@ -80,6 +86,29 @@ class TableInfo:
         """How many items the table would take before it needs another sample."""
         min_size, ratio, _, max_diff = self.limiter
         return max(min_size - self.size, _whole((max_diff + self.samples) / ratio - self.inserts))
+
+
+def in_steps(table: TableInfo) -> TableInfo:
+    """A table as users count it. Reverb counts a step table's segments, as if all were full."""
+    declared = table.declaration
+    if not (declared and declared.steps):
+        return table
+    return dataclasses.replace(
+        table,
+        size=table.size * declared.steps.size,
+        max_size=declared.max_size,
+        inserts=table.inserts * declared.steps.size,
+        samples=table.samples * segments.table_reuse(declared),
+        limiter=declared.limiter,
+    )
+
+
+def refuse_step_table(table: TableInfo, wanted: str) -> None:
+    if table.has_steps:
+        raise SpecError(
+            f"table {table.name!r} holds steps, which only adders write and which are all equally "
+            f"likely: for {wanted}, use an n_step, sequence or episode table"
+        )
 
 
 def combined(shards: Sequence[TableInfo]) -> TableInfo:
@@ -118,9 +147,10 @@ def decode_table(info: reverb_pb2.TableInfo, declaration: Table | None = None) -
 
 def declared_table(name: str, table: Table) -> TableInfo:
     """The table as a server would report it while it is empty."""
+    stored = segments.as_stored(table)
     selectors = table.effective_sampler, table.remover
-    limits = table.effective_max_times_sampled, table.limiter
-    return TableInfo(name, 0, table.max_size, 0, 0, 0, *selectors, *limits, table, None)
+    limits = table.effective_max_times_sampled, stored.limiter
+    return TableInfo(name, 0, stored.max_size, 0, 0, 0, *selectors, *limits, table, None)
 
 
 def decode_selector(selector: reverb_pb2.Selector) -> Selector:

@@ -62,7 +62,7 @@ def test_bounds_that_are_the_same_everywhere_become_one_number():
         (lambda: NStep(steps=0, discount=1), "steps: must be at least 1, not 0"),
         (lambda: NStep(step=1, discount=1), "step: unknown key: did you mean 'steps'?"),
         (lambda: Sequence(length=3), "needs the key 'period'"),
-        (lambda: Table(max_size=1), "needs one of n_step, sequence, episode and signature"),
+        (lambda: Table(max_size=1), "needs one of steps, n_step, sequence, episode and signature"),
         (lambda: Table(max_size=1, signature="unchecked", extras={}), "extras: does nothing"),
         (lambda: Config.model_validate([]), "must be a mapping of settings, not a list"),
         (lambda: Environment.from_specs(3), "expected a dm_env environment"),

@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 import numpy as np
+from typing_extensions import Unpack
 
 from replaysvc.checkpoints.reading import CHUNKS, find_checkpoint
 from replaysvc.checkpoints.records import DamagedCheckpoint
 from replaysvc.config import items
 from replaysvc.config.model import Table
 from replaysvc.datasets.batching import Batcher
+from replaysvc.datasets.fetched import Fetched, Format
+from replaysvc.datasets.offline.passes import rebatched, select, view_pass
 from replaysvc.datasets.offline.spool import Contents, Spool
 from replaysvc.datasets.offline.statistics import FieldSurvey
+from replaysvc.datasets.viewing import Viewer, viewer_for
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.arguments import require_count
+from replaysvc.specs.arguments import checks_keywords, require_count
 from replaysvc.specs.messages import likely_fix
 from replaysvc.specs.nests import Leaf, Nest
-from replaysvc.specs.samples import ReplaySample
+from replaysvc.specs.samples import Data, ReplaySample
+from replaysvc.views import View
 from replaysvc.wire.codec import schema
-from replaysvc.wire.codec.decode import Decoder
+from replaysvc.wire.codec.decode import Decoder, Record
 from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
+from replaysvc.wire.tables import declared_table, in_steps
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 # Called now and then with what is being read, and the part of it that is done, from 0 to 1.
 Progress: TypeAlias = Callable[[str, float], None]
@@ -35,37 +45,71 @@ Progress: TypeAlias = Callable[[str, float], None]
 Filter: TypeAlias = Callable[[ReplaySample], Any]
 Indices: TypeAlias = np.ndarray[Any, Any]
 
-_BLOCK_ITEMS = 256
+_BLOCK_ITEMS, _BLOCK_SEGMENTS = 256, 16
 _BLOCK_ELEMENTS = 1 << 21
+
+
+class PassOptions(TypedDict, total=False):
+    """The keyword arguments of one pass over a saved table.
+
+    Attributes:
+        seed: Shuffles the pass, in the same way each time. Without it, the oldest come first.
+        where: Takes a batch, and gives a boolean for each row. Those that pass fill whole batches.
+        drop_remainder: Drops a last batch that is short.
+        reuse: In a shuffled pass of a view, how many samples one read of a segment gives.
+        pad_to: As for a live table, as is `mask`.
+    """
+
+    seed: int | None
+    where: Filter | None
+    drop_remainder: bool
+    reuse: int | None
+    pad_to: int | None
+    mask: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class SavedTable:
-    """One table of a checkpoint."""
+    """One table of a checkpoint.
+
+    Attributes:
+        name: As in replay.yaml.
+        size: The items that it holds. For a step table, exactly the steps.
+        max_size: As in `TableInfo`, as are `inserts` and `samples`.
+        spec: One item as a learner gets it. None for an empty table without a signature.
+        declaration: Its entry in replay.yaml. A stock Reverb checkpoint has none.
+    """
 
     name: str
     size: int
     max_size: int
     inserts: int
     samples: int
-    # One item as a learner gets it. None for an empty table without a signature.
     spec: Nest | None
-    # Its entry in replay.yaml. A stock Reverb checkpoint has none.
     declaration: Table | None = dataclasses.field(repr=False)
 
 
+@checks_keywords()
 def open_checkpoint(
     path: str | os.PathLike[str], *, progress: Progress | None = None
 ) -> SavedReplay:
     """Verifies a checkpoint, ours or stock Reverb's, and unpacks it into a temporary file.
 
-    `path` is the checkpoint, or a folder of them, of which the newest is read.
+    Args:
+        path: The checkpoint, or a folder of them, of which the newest is read.
+        progress: Called now and then with what is being read, and the part that is done.
     """
     return SavedReplay(path, progress)
 
 
 class SavedReplay:
-    """An open checkpoint. Closing it frees its temporary file."""
+    """An open checkpoint. Closing it frees its temporary file. Threads may share it.
+
+    Attributes:
+        path: The checkpoint's folder.
+        taken_at: When it was taken, in Unix seconds.
+        tables: Its tables, by name.
+    """
 
     def __init__(self, path: str | os.PathLike[str], progress: Progress | None = None) -> None:
         self._progress = progress or (lambda subject, done: None)
@@ -74,99 +118,77 @@ class SavedReplay:
         records = source.tables()
         declared = source.manifest.config.tables if source.manifest else {}
         self.path: Path = source.path
-        # Unix seconds.
         self.taken_at: float = source.taken_at
         self._spool = Spool(source, records)
+        self._start_counts: dict[tuple[str, int], Indices] = {}
         self.tables: dict[str, SavedTable] = {
-            name: SavedTable(
-                name,
-                self._spool.size(name),
-                record.max_size,
-                record.rate_limiter.insert_count,
-                record.rate_limiter.sample_count,
-                self._spec(record, declared.get(name)),
-                declared.get(name),
-            )
+            name: self._saved_table(record, declared.get(name))
             for name, record in sorted(records.items())
         }
 
+    @checks_keywords(PassOptions)
     def batches(
         self,
         table: str,
         batch_size: int,
         *,
-        seed: int | None = None,
-        where: Filter | None = None,
-        drop_remainder: bool = False,
-        pad_to: int | None = None,
-        mask: bool = False,
-    ) -> Iterator[ReplaySample]:
-        """One pass over a table, each item once: oldest first, or shuffled by `seed`.
+        view: View[Data] | None = None,
+        **options: Unpack[PassOptions],
+    ) -> Iterator[ReplaySample[Data]]:
+        """One pass over a table: each item once, or through a view each step once.
 
-        `where` takes a batch and gives a boolean for each item; the items that pass fill whole
-        batches. The last batch may be short, unless `drop_remainder` drops it.
+        Args:
+            table: Its name.
+            batch_size: The first dimension of every array, except perhaps in the last batch.
+            view: What a sample of a step table is. By default, a one-step `Transition`.
+            **options: See `PassOptions`.
         """
+        seed, where = options.get("seed"), options.get("where")
         require_count(batch_size, "batch_size")
         require_count(0 if seed is None else seed, "seed", least=0)
-        batcher = self._batcher(table, pad_to, mask)
-        size = self.tables[table].size
-        order = np.arange(size) if seed is None else np.random.default_rng(seed).permutation(size)
+        batcher, viewer = self._reading(table, view, options)
+        if viewer:
+            samples = self._view_pass(table, viewer, batch_size, seed)
+            if where:
+                kept = (select(each, _verdicts(where, each)) for each in samples)
+                samples = rebatched(kept, batch_size)
+        else:
+            samples = self._item_pass(table, batcher, batch_size, seed, where)
+        fewest = batch_size if options.get("drop_remainder") else 1
+        return (sample for sample in samples if len(sample.info.key) >= fewest)
 
-        def one_pass() -> Iterator[ReplaySample]:
-            waiting = order[:0]
-            for block in self._blocks(table, order, batch_size):
-                if where:
-                    block = block[_verdicts(where, self._read(table, block, batcher), len(block))]
-                waiting = np.concatenate([waiting, block])
-                if len(waiting) >= batch_size:
-                    yield self._read(table, waiting[:batch_size], batcher)
-                    waiting = waiting[batch_size:]
-            if len(waiting) and not drop_remainder:
-                yield self._read(table, waiting, batcher)
-
-        return one_pass()
-
+    @checks_keywords(PassOptions)
     def dataset(
         self,
         table: str,
         batch_size: int,
         *,
-        seed: int | None = None,
-        where: Filter | None = None,
-        drop_remainder: bool = False,
-        pad_to: int | None = None,
-        mask: bool = False,
-    ) -> Any:
+        view: View[object] | None = None,
+        **options: Unpack[PassOptions],
+    ) -> tf.data.Dataset:
         """`batches` as a tf.data.Dataset. Its batch dimension is static with `drop_remainder`."""
         import tensorflow as tf
 
         from replaysvc.datasets.tf.dataset import tensor_spec
 
-        open_batches = functools.partial(
-            self.batches,
-            table,
-            batch_size,
-            seed=seed,
-            where=where,
-            drop_remainder=drop_remainder,
-            pad_to=pad_to,
-            mask=mask,
-        )
+        open_batches = functools.partial(self.batches, table, batch_size, view=view, **options)
         open_batches()  # a mistake in the arguments is raised here, and not inside TensorFlow
-        spec = self._batcher(table, pad_to, mask).spec(batch_size if drop_remainder else None)
+        batcher, _ = self._reading(table, view, options)
+        spec = batcher.spec(batch_size if options.get("drop_remainder") else None)
         signature = nests.map_leaves(tensor_spec, spec)
         return tf.data.Dataset.from_generator(open_batches, output_signature=signature)
 
     def statistics(self, table: str) -> Nest:
         """A nest like one item, with the `FieldStatistics` of each field; None for strings."""
-        batcher, saved = self._batcher(table, None, False), self.tables[table]
+        saved = self._table(table)
+        self._reading(table, None, {})  # refuses a table with no type
         survey, leaves = FieldSurvey(saved.spec, saved.declaration), nests.leaves(saved.spec)
         elements = sum(math.prod(leaf.fixed_shape) for leaf in leaves)
         # Items of open length go one at a time, so that no padding is counted.
         is_open = any(None in leaf.shape for leaf in leaves)
         step = 1 if is_open else max(1, min(_BLOCK_ITEMS, _BLOCK_ELEMENTS // (elements + 1)))
-        for block in self._blocks(table, np.arange(saved.size), step):
-            survey.add(self._read(table, block, batcher).data)
+        for sample in self.batches(table, step):
+            survey.add(sample.data)
         return survey.result()
 
     def contents(self, table: str) -> Contents:
@@ -189,25 +211,95 @@ class SavedReplay:
             raise SpecError(f"{self.path} has no table {name!r}: {likely_fix(name, self.tables)}")
         return self.tables[name]
 
-    def _batcher(self, table: str, pad_to: int | None, mask: bool) -> Batcher:
+    def _saved_table(self, record: TableCheckpoint, declaration: Table | None) -> SavedTable:
+        name, limiter = record.table_name, record.rate_limiter
+        counts = self._spool.size(name), record.max_size, limiter.insert_count, limiter.sample_count
+        if declaration and declaration.steps:
+            empty = declared_table(name, declaration)
+            table = in_steps(dataclasses.replace(empty, inserts=counts[2], samples=counts[3]))
+            steps = int(self._count_starts(name, declaration, 1).sum())
+            counts = steps, table.max_size, table.inserts, table.samples
+        return SavedTable(name, *counts, self._spec(record, declaration), declaration)
+
+    def _reading(
+        self, name: str, view: View[Any] | None, options: PassOptions
+    ) -> tuple[Batcher, Viewer | None]:
+        table, pad_to = self._table(name), options.get("pad_to")
         require_count(1 if pad_to is None else pad_to, "pad_to")
-        spec = self._table(table).spec
-        if spec is None:
-            raise SpecError(f"the table {table!r} of {self.path} has no signature and no items")
-        return Batcher(spec, pad_to=pad_to, mask=mask)
+        if table.spec is None:
+            raise SpecError(f"the table {name!r} of {self.path} has no signature and no items")
+        viewer = viewer_for(table.declaration, view, options.get("reuse"))
+        spec = viewer.spec if viewer else table.spec
+        return Batcher(spec, pad_to, options.get("mask", False)), viewer
+
+    def _item_pass(
+        self, table: str, batcher: Batcher, batch_size: int, seed: int | None, where: Filter | None
+    ) -> Iterator[ReplaySample]:
+        size, decoder = self._spool.size(table), Decoder(batcher.signature)
+        order = np.arange(size) if seed is None else np.random.default_rng(seed).permutation(size)
+
+        def read(indices: Indices) -> ReplaySample:
+            with self._naming_the_file():
+                return batcher.assemble(self._records(table, indices, decoder))
+
+        waiting = order[:0]
+        for block in self._blocks(table, order, batch_size):
+            # Read again, since an item of open length is padded to the longest in its batch.
+            waiting = np.append(waiting, block[_verdicts(where, read(block))] if where else block)
+            if len(waiting) >= batch_size:
+                yield read(waiting[:batch_size])
+                waiting = waiting[batch_size:]
+        if len(waiting):
+            yield read(waiting)
+
+    def _view_pass(
+        self, table: str, viewer: Viewer, batch_size: int, seed: int | None
+    ) -> Iterator[ReplaySample]:
+        fetch = self._fetcher(table, viewer.table, viewer.fewest_steps)
+        starts = self._count_starts(table, viewer.table, viewer.fewest_steps)
+        steps = int(self._count_starts(table, viewer.table, 1).sum())
+        for sample, done in view_pass(viewer, fetch, starts, steps, batch_size, seed):
+            yield sample
+            self._progress(table, done)
+
+    def _count_starts(self, table: str, declaration: Table, fewest_steps: int) -> Indices:
+        """For each stored item, the steps that a view can start at."""
+        if (table, fewest_steps) not in self._start_counts:
+            fetch = self._fetcher(table, declaration, fewest_steps)
+            blocks = self._blocks(table, np.arange(self._spool.size(table)), _BLOCK_SEGMENTS)
+            counts = [fetch(block).start_counts for block in blocks]
+            self._start_counts[table, fewest_steps] = np.concatenate([np.zeros(0, int), *counts])
+        return self._start_counts[table, fewest_steps]
+
+    def _fetcher(
+        self, table: str, declaration: Table, fewest_steps: int
+    ) -> Callable[[Indices], Fetched]:
+        stored = Format(declaration)
+        decoder = Decoder(stored.signature)
+
+        def fetch(indices: Indices) -> Fetched:
+            with self._naming_the_file():
+                return Fetched(stored, self._records(table, indices, decoder), fewest_steps)
+
+        return fetch
 
     def _blocks(self, table: str, order: Indices, size: int) -> Iterator[Indices]:
         for start in range(0, len(order), size):
             yield order[start : start + size]
             self._progress(table, min(1.0, (start + size) / len(order)))
 
-    def _read(self, table: str, indices: Indices, batcher: Batcher) -> ReplaySample:
-        stored = self._spool.items(table, indices)
+    def _records(self, table: str, indices: Indices, decoder: Decoder) -> list[Record]:
+        return [decoder.decode(item) for item in self._spool.items(table, indices)]
+
+    @contextlib.contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
         try:
-            return batcher.assemble(list(map(Decoder(batcher.signature).decode, stored)))
+            yield
         except SpecError as error:
             raise SpecError(f"{self.path}: {error}") from None
         except ReplayError as error:
+            if isinstance(error, DamagedCheckpoint) or self._spool.is_closed:
+                raise
             raise DamagedCheckpoint(self.path / CHUNKS, f"is unusable: {error}") from None
 
     def _spec(self, record: TableCheckpoint, declaration: Table | None) -> Nest | None:
@@ -218,7 +310,8 @@ class SavedReplay:
         return self._spool.first_item_spec(record.table_name)
 
 
-def _verdicts(where: Filter, sample: ReplaySample, count: int) -> Any:
+def _verdicts(where: Filter, sample: ReplaySample) -> Any:
+    count = len(sample.info.key)
     verdicts = np.asarray(where(sample))
     if verdicts.dtype != bool or verdicts.shape != (count,):
         found = Leaf(verdicts.shape, verdicts.dtype)

@@ -28,9 +28,14 @@ _BLOCK_ITEMS = 1024
 
 
 class Contents(NamedTuple):
-    """What a table holds, apart from its fields."""
+    """What a table holds, apart from its fields.
 
-    # Of its items and the chunks that they use, as the server holds them.
+    Attributes:
+        stored_bytes: Of its items and the chunks that they use, as the server holds them.
+        episodes: Roughly how many its items come from.
+        priorities: Of each item, oldest first.
+    """
+
     stored_bytes: int
     episodes: int
     priorities: NDArray[np.float64]
@@ -52,6 +57,10 @@ class Spool:
                 f"cannot unpack {source.path} into {tempfile.gettempdir()}: {error.strerror}; "
                 "set TMPDIR to a disk with room for it"
             ) from None
+
+    @property
+    def is_closed(self) -> bool:
+        return self._bytes.closed
 
     def size(self, table: str) -> int:
         return len(self._items[table])

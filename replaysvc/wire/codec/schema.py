@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from replaysvc.config import items
+from replaysvc.config import segments
 from replaysvc.config.model import Prioritized, Selector, Table
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
@@ -99,7 +99,8 @@ def parse(kind: type[_MessageT], content: bytes) -> _MessageT | None:
 
 def encode_table(name: str, table: Table) -> reverb_pb2.TableCheckpoint:
     """The table while it is empty."""
-    spec, limiter = items.item_spec(table), table.limiter
+    table = segments.as_stored(table)
+    spec, limiter = segments.stored_signature(table), table.limiter
     return reverb_pb2.TableCheckpoint(
         table_name=name,
         sampler=_encode_selector(table.effective_sampler),
@@ -112,7 +113,7 @@ def encode_table(name: str, table: Table) -> reverb_pb2.TableCheckpoint:
             min_diff=limiter.min_diff,
             max_diff=limiter.max_diff,
         ),
-        signature=None if spec is None else encode_signature(items.stored_spec(spec)),
+        signature=None if spec is None else encode_signature(spec),
     )
 
 

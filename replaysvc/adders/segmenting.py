@@ -1,0 +1,98 @@
+"""How the steps in a buffer become the segments of a step table."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from replaysvc.adders.buffer import Cursor
+from replaysvc.adders.feeds import Feed, Items
+from replaysvc.adders.priorities import Prioritizer
+from replaysvc.adders.ring import RECORD, Ring
+from replaysvc.config import segments
+from replaysvc.config.items import Row
+from replaysvc.config.model import Steps
+from replaysvc.trajectories.builders import Builder, Columns, Field, read_windows
+from replaysvc.trajectories.windows import Ints, numbered
+from replaysvc.wire.rpc.retry import log
+from replaysvc.wire.tables import TableInfo
+
+# Many environments fill their segments at once, and are then encoded a few at a time.
+_BLOCK_BYTES = 4 << 20
+
+
+class _SegmentBuilder(Builder):
+    def __init__(self, row: Row) -> None:
+        super().__init__(segments.signature(row))
+        columns = [*segments.large_columns(row), RECORD]
+        self.fields = [*(Field(column, "all") for column in columns), Field(None, "first")]
+
+    def leaves(self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = ()) -> Any:
+        return read_windows(source, self.fields, start, length, None, skip)
+
+
+class SegmentFeed(Feed):
+    """Where each environment's next segment starts is the sender's to remember."""
+
+    crosses_episodes = True
+
+    def __init__(self, table: TableInfo, row: Row, kind: Steps, prioritizer: Prioritizer) -> None:
+        super().__init__(table, _SegmentBuilder(row), prioritizer)
+        self.period, self._window = kind.size, kind.max_window
+        self.reach = self.period + self._window
+        self._made = self._short = 0
+        self._has_warned = False
+
+    def segments(
+        self, ring: Ring, cursor: Cursor, next_starts: Ints, cut_short: bool, limit: bool = True
+    ) -> tuple[Items, Ints]:
+        """The full segments, and where the next ones start. With `limit`, a block's worth at most.
+
+        `cut_short` adds a segment of the other steps that no later step can change a window of,
+        and of all the steps of finished episodes.
+        """
+        newest, t = np.atleast_1d(cursor.newest), np.atleast_1d(cursor.t)
+        # In an episode that goes on, the newest row still lacks its action.
+        ends = newest + (t < 0)
+        ready_ends = ends - (self._window - 1)
+        if cut_short:
+            ready_ends = np.maximum(ready_ends, np.where(t < 0, ends, newest - t))
+        ready_rows = ready_ends - next_starts
+        (envs,) = np.nonzero(ready_rows >= (1 if cut_short else self.period))
+        env, offset = numbered(ready_rows[envs])
+        indices = next_starts[envs][env] + offset
+        is_step = ~ring.is_last.take(ring.rows(indices))
+        indices, steps = indices[is_step], np.bincount(env[is_step], minlength=len(envs))
+        env, nth = numbered(-(-steps // self.period) if cut_short else steps // self.period)
+        if limit:
+            most = self.most_a_block(ring)
+            env, nth = env[:most], nth[:most]
+        own = np.minimum(self.period, steps[env] - nth * self.period)
+        first = (steps.cumsum() - steps)[env] + nth * self.period
+        start, last = indices[first], indices[first + own - 1]
+        length = np.minimum(last + self._window, ends[envs][env]) - start
+        next_starts = next_starts.copy()
+        np.maximum.at(next_starts, envs[env], last + 1)
+        return Items(last, start, length, np.ones(len(env), bool), own), next_starts
+
+    def most_a_block(self, ring: Ring) -> int:
+        return max(1, _BLOCK_BYTES // (self.reach * ring.stored_row_bytes))
+
+    def leaves(self, ring: Ring, items: Items, skip: Collection[int]) -> list[Any]:
+        assert items.own_steps is not None
+        return [*super().leaves(ring, items, skip)[:-1], items.own_steps.astype(np.int32)]
+
+    def note_sent(self, items: Items, num_envs: int) -> None:
+        assert items.own_steps is not None
+        self._made += len(items.own_steps)
+        self._short += np.count_nonzero(items.own_steps < self.period)
+        is_mostly_short = self._made >= 8 + 2 * num_envs and 2 * self._short > self._made
+        if is_mostly_short and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "table %r: most of this adder's segments are short, yet each takes the place of "
+                "%d steps. Flush less often, raise max_delay, or declare a smaller steps.segment",
+                *(self.table.name, self.period),
+            )

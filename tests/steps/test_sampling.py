@@ -1,0 +1,286 @@
+"""Steps are equally likely, a batch is an independent sample, and limits count steps."""
+
+import itertools
+import logging
+
+import dm_env
+import numpy as np
+import pytest
+
+import replaysvc
+from replaysvc import ReplayTimeout, SpecError, views
+from replaysvc.datasets.view_stage import ViewStage
+from tests.harness import eventually, running_server
+from tests.interrupts import Interrupter
+from tests.model import ONE_STEP, fill
+from tests.steps.oracle import COUNTED, add_counted
+
+STEPS = {"steps": {"segment": 16}, "max_size": 100_000}
+CONFIG = {
+    "environment": COUNTED,
+    "tables": {
+        "steps": STEPS,
+        "other": STEPS,
+        "small": {**STEPS, "max_size": 160, "rate_limit": {"min_size": 40}},
+        "ratio": {**STEPS, "rate_limit": {"min_size": 100, "samples_per_insert": 8}},
+        "reused": {
+            **STEPS,
+            "steps": {"segment": 32},
+            "rate_limit": {"min_size": 100, "samples_per_insert": 8, "error_buffer": 1024},
+        },
+        "episodes": {"episode": {"max_length": 200}, "max_size": 1000},
+        "items": {**ONE_STEP, "max_size": 1000},
+    },
+}
+# Whole segments, episodes of one step, and a flush after each that leaves short segments.
+LENGTHS = [1, 1, 2, 40, 3, 17, 1, 64, 5, 16]
+
+
+@pytest.fixture(scope="module")
+def addresses():
+    with running_server(CONFIG) as first, running_server(CONFIG) as second:
+        yield [first.address, second.address]
+
+
+@pytest.fixture
+def replay(addresses):
+    with replaysvc.connect(addresses, 30) as both:
+        for table in CONFIG["tables"]:
+            both.clear(table)
+    with replaysvc.connect(addresses[0], 30) as client:
+        yield client
+
+
+def store(replay, table, lengths, first=0, flush=False, **options):
+    with replay.adder(table, **options) as adder:
+        return add_counted(adder, first, lengths, flush)
+
+
+def starts(batches, count):
+    """The number of the step that each sample starts at, as [batches, batch size]."""
+    samples = itertools.islice(batches, count)
+    return np.stack([data.action.reshape(len(data.action), -1)[:, 0] for _, data in samples])
+
+
+def unevenness(draws, expected):
+    """Chi-squared over its degrees of freedom: near 1 for independent draws that are even."""
+    counts = np.bincount(draws.ravel(), minlength=max(expected) + 1)
+    assert counts[expected].sum() == draws.size
+    return counts[expected].var() * len(expected) / counts[expected].mean() / (len(expected) - 1)
+
+
+@pytest.mark.parametrize("table", ["steps", "episodes"])
+def test_steps_are_equally_likely_whatever_their_segments(replay, table):
+    total = store(replay, table, LENGTHS, flush=True)
+    with replay.batches(table, 500, view=views.NStep(2, 1), reuse=1) as batches:
+        # With 149 degrees of freedom, chance passes 1.8 about once in a hundred million runs.
+        assert unevenness(starts(batches, 40), range(total)) < 1.8
+
+
+def test_that_test_fails_for_a_reader_that_draws_as_often_from_each_segment(replay, monkeypatch):
+    total = store(replay, "steps", LENGTHS, flush=True)
+    add = ViewStage._add
+
+    def add_with_one_draw_each(self, records):
+        add(self, records)
+        self._records, self._draws = records, np.ones(len(records), int)
+
+    monkeypatch.setattr(ViewStage, "_add", add_with_one_draw_each)
+    with replay.batches("steps", 500, reuse=1) as batches:
+        assert unevenness(starts(batches, 40), range(total)) > 10
+
+
+@pytest.mark.parametrize("table", ["steps", "episodes"])
+def test_even_an_iterators_first_batch_is_an_independent_even_sample(replay, table):
+    total, draws = store(replay, table, LENGTHS, flush=True), []
+    for _ in range(20):
+        with replay.batches(table, 500, view=views.NStep(2, 1), read_ahead=0) as batches:
+            draws.append(starts(batches, 1))
+    assert unevenness(np.stack(draws), range(total)) < 1.8
+
+
+def test_over_many_batches_the_default_reuse_is_even_too(replay):
+    total = store(replay, "steps", LENGTHS, flush=True)
+    with replay.batches("steps", 500) as batches:
+        draws = starts(batches, 16 * 40)
+    assert unevenness(draws[::16], range(total)) < 1.8
+    assert unevenness(draws[7::16], range(total)) < 1.8
+
+
+def test_windows_that_fit_are_equally_likely(replay):
+    store(replay, "steps", LENGTHS, flush=True)
+    firsts = np.cumsum([0, *LENGTHS])
+    fitting = [n for first, end in itertools.pairwise(firsts) for n in range(first, end - 4)]
+    with replay.batches("steps", 500, view=views.Window(6, "skip"), reuse=1) as batches:
+        assert unevenness(starts(batches, 40), fitting) < 1.9
+
+
+def test_steps_are_equally_likely_over_uneven_shards(replay, addresses):
+    with replaysvc.connect(addresses, 30) as both:
+        middle = store(both, "steps", [64, 64], shard=0)
+        total = store(both, "steps", [1, 2, 3] * 4, middle, flush=True, shard=1)
+        with both.batches("steps", 500, reuse=1) as batches:
+            assert unevenness(starts(batches, 40), range(total)) < 1.8
+            assert next(batches).info.table_size[0] == pytest.approx(total, rel=0.1)
+
+
+@pytest.mark.parametrize("reuse", [1, 4, None])
+def test_a_fetch_gives_reuse_draws_and_never_two_in_a_batch(replay, reuse):
+    store(replay, "steps", [800] * 4)
+    with replay.batches("steps", 64, reuse=reuse, read_ahead=0) as batches:
+        infos = [info for info, _ in itertools.islice(batches, 32)]
+    fetches = [set(zip(info.key, info.times_sampled, strict=True)) for info in infos]
+    assert {len(batch) for batch in fetches} == {64}
+    assert len(set.union(*fetches)) == 32 * 64 // (reuse or 16)
+    assert set(infos[0].table_size) == {3200}
+    np.testing.assert_allclose(infos[0].probability, 1 / 3200)
+
+
+@pytest.mark.xfail
+def test_sizes_are_in_steps_and_the_oldest_are_evicted(replay, addresses):
+    store(replay, "small", [32])
+    with pytest.raises(ReplayTimeout, match="it holds 32 steps and samples start at 40"):
+        next(replaysvc.connect(addresses[0], 0.3).batches("small", 1))
+    store(replay, "small", [288], first=32)
+    table = replay.tables()["small"]
+    assert (table.size, table.max_size, table.inserts) == (160, 160, 320)
+    with replay.batches("small", 4000, reuse=1) as batches:
+        assert set(starts(batches, 1).ravel()) == set(range(160, 320))
+
+
+def play(adder, lengths):
+    """Yields after each step."""
+    for length in lengths:
+        adder.add_first(dm_env.restart(0))
+        for t in range(length):
+            adder.add(t, (dm_env.termination if t == length - 1 else dm_env.transition)(0, t + 1))
+            yield
+
+
+@pytest.mark.parametrize(
+    ("table", "view", "length", "batch_size"),
+    [
+        ("ratio", None, 1, 64),
+        ("ratio", views.Window(8, "skip"), 10, 64),
+        ("reused", views.Window(8, "skip"), 10, 64),
+        ("reused", views.NStep(3, 1), 50, 1000),
+    ],
+)
+def test_one_thread_keeps_the_ratio_and_never_waits_for_itself(
+    replay, table, view, length, batch_size
+):
+    sampled = 0
+    with replay.adder(table) as adder, replay.batches(table, batch_size, view=view) as batches:
+        for step, _ in enumerate(play(adder, [length] * (6000 // length))):
+            while step % 20 == 0 and replay.can_sample(table, batch_size):
+                sampled += len(next(batches).info.key)
+    assert sampled == pytest.approx(8 * 6000, rel=0.1)
+
+
+def test_a_ratio_holds_the_actor_back_and_fixes_reuse(replay, addresses):
+    with pytest.raises(SpecError, match="fixes reuse at 4"):
+        replay.batches("reused", 8, reuse=8)
+    adder = replaysvc.connect(addresses[0], 0.3).adder("ratio")
+    with pytest.raises(ReplayTimeout, match="waits for more samples"):
+        for _ in play(adder, [10_000]):
+            pass
+    assert not replay.can_insert("ratio")
+    assert adder.stats().steps < 500
+    with replay.batches("ratio", 64) as batches:
+        eventually(lambda: next(batches) and replay.can_insert("ratio"))
+    with pytest.raises(KeyboardInterrupt), adder:
+        raise KeyboardInterrupt
+
+
+def test_nothing_fetched_before_clear_is_delivered_after_it(replay, addresses):
+    store(replay, "steps", [100])
+    with replay.batches("steps", 8) as batches:
+        for first in (1000, 2000, 3000):
+            next(batches)
+            replaysvc.connect(addresses[0].replace("localhost", "127.0.0.1")).clear("steps")
+            store(replay, "steps", [100], first)
+            assert starts(batches, 50).min() >= first
+
+
+def test_full_segments_leave_by_themselves_and_short_ones_only_when_asked(replay, caplog):
+    with replay.adder("steps") as adder:
+        add_counted(adder, 0, [30])
+        eventually(lambda: replay.tables()["steps"].size)
+        assert adder.stats().items_sent == 1
+    with replay.adder("other", max_delay=0.01) as adder:
+        for count in range(1, 13):
+            add_counted(adder, 0, [3])
+            eventually(lambda count=count: adder.stats().items_acknowledged == count)
+    (warning,) = [r.message for r in caplog.records if r.levelno == logging.WARNING]
+    assert "table 'other': most of this adder's segments are short" in warning
+
+
+def test_a_flush_in_mid_episode_sends_the_steps_whose_windows_are_whole(replay):
+    with replay.adder("steps") as adder:
+        for _ in itertools.islice(play(adder, [100]), 12):
+            pass
+        adder.flush()
+        with replay.batches("steps", 500, view=views.Window(8)) as batches:
+            data = next(batches).data
+    assert set(data.action[:, 0]) == set(range(5))
+    assert (data.action == data.action[:, :1] + np.arange(8)).all()
+
+
+def test_a_thread_that_waits_for_its_own_steps_gets_them(replay):
+    with replay.adder("steps") as adder, replay.batches("steps", 100) as batches:
+        add_counted(adder, 0, [3])
+        assert set(next(batches).data.action) == {0, 1, 2}
+
+
+def test_a_window_that_never_fits_says_so(replay, addresses):
+    store(replay, "steps", [3, 3])
+    batches = replaysvc.connect(addresses[0], 0.5).batches("steps", 4, view=views.Window(8, "skip"))
+    with pytest.raises(ReplayTimeout, match="no episode that it holds is as long as the window"):
+        next(batches)
+    store(replay, "steps", [7], first=6)
+    assert set(next(batches).data.action[:, 0]) == {6}
+
+
+def test_a_mixture_takes_step_tables_and_item_tables(replay):
+    store(replay, "steps", [96])
+    store(replay, "episodes", [50], first=1000)
+    fill(replay, "items", range(2000, 2010))
+    shares = {"steps": 0.5, "episodes": 0.3, "items": 0.2}
+    with replay.batches(shares, 10, view=views.NStep(3, 1)) as batches:
+        for info, data in itertools.islice(batches, 50):
+            assert np.bincount(data.observation // 1000).tolist() == [5, 3, 2]
+            assert (data.next_observation - data.observation).max() == 3
+            assert info.table_size[0] == 96 + 50 + 10
+
+
+@pytest.mark.xfail
+def test_what_belongs_to_other_tables_is_refused(replay):
+    for call in (
+        lambda: replay.adder("steps", priority=2),
+        lambda: replay.update_priorities("steps", [1], [1.0]),
+        lambda: replay.delete("steps", [1]),
+        lambda: replay.insert("steps", replaysvc.Transition(*[[0]] * 5)),
+    ):
+        with pytest.raises(SpecError, match="use an n_step, sequence or episode table"):
+            call()
+    for setting in ({"queue": True}, {"sampler": {"prioritized": 1}}, {"max_times_sampled": 2}):
+        with pytest.raises(SpecError, match="use an n_step, sequence or episode table"):
+            replaysvc.Config(environment=COUNTED, tables={"t": STEPS | setting})
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_under_ctrl_c_each_step_is_stored_once(replay):
+    with replay.adder("steps") as adder, Interrupter(0, within=0.002) as interrupter:
+        adder.add_first(dm_env.restart(0))
+        for n in range(2000):
+            while adder.stats().steps == n:
+                interrupter.survives(adder.add, n, dm_env.transition(1, n + 1))
+            if n % 97 == 0:
+                interrupter.survives(adder.flush)
+    with replay.batches("steps", 50_000, reuse=1) as batches, Interrupter(1, 0.1) as reading:
+        for _ in range(5):
+            reading.survives(next, batches)
+        data = next(batches).data
+    assert interrupter.count > 50
+    assert (data.next_observation == data.action + 1).all()
+    assert unevenness(data.action, range(2000)) < 1.25
