@@ -3,6 +3,9 @@ environment:
   action: {shape: [6], dtype: float32, minimum: -1, maximum: 1}
 
 tables:
+  steps:
+    steps: {max_window: 64}
+    max_size: 1_000_000
   transitions:
     n_step: {steps: 5, discount: 0.99}
     max_size: 1_000_000
