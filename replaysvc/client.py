@@ -285,7 +285,7 @@ class Client:
     def delete(self, table: str | Iterable[str], keys: ArrayLike) -> None:
         """Removes the items with these keys, and returns once they are gone."""
         self._updates.delete(table, keys)
-        self.flush()
+        self._updates.flush(every_shard=True)
 
     @checks_keywords()
     def mutate_priorities(
@@ -305,7 +305,7 @@ class Client:
             self._updates.update(table, list(updates), list(updates.values()))
         if deletes is not None:
             self._updates.delete(table, deletes)
-        self.flush()
+        self._updates.flush(every_shard=deletes is not None and len(deletes) > 0)
 
     @checks_keywords()
     def clear(self, table: str) -> None:
@@ -325,14 +325,15 @@ class Client:
 
     def checkpoint(self) -> str:
         """Has the server save now. Returns the path on the server; for shards, one a line."""
-        self.flush()
+        self._updates.flush(every_shard=True)
         timeout = self._shards.timeout
         return "\n".join(save_checkpoint(c, timeout) for c in self._shards.connections)
 
     def close(self) -> None:
         """Flushes priority updates. Adders and iterators have connections of their own."""
         if not is_forked():
-            self.flush()
+            self._updates.flush(every_shard=True)
+            self._updates.close()
             self._shards.close()
 
     def __enter__(self) -> Self:
@@ -343,6 +344,7 @@ class Client:
             self.close()
         elif not is_forked():
             self._updates.shut_down(1.0)
+            self._updates.close()
             self._shards.close()
 
     def __reduce__(self) -> tuple[type[Client], tuple[Shards]]:

@@ -1,22 +1,25 @@
-"""A link to a server on loopback that can be cut."""
+"""A link to a server on loopback that can be slow, cut or unplugged."""
 
 import contextlib
 import socket
 import threading
+import time
 
 
 class Relay:
-    """While it is cut, bytes vanish and no socket closes, as when a cable is pulled."""
+    """`rate` is in bytes a second for each direction, shared by all connections. It may change."""
 
-    def __init__(self, port):
-        self._port = port
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._sockets = [self._listener]
+    def __init__(self, server_port, rate=None):
+        self.rate = rate
+        self._server_port, self._port = server_port, 0
+        self._sockets = []
         self._is_cut = False
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, daemon=True).start()
+        self._turns = {"up": threading.Lock(), "down": threading.Lock()}
+        self.reopen()
+        self.address = f"127.0.0.1:{self._port}"
 
     def cut(self):
+        """Bytes vanish and no socket closes, as when a cable is pulled."""
         self._is_cut = True
 
     def mend(self):
@@ -24,25 +27,57 @@ class Relay:
         self._is_cut = False
 
     def close(self):
-        for each in self._sockets:
-            with contextlib.suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-            each.close()
+        """Ends every connection, and refuses new ones."""
+        while self._sockets:
+            _hang_up(self._sockets.pop(0))
 
-    def _accept(self):
+    def reopen(self):
+        listener = socket.create_server(("127.0.0.1", self._port))
+        self._port = listener.getsockname()[1]
+        self._sockets.append(listener)
+        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+    def _accept(self, listener):
         with contextlib.suppress(OSError):
             while True:
-                near, _ = self._listener.accept()
-                far = socket.create_connection(("127.0.0.1", self._port))
+                near, _ = listener.accept()
+                try:
+                    far = socket.create_connection(("127.0.0.1", self._server_port))
+                except OSError:
+                    _hang_up(near)
+                    continue
                 self._sockets += [near, far]
                 broken = threading.Event()
-                for ends in ((near, far), (far, near)):
-                    threading.Thread(target=self._pump, args=(*ends, broken), daemon=True).start()
+                for way in (("up", near, far), ("down", far, near)):
+                    threading.Thread(target=self._pump, args=(*way, broken), daemon=True).start()
 
-    def _pump(self, source, target, broken):
+    def _pump(self, direction, source, target, broken):
         with contextlib.suppress(OSError):
-            while data := source.recv(65536):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(min(65536, int((self.rate or 1e9) / 50))):
+                if rate := self.rate:
+                    with self._turns[direction]:
+                        time.sleep(len(data) / rate)
+                    time.sleep(0)  # lets another connection have its turn
                 if self._is_cut:
                     broken.set()
                 if not broken.is_set():
                     target.sendall(data)
+        if not broken.is_set():
+            _hang_up(source)
+            _hang_up(target)
+
+
+def _hang_up(end):
+    with contextlib.suppress(OSError), end:
+        end.shutdown(socket.SHUT_RDWR)
+
+
+def port_of(address):
+    return int(address.rpartition(":")[2])

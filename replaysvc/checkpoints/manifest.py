@@ -53,6 +53,8 @@ class Manifest(_Model):
     max_priorities: dict[str, float] = {}
     # From when to when the server's latest crash lost acknowledged items, in Unix seconds.
     last_loss: tuple[float, float] | None = None
+    # The same for every start that was not clean, oldest first.
+    losses: list[tuple[float, float]] = []
 
     @property
     def config(self) -> Config:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -21,14 +21,18 @@ class JaxBatches(Batches[Data]):
     """`Batches` as JAX arrays, on the device that is the default at each call, or on a sharding.
 
     The next batch is copied while the learner works on this one, if it has been read ahead.
+    With a sharding over several hosts, each host's batch is its own part of the global arrays.
     `info.key` is uint32 [B, 2], the low half first, since JAX would cut a 64-bit key short.
     """
 
     def __init__(self, reading: Reading, sharding: Any, image_dtype: Any) -> None:
         if image_dtype is not None and not jax.numpy.issubdtype(image_dtype, jax.numpy.floating):
             raise SpecError(f"image_dtype must be a floating-point type, not {image_dtype!r}")
+        if _spans_hosts(sharding):
+            _check_hosts_parts(sharding, reading)
         super().__init__(reading)
-        self._to_device = functools.partial(_to_device, sharding=sharding, image_dtype=image_dtype)
+        self._to_device = functools.partial(_to_device, sharding=sharding)
+        self._image_dtype = image_dtype
         # A batch that is still the reader's, JAX's settings when it was copied, and the copy.
         self._copied: tuple[ReplaySample, Any, ReplaySample] | None = None
 
@@ -40,18 +44,85 @@ class JaxBatches(Batches[Data]):
         if following := self._reader.peek():
             with contextlib.suppress(SpecError):  # raised when that batch is asked for
                 self._copied = following, settings, self._to_device(following)
-        return result
+        if self._image_dtype is None:
+            return result
+        # Not done ahead, since all hosts must launch their computations in the same order.
+        return map_images(lambda image: _scale(image, self._image_dtype), result, np.uint8)
 
 
-def _to_device(sample: ReplaySample, sharding: Any, image_dtype: Any) -> ReplaySample:
+class LocalRows:
+    """An array's rows at the places where this host holds those of `like`. Read when needed."""
+
+    def __init__(self, array: Any, like: Any) -> None:
+        self._rows = _local_rows(like.sharding, like.shape)
+        self._array = array if isinstance(array, jax.Array) else np.array(array)
+        self.shape = (len(self._rows), *self._array.shape[1:])
+        if isinstance(array, jax.Array):
+            self._parts = [(shard.index, shard.data) for shard in array.addressable_shards]
+        else:
+            self._parts = [(..., self._array)]
+
+    def is_ready(self) -> bool:
+        return not isinstance(self._array, jax.Array) or bool(self._array.is_ready())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        whole = np.zeros(self._array.shape, self._array.dtype)
+        is_here = np.zeros(self._array.shape, bool)
+        for index, part in self._parts:
+            whole[index], is_here[index] = part, True
+        if not is_here[self._rows].all():
+            raise SpecError("keys and priorities are split over the hosts in different ways")
+        return np.asarray(whole[self._rows], dtype)
+
+
+def _spans_hosts(sharding: Any) -> bool:
+    return not getattr(sharding, "is_fully_addressable", True)
+
+
+def _host_count(sharding: Any) -> int:
+    return len({device.process_index for device in sharding.device_set})
+
+
+def _local_rows(sharding: Any, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+    indices = sharding.addressable_devices_indices_map(shape).values()
+    rows = [np.arange(shape[0])[index[0]] for index in indices]
+    return cast("np.ndarray[Any, Any]", np.unique(rows))
+
+
+def _check_hosts_parts(sharding: Any, reading: Reading) -> None:
+    """Hosts draw different items, so no two may hold the same rows, and shapes must agree."""
+    size = reading.batch_size
+    try:
+        rows = len(_local_rows(sharding, (size * _host_count(sharding),)))
+    except ValueError as error:
+        raise SpecError(
+            f"a batch of {size} on each host does not fit the sharding: {error}"
+        ) from None
+    if rows != size:
+        raise SpecError("the sharding must split the first dimension evenly over all its hosts")
+    if any(None in leaf.shape for leaf in nests.leaves(reading.spec.data)):
+        raise SpecError("items of open length need pad_to, so that all hosts' shapes agree")
+
+
+def _to_device(sample: ReplaySample, sharding: Any) -> ReplaySample:
     halves = np.ascontiguousarray(sample.info.key, "<u8").view("<u4").reshape(-1, 2)
     sample = sample._replace(info=sample.info._replace(key=halves))
     for label, array in nests.labelled_leaves(sample.data):
         _check_fits(label, array)
-    sample = jax.device_put(sample, sharding)
-    if image_dtype is None:
-        return sample
-    return map_images(lambda image: _scale(image, image_dtype), sample, np.uint8)
+    if not _spans_hosts(sharding):
+        return cast(ReplaySample, jax.device_put(sample, sharding))
+
+    def as_global(part: np.ndarray[Any, Any]) -> Any:
+        shape = (len(part) * _host_count(sharding), *part.shape[1:])
+        rows = _local_rows(sharding, shape)
+
+        def on_device(index: tuple[slice, ...]) -> Any:
+            own = np.searchsorted(rows, np.arange(shape[0])[index[0]])
+            return part[(own, *index[1:])]
+
+        return jax.make_array_from_callback(shape, sharding, on_device)
+
+    return cast(ReplaySample, jax.tree_util.tree_map(as_global, sample))
 
 
 def _check_fits(label: str, array: np.ndarray[Any, Any]) -> None:

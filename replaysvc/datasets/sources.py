@@ -14,9 +14,9 @@ from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec.decode import Record
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.connection import Connection
-from replaysvc.wire.rpc.retry import WaitReason
+from replaysvc.wire.rpc.retry import Backoff, WaitReason
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.sampler import POLL_SECONDS, Sampler
+from replaysvc.wire.sampler import ARRIVING_SLOWLY, POLL_SECONDS, Sampler
 from replaysvc.wire.tables import TableInfo
 
 _WATCH_SECONDS = 0.2
@@ -98,11 +98,13 @@ class Sharded:
                     continue
                 is_up = self._seen[connection] is not None
                 is_whole = is_up and sampler.poll(owed, int(ahead * share), patience)
-                if is_whole or (patience and (not is_up or sampler.wait_reason.healthy)):
+                reason = sampler.wait_reason
+                is_limited = reason.healthy and reason not in (retry.SLOW_LINK, ARRIVING_SLOWLY)
+                if is_whole or (patience and (not is_up or is_limited)):
                     # What this shard cannot give is asked of the others next time.
                     self._records += _as_part_of_whole(sampler.take(owed), share, self._size)
                     self._owed[index] = 0
-                self.wait_reason = sampler.wait_reason
+                self.wait_reason = reason
         return len(self._records) >= count
 
     def take(self, count: int) -> list[Record]:
@@ -132,28 +134,36 @@ class Sharded:
             self.wait_reason = WaitReason("every shard is unreachable")
             return False
         allowed = np.array([table.samples_allowed if table else 0 for table in tables], float)
+        # Items that a sampler still has from an earlier draw have already left their table.
+        held = np.array([sampler.items_held for sampler in self._samplers])
+        held *= np.array([bool(table and table.max_times_sampled) for table in tables])
+        allowed += held
         is_stuck = any(table.samples_allowed and not table.inserts_allowed for table in live)
         if not allowed.any() or (allowed.sum() < missing and not is_stuck):
             reason, healthy = retry.why_no_samples(max(live, key=lambda t: t.size), missing)
             self.wait_reason = WaitReason(f"on the fullest shard, {reason}", healthy)
             return False
-        sizes = np.array([table.size if table else 0 for table in tables]) * (allowed > 0)
+        sizes = (held + [table.size if table else 0 for table in tables]) * (allowed > 0)
         self._size, self._shares = int(sizes.sum()), sizes / sizes.sum()
         counts = np.minimum(self._apportioner.split(missing, self._shares), allowed)
         self._owed = [int(part) for part in counts]
         return True
 
     def _watch(self, connection: Connection) -> None:
+        backoff = Backoff()
         while True:
             self._fetch_info(connection)
-            if self._closed.wait(_WATCH_SECONDS):
+            if self._seen[connection]:
+                backoff.reset()
+            else:
+                backoff.note_failure()
+            if self._closed.wait(max(_WATCH_SECONDS, backoff.remaining)):
                 return
 
     def _fetch_info(self, connection: Connection) -> None:
         error = None
         try:
-            view = connection.fetch_info(retry.ATTEMPT_SECONDS)
-            self._seen[connection] = view.table(self._table.name)
+            self._seen[connection] = connection.fetch_info().table(self._table.name)
         except ReplayError as failure:
             self._seen[connection], error = None, failure
         if not self._closed.is_set():

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,8 @@ from numpy.typing import NDArray
 from replaysvc.errors import ReplayTimeout, SpecError
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.arrays import as_array
-from replaysvc.wire.priorities import MAX_PENDING_UPDATES, Mutation, Mutator, checked_priorities
+from replaysvc.wire.mutator import MAX_PENDING_UPDATES, Mutation, Mutator
+from replaysvc.wire.priorities import checked_priorities
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import Wait
 from replaysvc.wire.rpc.shards import Shards
@@ -37,18 +37,27 @@ class Updates:
         return self._submit(tables, keys, priorities)
 
     def delete(self, tables: str | Iterable[str], keys: Any) -> None:
-        checked = _as_keys(keys)
+        checked = _as_keys(_this_hosts_rows(keys)[0])
         for table in self._named(tables):
-            self._enqueue(len(checked), functools.partial(Mutation, table.name, checked, None))
+            make = functools.partial(Mutation, table.name, checked, None)
+            self._enqueue(len(checked), make, is_delete=True)
 
-    def flush(self, timeout: float | None) -> None:
+    def flush(self, timeout: float | None = None, *, every_shard: bool = False) -> None:
+        """Waits for the changes made before the call, and for no later ones.
+
+        Unless `every_shard` is set, a lost shard is skipped, and gets them when it returns.
+        """
         refuse_after_fork()
-        self._wait_for_backlog(0, self._shards.timeout if timeout is None else timeout)
+        self._wait_for_backlog(0, self._shards.timeout if timeout is None else timeout, every_shard)
         self._raise_errors()
 
     def shut_down(self, timeout: float) -> None:
         for mutator in self._mutators:
             mutator.shut_down(timeout)
+
+    def close(self) -> None:
+        for mutator in self._mutators:
+            mutator.close()
 
     def _update_op(self, tf: Any, tables: str | Iterable[str], keys: Any, priorities: Any) -> Any:
         names = [table.name for table in self._named(tables)]
@@ -59,50 +68,56 @@ class Updates:
         named = self._named(tables)
         if not hasattr(priorities, "shape"):
             priorities = as_array(priorities, "priorities")
+        keys, priorities = _this_hosts_rows(keys, priorities)
         is_on_device = _is_computing(keys) or _is_computing(priorities)
         read_keys, read_priorities = _snapshot(keys), _snapshot(priorities)
         makers = [
             functools.cache(lambda t=table: _update_of(t, read_keys(), read_priorities()))
             for table in named
         ]
-        if not is_on_device:  # otherwise the step that computes them runs on
+        if not is_on_device:  # otherwise they are checked later, so as not to stall the device
             for make in makers:
                 make()
         for make in makers:
             self._enqueue(int(np.prod(tuple(priorities.shape))), make)
 
-    def _enqueue(self, size: int, make: Callable[[], Mutation]) -> None:
+    def _enqueue(self, size: int, make: Callable[[], Mutation], is_delete: bool = False) -> None:
         refuse_after_fork()
         if size:
             for mutator in self._mutators:
-                mutator.submit(size, make)
+                mutator.submit(size, make, is_delete)
         self._raise_errors()
         self._raise_if_unreachable()
-        self._wait_for_backlog(MAX_PENDING_UPDATES, self._shards.timeout)
+        if any(mutator.backlog > MAX_PENDING_UPDATES for mutator in self._mutators):
+            self._wait_for_backlog(MAX_PENDING_UPDATES, self._shards.timeout, every_shard=False)
 
-    def _wait_for_backlog(self, keys: int, timeout: float | None) -> None:
-        wait = Wait(f"no answer to priority updates from {self._shards.name}", timeout)
-        for mutator in self._mutators:
-            others = [other for other in self._mutators if other is not mutator]
-            is_spare = any(other.down_since is None for other in others)
-            mutator.wait_for_backlog(keys, wait, skip_if_down=is_spare)
-        # A lost shard gets its updates when it returns, unless too many have piled up.
-        for mutator in self._mutators:
-            if mutator.pending_keys > 2 * MAX_PENDING_UPDATES:
-                mutator.discard()
+    def _wait_for_backlog(self, keys: int, timeout: float | None, every_shard: bool) -> None:
+        """Waits until at most `keys` of those submitted so far are left for each shard."""
+        wait = Wait("", timeout)
+        for mutator, submitted in [(each, each.submitted) for each in self._mutators]:
+            address = mutator.connection.address
+            wait.missing = f"no answer to priority updates from {address}"
+
+            def may_skip(mutator: Mutator = mutator) -> bool:
+                is_any_up = any(each.down_seconds is None for each in self._mutators)
+                return not every_shard and is_any_up and mutator.down_seconds is not None
+
+            if not mutator.wait_for(submitted - keys, wait, may_skip):
+                self._shards.note_missing(address, mutator.failure)
+                if mutator.backlog > 2 * MAX_PENDING_UPDATES:
+                    mutator.drop_updates()
 
     def _raise_if_unreachable(self) -> None:
         limit = self._shards.timeout or retry.UNREACHABLE_SECONDS
-        now = time.monotonic()
-        if all(m.down_since and now - m.down_since > limit for m in self._mutators):
+        if all((mutator.down_seconds or 0) > limit for mutator in self._mutators):
             raise ReplayTimeout(
                 f"no answer to priority updates from {self._shards.name} in {limit:g} s: "
                 f"{self._mutators[0].wait_reason.reason}. They are kept, and sent when it returns."
             )
 
     def _raise_errors(self) -> None:
-        errors = [mutator.errors.popleft() for mutator in self._mutators if mutator.errors]
-        if errors:
+        # Each shard meets the same bad update, and it is raised once.
+        if errors := [error for mutator in self._mutators if (error := mutator.take_error())]:
             raise errors[0]
 
     def _named(self, tables: str | Iterable[str]) -> list[TableInfo]:
@@ -113,6 +128,24 @@ class Updates:
             if name not in self._tables:
                 self._tables[name] = self._shards.table(name)
         return [self._tables[name] for name in names]
+
+
+def _this_hosts_rows(*arrays: Any) -> Sequence[Any]:
+    """Of JAX arrays that are split over several hosts, each host can read only its own rows."""
+    split = [array for array in arrays if _is_split_over_hosts(array)]
+    if not split:
+        return arrays
+    from replaysvc.datasets.jax import LocalRows
+
+    is_whole = [np.shape(array)[:1] == split[0].shape[:1] for array in arrays]
+    return [
+        LocalRows(array, like=split[0]) if whole else array
+        for array, whole in zip(arrays, is_whole, strict=True)
+    ]
+
+
+def _is_split_over_hosts(array: Any) -> bool:
+    return not getattr(array, "is_fully_addressable", True) and not array.is_fully_replicated
 
 
 def _is_computing(array: Any) -> bool:

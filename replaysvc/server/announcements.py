@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from replaysvc.checkpoints.manifest import Manifest
 from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.memory import estimate_bytes, format_bytes
 from replaysvc.config.model import Config
@@ -15,6 +16,7 @@ from replaysvc.wire.generated.control_pb2 import Status
 
 # Reverb copies every item's index before it writes. Measured on n-step transitions.
 _SAVE_BYTES_AN_ITEM = 1100
+_KEPT_LOSSES = 32
 
 
 def announce_settings(config: Config, settings: Settings, state: ServerState) -> None:
@@ -67,6 +69,13 @@ def announce_start(restored: Restored, store: DataDirectory, state: ServerState)
             status.last_loss.after, status.last_loss.until = taken_at, now
         elif is_own and manifest and manifest.last_loss:
             status.last_loss.after, status.last_loss.until = manifest.last_loss
+        losses = _earlier_losses(manifest) if is_own and manifest else []
+        if start != Status.CLEAN:
+            losses.append((taken_at if is_own else 0.0, now))
+        if len(losses) > _KEPT_LOSSES:
+            losses[:2] = [(min(losses[0][0], losses[1][0]), losses[1][1])]
+        status.ClearField("losses")
+        status.losses.extend(Status.Loss(after=after, until=until) for after, until in losses)
     if start == Status.UNCLEAN:
         lost = (
             f"what came after the checkpoint of {logs.timestamp(taken_at)} is lost"
@@ -76,6 +85,11 @@ def announce_start(restored: Restored, store: DataDirectory, state: ServerState)
         logs.warning("data_lost", f"unclean start: {lost}", after=taken_at, until=now)
     elif checkpoint is None:
         logs.info("first_start", "first start: the tables are empty")
+
+
+def _earlier_losses(manifest: Manifest) -> list[tuple[float, float]]:
+    # Release 0.1 saved only the last.
+    return list(manifest.losses) or ([manifest.last_loss] if manifest.last_loss else [])
 
 
 def announce_serving(config: Config, port: int, admin_port: int, engine_pid: int) -> None:

@@ -20,7 +20,7 @@ _KEPT_REPLIES = 256
 
 
 class RequestReader:
-    """Raises maximum priorities itself, and queues the ids of requests for a checkpoint."""
+    """Keeps the tables' maximum priorities, and queues the ids of requests for a checkpoint."""
 
     def __init__(
         self,
@@ -61,6 +61,12 @@ class RequestReader:
                 if table in self._tables and 0 <= priority < math.inf:
                     with self._state.edit() as status:
                         status.max_priorities[table] = max(status.max_priorities[table], priority)
+            case "cleared_table":
+                if request.cleared_table in self._tables:
+                    with self._state.edit(announce=False) as status:
+                        status.max_priorities.pop(request.cleared_table, None)
+                        status.cleared_at[request.cleared_table] = time.time()
+                reply(self._state, [request.id])
             case _:
                 reply(self._state, [request.id], error="this server is too old for that request")
 

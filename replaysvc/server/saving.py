@@ -106,6 +106,7 @@ class Saver:
                 declaration=self._config.to_document(),
                 max_priorities=dict(status.max_priorities),
                 last_loss=(loss.after, loss.until) if loss.until else None,
+                losses=[(each.after, each.until) for each in status.losses],
             )
             manifest.write(folder / MANIFEST)
             path = self._store.publish(folder)

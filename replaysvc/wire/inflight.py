@@ -62,6 +62,10 @@ class InFlight:
             return self.done_items
 
     @property
+    def total_bytes(self) -> int:
+        return self._blocks[-1].total_bytes if self._blocks else self.done_bytes
+
+    @property
     def has_unsent(self) -> bool:
         return self._on_stream < len(self._blocks)
 
@@ -123,10 +127,14 @@ _STATUS_AGE_SECONDS = 1.5
 class Receipts:
     """When one server acknowledged how many items, to tell what its crash may have cost."""
 
-    def __init__(self, view: ServerInfo) -> None:
-        self._view = view
+    def __init__(self, server: ServerInfo) -> None:
+        self._server = server
         # A time, and the total acknowledged by then: one for each second with any.
         self._marks: list[tuple[float, int]] = [(-math.inf, 0)]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._marks[-1][1]
 
     def add(self, count: int) -> None:
         now, marks = time.monotonic(), self._marks
@@ -137,20 +145,27 @@ class Receipts:
             del marks[1 : _MAX_MARKS // 2 : 2]
         marks.append((now, total + count))
 
-    def settle(self, view: ServerInfo) -> int:
-        """Takes a fresh view. Returns an upper bound on the acknowledged items now gone."""
-        before, self._view, status = self._view, view, view.status
-        if view.identity == before.identity:
+    def count_lost(self, server: ServerInfo) -> int:
+        """An upper bound on the acknowledged items that restarts have lost since the last call."""
+        before = self._server
+        if server.identity == before.identity or server.status_asked_at < before.status_asked_at:
             return 0
-        saved_at = -math.inf
-        if status and status.start != Status.FIRST:
-            has_no_new_loss = before.status and status.last_loss == before.status.last_loss
-            if status.start == Status.CLEAN and has_no_new_loss:
-                return 0
-            if status.last_loss.after:
-                # By age, not by the clock's reading: the two machines' clocks may disagree.
-                age = status.published_at - status.last_loss.after + _STATUS_AGE_SECONDS
-                saved_at = time.monotonic() - age
-        total = self._marks[-1][1]
-        del self._marks[bisect.bisect_right(self._marks, (saved_at, math.inf)) :]
+        self._server, total = server, self._marks[-1][1]
+        safe_until = _safe_until(before.status, server)
+        del self._marks[bisect.bisect_right(self._marks, (safe_until, math.inf)) :]
         return total - self._marks[-1][1]
+
+
+def _safe_until(before: Status | None, server: ServerInfo) -> float:
+    """The time, by `time.monotonic`, up to which the server still has what it acknowledged."""
+    status = server.status
+    if not status or not before or status.start == Status.FIRST:
+        return -math.inf
+    losses = [loss for loss in status.losses if loss.until > before.started_at]
+    if status.start == Status.UNCLEAN or status.last_loss != before.last_loss:
+        losses.append(status.last_loss)  # a server of release 0.1 publishes no other
+    if not losses:
+        return math.inf
+    # By age, not by the clock's reading: the two machines' clocks may disagree.
+    age = status.published_at - min(loss.after for loss in losses)
+    return server.status_asked_at - _STATUS_AGE_SECONDS - age

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import queue
 import threading
@@ -15,11 +16,12 @@ from replaysvc.notifier import Notifier
 from replaysvc.wire.generated.reverb_pb2 import InsertResponse
 from replaysvc.wire.inflight import Block, InFlight, Receipts
 from replaysvc.wire.rpc import retry
-from replaysvc.wire.rpc.channel import Unreachable
-from replaysvc.wire.rpc.connection import ServerInfo
-from replaysvc.wire.rpc.retry import Wait, WaitReason, log
+from replaysvc.wire.rpc.channel import Unreachable, parse_answer
+from replaysvc.wire.rpc.connection import Connection, ServerInfo
+from replaysvc.wire.rpc.retry import Backoff, Wait, WaitReason, log
 from replaysvc.wire.rpc.shards import Shards, require_same_items
 from replaysvc.wire.rpc.stream import Stream
+from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.tables import TableInfo
 
 # A small receive window makes the server gather its acknowledgements while we are busy, instead
@@ -86,8 +88,10 @@ class Writer:
         self._lock = threading.RLock()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stream: Stream | None = None
-        self._address = ""  # of the server that the last stream reached
-        self._receipts: dict[str, Receipts] = {}
+        self._receipts: dict[Connection, Receipts] = {}
+        # Fetches in the background, so that a silent shard delays neither timers nor sending.
+        self._fetches: dict[Connection, Task[ServerInfo]] = {}
+        self._backoffs = [Backoff() for _ in shards.connections]
         self._wait_reason = retry.NO_ANSWER_YET
         self._probe_at = self._wakes_at = self._down_since = math.inf
         self._status_at = time.monotonic() + _PROBE_SECONDS
@@ -119,6 +123,8 @@ class Writer:
     ) -> None:
         """A timeout gives the caller's `own_reason` or else the server's, and then the advice."""
         wait = Wait(f"no acknowledgement from {self._name}", timeout)
+        # The server may be back, and this caller may not wait as long as the back-off.
+        self._backoffs[self._shard].retry_at = -math.inf
         self._wake_by(self._probe_at)
         while True:
             before = self.in_flight.acknowledged
@@ -165,14 +171,15 @@ class Writer:
     def _expect_progress(self) -> None:
         self._probe_at = time.monotonic() + _FIRST_PROBE_SECONDS
 
-    def _receive(self, response: bytes | None) -> None:
+    def _receive(self, connection: Connection, response: bytes | None) -> None:
         if response is None:
             self._wakeups.put(None)
             return
-        keys = InsertResponse.FromString(response).keys
+        keys = parse_answer(InsertResponse, response).keys
         with self._lock:
             self.in_flight.acknowledge(keys)
-            self._receipts[self._address].add(len(keys))
+            self._receipts[connection].add(len(keys))
+            self._wait_reason, self._down_since = retry.NO_ANSWER_YET, math.inf
             self._expect_progress()
         self.progress.notify()
 
@@ -206,7 +213,7 @@ class Writer:
 
     def _next_wakeup(self) -> float:
         if not self._stream:
-            pause = _PROBE_SECONDS / 2 if self.failure else retry.RETRY_SECONDS
+            pause = _PROBE_SECONDS / 2 if self.failure else self._backoffs[self._shard].remaining
             return time.monotonic() + pause
         due = min(self.timer_at, self._status_at)
         if self._is_busy:
@@ -219,27 +226,47 @@ class Writer:
             self._drop(stream)
             raise stream.error
         if not stream:
-            self._connect(self._shard)
+            if not self._backoffs[self._shard].remaining:
+                self._connect(self._shard)
             return
         if self._is_busy and time.monotonic() >= self._probe_at:
             self._probe_at = time.monotonic() + _PROBE_SECONDS / 2
-            view = stream.probe()
-            self._down_since = math.inf
-            wait_reasons = (retry.why_no_inserts(view.table(table.name)) for table in self._tables)
-            self._wait_reason = next(filter(None, wait_reasons), retry.NO_ANSWER_YET)
+            self._probe(stream)
         if time.monotonic() >= self._status_at:
             self._status_at = time.monotonic() + _PROBE_SECONDS
-            with contextlib.suppress(Unreachable):
-                self._check_status_and_home(stream)
+            self._check_servers(stream)
 
-    def _check_status_and_home(self, stream: Stream) -> None:
-        if self._follow_status:
-            stream.connection.fetch_info(retry.ATTEMPT_SECONDS, fresh_status=True)
-        if self._shard != self._home:
-            self._shards.connections[self._home].fetch_info(_PROBE_SECONDS / 4)
+    def _probe(self, stream: Stream) -> None:
+        with self._lock:
+            waiting_bytes = self.in_flight.total_bytes - self.in_flight.done_bytes
+        reason = None
+        if server := stream.probe(waiting_bytes):
+            reasons = (retry.why_no_inserts(server.table(table.name)) for table in self._tables)
+            reason = next(filter(None, reasons), None)
+        if server or stream.link_reason:
+            self._wait_reason = reason or stream.link_reason or retry.NO_ANSWER_YET
+            self._down_since = math.inf
+
+    def _check_servers(self, stream: Stream) -> None:
+        """Follows the status, watches shards that hold items of ours, and goes home if it can."""
+        home, current = self._shards.connections[self._home], stream.connection
+        watched = {each for each, receipts in self._receipts.items() if not receipts.is_empty}
+        watched = (watched | {home}) - {current} | ({current} if self._follow_status else set())
+        is_home_up = False
+        for connection in watched:
+            if connection not in self._fetches:
+                fetch = functools.partial(connection.fetch_info, fresh_status=connection is current)
+                self._fetches[connection] = Task(fetch)
+            if self._fetches[connection].wait(0.02):
+                with contextlib.suppress(ReplayError):
+                    server = self._fetches.pop(connection).result()
+                    if connection is not current:
+                        self._account_for_restart(connection, server)
+                        is_home_up |= connection is home
+        if is_home_up:
             # Moving with items in flight would store them twice, so new blocks are held back.
             self._use(None)
-            if not self.progress.wait_for(self.in_flight.is_stream_idle, _PROBE_SECONDS / 4):
+            if not self.progress.wait_for(self.in_flight.is_stream_idle, _PROBE_SECONDS):
                 self._use(stream)
                 return
             stream.close()
@@ -247,17 +274,19 @@ class Writer:
 
     def _connect(self, shard: int) -> None:
         connection = self._shards.connections[shard]
-        stream = Stream(connection, "InsertStream", self._receive, options=OPTIONS)
+        receive = functools.partial(self._receive, connection)
+        stream = Stream(connection, "InsertStream", receive, options=OPTIONS)
+        self._account_for_restart(connection, stream.server)
         try:
             for table in self._tables:
-                require_same_items(table, stream.view)
+                require_same_items(table, stream.server)
         except ReplayError:
             stream.close()
             raise
         self._shards.note_missing(connection.address, None)
-        self._account_for_restart(stream.view)
-        self._address, self.failure = connection.address, None
-        self._wait_reason, self._down_since = retry.NO_ANSWER_YET, math.inf
+        self._backoffs[shard].reset()
+        self._fetches.clear()
+        self.failure, self._wait_reason, self._down_since = None, retry.NO_ANSWER_YET, math.inf
         with self._lock:
             self.in_flight.rewind()
         self._expect_progress()
@@ -275,6 +304,7 @@ class Writer:
 
     def _note_outage(self, error: Unreachable) -> None:
         self._wait_reason = retry.unreachable(error)
+        self._backoffs[self._shard].note_failure()
         now = time.monotonic()
         if self._down_since == math.inf and self._is_busy:
             log.warning("lost the connection for %s (%s); reconnecting", self._name, error)
@@ -286,13 +316,13 @@ class Writer:
                 self._drop(self._stream)
             self._shard = (self._shard + 1) % len(connections)
 
-    def _account_for_restart(self, view: ServerInfo) -> None:
+    def _account_for_restart(self, connection: Connection, server: ServerInfo) -> None:
         with self._lock:
-            lost = self._receipts.setdefault(view.address, Receipts(view)).settle(view)
+            lost = self._receipts.setdefault(connection, Receipts(server)).count_lost(server)
         if lost:
             self.maybe_lost += lost
             log.warning(
                 "the server at %s restarted without saving everything: up to %d items that it "
                 "had acknowledged for %s are lost",
-                *(view.address, lost, self._name),
+                *(server.address, lost, self._name),
             )

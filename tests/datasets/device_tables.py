@@ -76,12 +76,12 @@ def check_scaled(sample, dtype, to_float):
 
 
 def check_keys_reach_their_items(replay, keys, actions):
-    replay.update_priorities("items", keys, np.full(len(actions), 1e30))
+    replay.update_priorities("items", keys, np.full(len(actions), 2.0))
     replay.flush()
-    with replay.batches("items", 64) as batches:
+    with replay.batches("items", 2000, read_ahead=0) as batches:
         sample = next(batches)
-    assert set(sample.info.priority) == {1e30}
-    assert set(sample.data.action) <= set(actions)
+    assert set(sample.data.action[sample.info.priority == 2]) == set(actions)
+    replay.mutate_priorities("items", dict.fromkeys(sample.info.key.tolist(), 1.0))
 
 
 def in_new_process(function, *arguments):

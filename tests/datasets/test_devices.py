@@ -1,6 +1,8 @@
 """Batches on TensorFlow's, JAX's and PyTorch's devices."""
 
+import concurrent.futures
 import os
+import socket
 import sys
 
 import numpy as np
@@ -18,7 +20,7 @@ from tests.datasets.device_tables import (
     in_new_process,
     numbered,
 )
-from tests.harness import running_server
+from tests.harness import eventually, running_server
 
 left_alive = []  # until the interpreter exits
 
@@ -165,6 +167,80 @@ def test_jax_on_gpus(replay, address):
     if jax.default_backend() != "gpu":
         pytest.skip("no GPU")
     in_new_process(use_jax, address, "gpu")
+
+
+def use_jax_contexts(address):
+    os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+    import jax
+
+    enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+    devices = jax.devices("cpu")
+    with replaysvc.connect(address).jax_batches("items", 4, read_ahead=3) as batches:
+        for index in (1, 1, 1, 0, 1, 0, 0):
+            for is_wide in (True, True, False, False):
+                with jax.default_device(devices[index]), enable_x64(is_wide):
+                    action = next(batches).data.action
+                assert action.devices() == {devices[index]}
+                assert action.dtype == (np.int64 if is_wide else np.int32)
+                eventually(batches._reader.peek)  # so that the next call copies a batch ahead
+
+
+def test_jax_follows_the_callers_default_device_and_x64_contexts(replay, address):
+    in_new_process(use_jax_contexts, address)
+
+
+def use_jax_as_one_of_two_hosts(address, coordinator, host):
+    os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    import jax
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+    is_recent = hasattr(jax, "make_array_from_process_local_data")
+    if is_recent:
+        options = {
+            "coordinator_bind_address": coordinator,
+            "cluster_detection_method": "deactivate",
+        }
+    else:  # the old JAX that goes with dm-reverb's NumPy
+        options = {}
+        jax.config.update("jax_cpu_enable_gloo_collectives", True)
+    jax.distributed.initialize(coordinator, 2, host, **options)
+    mesh, replay = Mesh(np.array(jax.devices()), "batch"), replaysvc.connect(address, 60)
+    split, whole = NamedSharding(mesh, PartitionSpec("batch")), NamedSharding(mesh, PartitionSpec())
+    with pytest.raises(SpecError, match="split the first dimension evenly over all its hosts"):
+        replay.jax_batches("items", 4, sharding=whole)
+    with pytest.raises(SpecError, match="a batch of 3 on each host does not fit"):
+        replay.jax_batches("items", 3, sharding=split)
+
+    def own(array):
+        return np.concatenate([shard.data for shard in array.addressable_shards])
+
+    with replay.jax_batches("items", 6, sharding=split, image_dtype=np.float16) as batches:
+        # The old JAX cannot gather from two CPU devices on each host.
+        for priorities_sharding in (split, whole if is_recent else split):
+            sample = next(batches)
+            assert sample.data.observation["pixels"].shape == (12, 2, 2)
+            assert sample.data.observation["pixels"].dtype == np.float16
+            step = jax.jit(lambda action: action + 100.0, out_shardings=priorities_sharding)
+            replay.update_priorities("items", sample.info.key, step(sample.data.action))
+            replay.flush()
+            after = next(replay.batches("items", 2000))
+            stored = dict(zip(after.data.action, after.info.priority, strict=True))
+            assert all(stored[action] == action + 100 for action in own(sample.data.action))
+            assert all(priority in (1, action + 100) for action, priority in stored.items())
+    jax.distributed.shutdown()
+
+
+def test_jax_over_two_hosts(replay, address):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def run(host):
+        in_new_process(use_jax_as_one_of_two_hosts, address, coordinator, host)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        hosts = [threads.submit(run, host) for host in range(2)]
+    assert not (failures := [str(each.exception()) for each in hosts if each.exception()]), failures
 
 
 def test_jax_takes_from_a_queue_only_what_it_delivers(replay):

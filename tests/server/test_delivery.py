@@ -3,15 +3,19 @@
 import concurrent.futures
 import contextlib
 import os
+import shutil
 import signal
 import threading
+import time
 
 import dm_env
 import numpy as np
 import pytest
 
 import replaysvc
-from tests.harness import PATIENCE, eventually
+from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc.channel import Channel
+from tests.harness import PATIENCE, ServerProcess, eventually
 from tests.relay import Relay
 
 
@@ -25,14 +29,15 @@ def steps(dtype="int64", **settings):
     return {"n_step": n_step, "environment": environment, "max_size": 1_000_000, **settings}
 
 
-TABLES = {"in_flight": steps(queue=True), "replay": steps(sampler={"prioritized": 1})}
+TABLES = {"queue": steps(queue=True), "replay": steps(sampler={"prioritized": 1})}
 
 
 class Actor:
     """One long episode."""
 
-    def __init__(self, address, table="in_flight", first=0, timeout=PATIENCE):
-        self.adder = replaysvc.connect(address, timeout).adder(table, max_in_flight_items=500)
+    def __init__(self, address, table="queue", first=0, **options):
+        replay = replaysvc.connect(address, PATIENCE)
+        self.adder = replay.adder(table, max_in_flight_items=500, **options)
         self.first = self.last = first
         self.adder.add_first(dm_env.restart(first))
 
@@ -50,8 +55,8 @@ class Actor:
 
 def drain(server):
     with replaysvc.connect(server.address, PATIENCE) as replay:
-        size = replay.tables()["in_flight"].size
-        with contextlib.closing(replay.batches("in_flight", size)) as batches:
+        size = replay.tables()["queue"].size
+        with contextlib.closing(replay.batches("queue", size)) as batches:
             data = next(batches).data
     assert np.array_equal(data.next_observation - data.observation, data.reward)
     return data.observation.tolist()
@@ -115,8 +120,69 @@ def test_a_kill_loses_only_what_came_after_the_checkpoint_and_both_sides_say_so(
     assert server.events("data_lost")
 
 
+def test_a_spare_shard_that_crashes_after_the_adder_went_home_is_counted(server, tmp_path):
+    (tmp_path / "spare").mkdir()
+    spare = ServerProcess(tmp_path / "spare").start(TABLES)
+    try:
+        with Relay(server.start(TABLES).port) as home:
+            actor = Actor([home.address, spare.address], shard=0)
+            home.close()
+            actor.step(501)
+            actor.adder.flush()
+            assert spare.view().tables["queue"].size == 500
+            home.reopen()
+
+            def is_home():
+                actor.step(1)
+                actor.adder.flush()
+                return server.view().tables["queue"].size
+
+            eventually(is_home)
+            lost = spare.view().tables["queue"].size
+            spare.crash_engine()
+            eventually(lambda: actor.adder.stats().items_maybe_lost == lost, seconds=15)
+            actor.finish()
+    finally:
+        spare.kill()
+
+
+@pytest.mark.parametrize("first_loss", ["crash", "wiped disk"])
+def test_an_adder_that_slept_through_several_restarts_counts_what_the_first_lost(
+    server, first_loss
+):
+    with Relay(server.start(TABLES).port) as relay:
+        actor = Actor(relay.address)
+        actor.step(501)
+        actor.adder.flush()
+        relay.close()
+        server.kill()
+        if first_loss == "wiped disk":
+            shutil.rmtree(server.data)
+        server.start()
+        time.sleep(2)  # longer than the margin that the count allows for an old status
+        server.checkpoint()
+        server.kill()
+        server.start()
+        relay.reopen()
+        assert actor.finish()[500:] == drain(server)
+    assert actor.adder.stats().items_maybe_lost == 500
+
+
+@pytest.mark.parametrize("garbage", [b"\xff\xff\xff", b"\x1a\x01x"])
+def test_garbage_in_the_status_table_is_named_and_waited_out(server, garbage):
+    server.start(TABLES)
+    os.kill(server.process.pid, signal.SIGSTOP)  # the supervisor would replace it at once
+    time.sleep(0.1)
+    with contextlib.closing(Channel(server.address)) as channel:
+        control.post(channel, control.STATUS_TABLE, garbage, PATIENCE)
+    with pytest.raises(replaysvc.ReplayTimeout, match="something other than a replaysvc message"):
+        replaysvc.connect(server.address, 0.5).tables()
+    os.kill(server.process.pid, signal.SIGCONT)
+    assert set(replaysvc.connect(server.address, PATIENCE).tables()) == set(TABLES)
+
+
 def test_a_restart_acknowledges_nothing_that_a_full_queue_has_not_taken(server):
-    server.start({"in_flight": steps(queue=True, max_size=5)})
+    server.start({"queue": steps(queue=True, max_size=5)})
     actor = Actor(server.address)
     actor.step(21)
     eventually(lambda: actor.adder.stats().items_acknowledged == 5)
@@ -145,6 +211,19 @@ def test_readers_and_priority_updates_ride_out_a_restart(server, reader):
             waiting = thread.submit(next_updated_batch)
             server.start()
             assert set(np.asarray(waiting.result().data.observation)) <= {0, 1, 2, 3}
+
+
+def test_a_learner_that_waits_at_an_empty_queue_rides_out_a_restart(server):
+    replay = replaysvc.connect(server.start(TABLES).address, PATIENCE)
+    with replay.batches("queue", 1) as batches, concurrent.futures.ThreadPoolExecutor() as pool:
+        for first in (0, 10):
+            waiting = pool.submit(next, batches)
+            if first:
+                server.stop()
+                server.start()
+            Actor(server.address, first=first).finish()
+            assert waiting.result().data.observation.tolist() == [first]
+        assert batches.items_maybe_lost == 0
 
 
 @pytest.mark.parametrize("outage", ["frozen server", "cut link"])

@@ -14,7 +14,9 @@ from replaysvc import SpecError
 from replaysvc.adders import BlockPriority, NStepTransitionAdder
 from replaysvc.datasets import importance_weights
 from replaysvc.datasets.sources import Apportioner
+from replaysvc.wire.generated.control_pb2 import Request
 from replaysvc.wire.priorities import PRIORITY_FLOOR
+from replaysvc.wire.rpc.connection import Connection
 from tests.harness import eventually, running_server
 from tests.model import NUMBERED, ONE_STEP, drain, fill, leaf, queue, step_to
 
@@ -23,6 +25,10 @@ TABLES = {
     "online": PRIORITIZED,
     "demos": PRIORITIZED,
     "largest": PRIORITIZED,
+    **{
+        f"exponent_{exponent}": {**PRIORITIZED, "sampler": {"prioritized": exponent}}
+        for exponent in (0.6, 1, 2)
+    },
     "other": {**PRIORITIZED, "environment": {**NUMBERED, "action": leaf(2)}},
     "best_first": {**ONE_STEP, "max_size": 100, "sampler": "max_heap", "max_times_sampled": 1},
     "twice": {**ONE_STEP, "max_size": 100, "sampler": "fifo", "max_times_sampled": 2},
@@ -150,6 +156,64 @@ def test_repeated_and_unknown_keys_are_harmless_and_zero_gets_a_floor(replay):
     assert by_number(sample(replay, "online"), "priority") == dict.fromkeys(
         range(20), PRIORITY_FLOOR
     )
+
+
+@pytest.mark.parametrize(
+    "exponent, least, most", [(0.6, 1e-8, 4.6416e8), (1, 1e-5, 1e5), (2, 0.0031623, 316.23)]
+)
+def test_draws_are_right_after_huge_priorities_have_come_and_gone(
+    replay, caplog, exponent, least, most
+):
+    table = f"exponent_{exponent}"
+    fill(replay, table, range(3))
+    keys = np.unique(sample(replay, table).info.key)
+    for priorities in ([0, 0, 0], [1e8, 0, 0], [0, 0, 0], [1e30, 1e11, 1e30]):
+        replay.update_priorities(table, keys, priorities)
+    replay.flush()
+    np.testing.assert_allclose(sample(replay, table).info.priority, most, rtol=1e-4)
+    for priorities in 10 ** np.random.default_rng(0).uniform(-10, 12, (200, 3)):
+        replay.update_priorities(table, keys, priorities)
+    replay.update_priorities(table, keys, [0, 0, 0])
+    replay.flush()
+    batch = sample(replay, table, 6000)
+    np.testing.assert_allclose(batch.info.priority, least, rtol=1e-4)
+    np.testing.assert_allclose(batch.info.probability, 1 / 3, rtol=1e-4)
+    assert np.abs(np.bincount(batch.data.observation) - 2000).max() < 220  # six deviations
+    assert caplog.text.count("are clipped") == 1
+
+
+def priority_of_a_new_item(replay, table):
+    with replay.adder(table, priority="max") as adder:
+        adder.add_first(dm_env.restart(999))
+        adder.add(*step_to(999))
+    batch = sample(replay, table)
+    replay.delete(table, batch.info.key[batch.data.observation == 999])
+    return by_number(batch, "priority")[999]
+
+
+@pytest.mark.parametrize("is_by_another_process", [False, True])
+def test_clearing_a_table_resets_its_largest_priority(replay, address, is_by_another_process):
+    replay.update_priorities("largest", [1], [40.0])
+    replay.flush()
+    assert priority_of_a_new_item(replay, "largest") == 40
+    if is_by_another_process:
+        code = f"import replaysvc; replaysvc.connect({address!r}).clear('largest')"
+        subprocess.run([sys.executable, "-c", code], check=True)
+    else:
+        replay.update_priorities("largest", [1], [50.0])
+        replay.clear("largest")
+    eventually(lambda: priority_of_a_new_item(replay, "largest") == 1, seconds=5)
+    replay.update_priorities("largest", [1], [3.0])
+    replay.flush()
+    eventually(lambda: priority_of_a_new_item(replay, "largest") == 3, seconds=5)
+
+
+def test_a_largest_priority_that_is_out_of_range_is_clipped(replay, address):
+    connection = Connection(address)
+    connection.post(Request(max_priority={"table": "largest", "priority": 1e300}))
+    eventually(lambda: connection.fetch_info(fresh_status=True).status.max_priorities["largest"])
+    priority = priority_of_a_new_item(replaysvc.connect(address, 30), "largest")
+    assert priority == pytest.approx(1e12)
 
 
 def test_items_can_be_deleted_and_tables_cleared(replay):

@@ -1,8 +1,6 @@
 """One client over three real servers."""
 
 import contextlib
-import socket
-import threading
 
 import dm_env
 import numpy as np
@@ -11,6 +9,7 @@ import pytest
 import replaysvc
 from tests.harness import eventually, running_server
 from tests.model import NUMBERED, ONE_STEP, fill, queue, step_to
+from tests.relay import Relay, port_of
 
 
 def config(**odd):
@@ -20,42 +19,6 @@ def config(**odd):
         "odd": {**ONE_STEP, "max_size": 10, **odd},
     }
     return {"environment": NUMBERED, "tables": tables}
-
-
-class Link:
-    """A loopback relay to a server, which a test can take away and bring back."""
-
-    def __init__(self, address):
-        self._target = "127.0.0.1", int(address.rpartition(":")[2])
-        self._port, self._sockets = 0, []
-        self.restore()
-        self.address = f"127.0.0.1:{self._port}"
-
-    def restore(self):
-        listener = socket.create_server(("127.0.0.1", self._port))
-        self._port = listener.getsockname()[1]
-        self._sockets.append(listener)
-        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
-
-    def cut(self):
-        while self._sockets:
-            with contextlib.suppress(OSError), self._sockets.pop() as end:
-                end.shutdown(socket.SHUT_RDWR)
-
-    def _accept(self, listener):
-        with contextlib.suppress(OSError):
-            while True:
-                ends = listener.accept()[0], socket.create_connection(self._target)
-                self._sockets += ends
-                for pair in (ends, ends[::-1]):
-                    threading.Thread(target=self._copy, args=pair, daemon=True).start()
-
-    def _copy(self, source, sink):
-        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_WR)
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +81,7 @@ def test_sharded_queues_give_each_item_once(replay, shards):
 
 def test_a_lost_shard_is_reported_and_rejoins(addresses, replay, shards, caplog):
     fill_unevenly(shards)
-    link = Link(addresses[2])
+    link = Relay(port_of(addresses[2]))
     client = replaysvc.connect([*addresses[:2], link.address], 30)
 
     def owners():
@@ -132,19 +95,64 @@ def test_a_lost_shard_is_reported_and_rejoins(addresses, replay, shards, caplog)
     with client.batches("items", 40) as batches, client.adder("items", shard=2) as adder:
         adder.add_first(dm_env.restart(0))
         assert owners() == {0, 1, 2}
-        link.cut()
+        link.close()
         eventually(lambda: owners() == {0, 1})
         eventually(lambda: f"shard {link.address} is unreachable" in caplog.text)
         assert sizes_after_an_item() == [11, 30, 60]
         client.update_priorities("items", next(batches).info.key, np.ones(40))
         client.flush()
-        link.restore()
+        link.reopen()
         eventually(lambda: owners() == {0, 1, 2})
         eventually(lambda: sizes_after_an_item()[2] > 60)
     assert f"shard {link.address} is back" in caplog.text
     assert sum(sizes(shards)) == 100 + adder.stats().steps
     client.close()
-    link.cut()
+    link.close()
+
+
+def test_delete_close_and_checkpoint_do_not_pass_over_a_lost_shard(addresses, replay, shards):
+    fill(shards[1], "items", range(2))
+    keys = np.unique(next(shards[1].batches("items", 200)).info.key)
+    with Relay(port_of(addresses[1])) as link:
+        client = replaysvc.connect([addresses[0], link.address], 0.5)
+        client.update_priorities("items", keys, [2, 2])
+        client.flush(timeout=30)
+        link.close()
+        for call in (
+            lambda: client.delete("items", keys[:1]),
+            lambda: client.mutate_priorities("items", deletes=keys[1:]),
+            client.checkpoint,
+            client.close,
+        ):
+            with pytest.raises(replaysvc.ReplayTimeout, match=f"{link.address} .* unreachable"):
+                call()
+        link.reopen()
+        eventually(lambda: sizes(shards)[1] == 0)
+
+
+def test_a_lost_shard_drops_updates_that_pile_up_and_keeps_deletions(
+    addresses, replay, shards, caplog
+):
+    fill(shards[1], "items", range(1))
+    keys = next(shards[1].batches("items", 1)).info.key
+    with Relay(port_of(addresses[1])) as link:
+        link.close()
+        client = replaysvc.connect([addresses[0], link.address], 2)
+        with pytest.raises(replaysvc.ReplayTimeout):
+            client.delete("items", keys)
+        for _ in range(21):
+            client.update_priorities("items", np.arange(100_000), np.ones(100_000))
+        assert f"priority updates for {link.address} were dropped" in caplog.text
+        link.reopen()
+        eventually(lambda: sizes(shards)[1] == 0)
+        client.flush(timeout=30)
+
+
+def test_a_silent_shard_does_not_hold_up_the_others(addresses, replay):
+    with Relay(port_of(addresses[0])) as link:
+        link.cut()
+        client = replaysvc.connect([link.address, addresses[1]], 3)
+        assert client.tables()["items"].max_size == 10_000
 
 
 def test_shards_with_different_declarations_are_refused(replay):

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Status(_message.Message):
-    __slots__ = ("version", "config_json", "published_at", "started_at", "restored_from", "restored_everything", "max_priorities", "replies", "start", "last_loss", "checkpoints", "memory_bytes", "memory_limit_bytes", "crashes", "repairs", "inserts_blocked_since", "samples_blocked_since", "declarations")
+    __slots__ = ("version", "config_json", "published_at", "started_at", "restored_from", "restored_everything", "max_priorities", "replies", "start", "last_loss", "checkpoints", "memory_bytes", "memory_limit_bytes", "crashes", "repairs", "inserts_blocked_since", "samples_blocked_since", "declarations", "losses", "cleared_at")
     class Start(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FIRST: _ClassVar[Status.Start]
@@ -72,6 +72,13 @@ class Status(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class ClearedAtEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_AT_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +97,8 @@ class Status(_message.Message):
     INSERTS_BLOCKED_SINCE_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_BLOCKED_SINCE_FIELD_NUMBER: _ClassVar[int]
     DECLARATIONS_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
+    CLEARED_AT_FIELD_NUMBER: _ClassVar[int]
     version: int
     config_json: str
     published_at: float
@@ -108,10 +117,12 @@ class Status(_message.Message):
     inserts_blocked_since: _containers.ScalarMap[str, float]
     samples_blocked_since: _containers.ScalarMap[str, float]
     declarations: _containers.ScalarMap[str, str]
-    def __init__(self, version: _Optional[int] = ..., config_json: _Optional[str] = ..., published_at: _Optional[float] = ..., started_at: _Optional[float] = ..., restored_from: _Optional[float] = ..., restored_everything: bool = ..., max_priorities: _Optional[_Mapping[str, float]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., start: _Optional[_Union[Status.Start, str]] = ..., last_loss: _Optional[_Union[Status.Loss, _Mapping]] = ..., checkpoints: _Optional[_Union[Status.Checkpoints, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., crashes: _Optional[int] = ..., repairs: _Optional[int] = ..., inserts_blocked_since: _Optional[_Mapping[str, float]] = ..., samples_blocked_since: _Optional[_Mapping[str, float]] = ..., declarations: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    losses: _containers.RepeatedCompositeFieldContainer[Status.Loss]
+    cleared_at: _containers.ScalarMap[str, float]
+    def __init__(self, version: _Optional[int] = ..., config_json: _Optional[str] = ..., published_at: _Optional[float] = ..., started_at: _Optional[float] = ..., restored_from: _Optional[float] = ..., restored_everything: bool = ..., max_priorities: _Optional[_Mapping[str, float]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., start: _Optional[_Union[Status.Start, str]] = ..., last_loss: _Optional[_Union[Status.Loss, _Mapping]] = ..., checkpoints: _Optional[_Union[Status.Checkpoints, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., crashes: _Optional[int] = ..., repairs: _Optional[int] = ..., inserts_blocked_since: _Optional[_Mapping[str, float]] = ..., samples_blocked_since: _Optional[_Mapping[str, float]] = ..., declarations: _Optional[_Mapping[str, str]] = ..., losses: _Optional[_Iterable[_Union[Status.Loss, _Mapping]]] = ..., cleared_at: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "checkpoint", "max_priority")
+    __slots__ = ("id", "checkpoint", "max_priority", "cleared_table")
     class Checkpoint(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
@@ -125,10 +136,12 @@ class Request(_message.Message):
     ID_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     MAX_PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    CLEARED_TABLE_FIELD_NUMBER: _ClassVar[int]
     id: int
     checkpoint: Request.Checkpoint
     max_priority: Request.MaxPriority
-    def __init__(self, id: _Optional[int] = ..., checkpoint: _Optional[_Union[Request.Checkpoint, _Mapping]] = ..., max_priority: _Optional[_Union[Request.MaxPriority, _Mapping]] = ...) -> None: ...
+    cleared_table: str
+    def __init__(self, id: _Optional[int] = ..., checkpoint: _Optional[_Union[Request.Checkpoint, _Mapping]] = ..., max_priority: _Optional[_Union[Request.MaxPriority, _Mapping]] = ..., cleared_table: _Optional[str] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("id", "result", "error")

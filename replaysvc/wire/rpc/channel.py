@@ -6,13 +6,16 @@ import dataclasses
 import pathlib
 import queue
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.lifecycle import is_forked, note_channel, refuse_after_fork
+from replaysvc.wire.rpc.traffic import Traffic
 
+_Message = TypeVar("_Message", bound=Message)
 _SERVICE = "/deepmind.reverb.ReverbService/"
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),
@@ -25,6 +28,7 @@ _OPTIONS = (
 )
 # The server understood these calls and said no. Any other failure may pass.
 _REFUSALS = ("INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "UNIMPLEMENTED")
+NO_ANSWER = "no answer"
 
 
 class Unreachable(ReplayError):
@@ -67,11 +71,15 @@ class Channel:
     ) -> None:
         note_channel(self)
         self.address = address
+        self.traffic = Traffic()
+        self.has_answered = False
+        self.went_silent = False  # and was closed for it
+        options = [*_OPTIONS, *self.traffic.options, *options]
         if tls is None:
-            self._channel = grpc.insecure_channel(address, [*_OPTIONS, *options])
+            self._channel = grpc.insecure_channel(address, options)
         else:
             credentials = grpc.ssl_channel_credentials(*tls.read())
-            self._channel = grpc.secure_channel(address, credentials, [*_OPTIONS, *options])
+            self._channel = grpc.secure_channel(address, credentials, options)
 
     def call(self, method: str, request: bytes, timeout: float | None) -> bytes:
         refuse_after_fork()
@@ -79,7 +87,15 @@ class Channel:
             response: bytes = self._channel.unary_unary(_SERVICE + method)(request, timeout=timeout)
         except (grpc.RpcError, ValueError) as error:
             raise self.translate(error) from None
+        self.has_answered = True
         return response
+
+    def start(self, method: str) -> Any:
+        """The future of a call with an empty request and no deadline. Dropping it cancels it."""
+        try:
+            return self._channel.unary_unary(_SERVICE + method).future(b"")
+        except (grpc.RpcError, ValueError) as error:
+            raise self.translate(error) from None
 
     def stream(self, method: str, requests: Iterator[bytes], timeout: float | None = None) -> Any:
         """A call that iterates over responses and has `cancel()`."""
@@ -89,7 +105,7 @@ class Channel:
         except (grpc.RpcError, ValueError) as error:
             raise self.translate(error) from None
 
-    def exchange(self, method: str, request: bytes, timeout: float) -> bytes:
+    def exchange(self, method: str, request: bytes, timeout: float | None) -> bytes:
         """Sends one request on a stream and returns the first response."""
         # Reverb drops pending answers when the requests end, so the stream is held open.
         requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -105,16 +121,25 @@ class Channel:
         return response
 
     def translate(self, error: Any) -> ReplayError:
+        if self.went_silent:
+            return Unreachable(NO_ANSWER)
         if not hasattr(error, "code"):  # a closed channel, or a stream that just ended
             return Unreachable("the connection was closed")
         details = repr(str(error.details())[:300])
         if error.code().name in _REFUSALS:
             return ReplayError(f"the server at {self.address} refused the call: {details}")
-        return Unreachable("no answer" if is_expiry(error) else details)
+        return Unreachable(NO_ANSWER if is_expiry(error) else details)
 
     def close(self) -> None:
         if not is_forked():
             self._channel.close()
+
+
+def parse_answer(kind: type[_Message], answer: bytes) -> _Message:
+    try:
+        return kind.FromString(answer)
+    except DecodeError:
+        raise Unreachable(f"its answer is not a {kind.__name__}") from None
 
 
 def is_expiry(error: Any) -> bool:

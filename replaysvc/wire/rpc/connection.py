@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import math
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from replaysvc.config.model import RESERVED_PREFIX, Table
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.wire import declarations
 from replaysvc.wire.generated import reverb_pb2
-from replaysvc.wire.generated.control_pb2 import Status
-from replaysvc.wire.rpc import control, retry, tls
-from replaysvc.wire.rpc.channel import Channel, Tls, Unreachable
-from replaysvc.wire.rpc.retry import Wait
+from replaysvc.wire.generated.control_pb2 import Request, Status
+from replaysvc.wire.rpc import control, retry, tls, watchdog
+from replaysvc.wire.rpc.channel import NO_ANSWER, Channel, Tls, Unreachable, parse_answer
+from replaysvc.wire.rpc.retry import Backoff, Wait
+from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.tables import TableInfo, decode_table
 
 _Result = TypeVar("_Result")
+# A change to a table waits for its lock, which a checkpoint's snapshot holds.
 _CALL_SECONDS = 10.0
+# Assumed for a name lookup and a handshake, until one has been timed.
+_FIRST_CONNECT_SECONDS = 5.0
+_LONGEST_DRAIN_SECONDS = 30.0
+_POLL_SECONDS = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +41,8 @@ class ServerInfo:
     tables: dict[str, TableInfo]
     # None from a stock Reverb server.
     status: Status | None
+    # When the status was asked for, by `time.monotonic`.
+    status_asked_at: float
     # Why this client cannot use some of the tables.
     unusable: dict[str, SpecError]
 
@@ -48,7 +57,11 @@ class ServerInfo:
 
 
 class Connection:
-    """Connects on first use, and afresh after any failure. Safe to share between threads."""
+    """Connects on first use, and afresh after any failure. Safe to share between threads.
+
+    Each call is one attempt, which ends when the link goes silent, however long it has taken. A
+    user's thread makes them through `call_with_retries`.
+    """
 
     def __init__(self, address: str, tls: Tls | None = None) -> None:
         match = re.fullmatch(r"[^\s/]+:(\d{1,5})|(?:dns|unix):\S+", address)
@@ -57,20 +70,44 @@ class Connection:
         self.address = address
         self.tls = tls
         self.latest: ServerInfo | None = None
+        # Transfers given up as cut since one last finished. Each may just have been slow.
+        self.abandoned_transfers = 0
+        self._connect_seconds = _FIRST_CONNECT_SECONDS
+        self._silent_since = math.inf
         self._lock = threading.Lock()
         self._channel: Channel | None = None
 
     def __reduce__(self) -> tuple[type[Connection], tuple[str, Tls | None]]:
         return Connection, (self.address, self.tls)
 
+    def another(self) -> Connection:
+        """One with its own socket, so that short calls do not wait behind its long ones."""
+        other = Connection(self.address, self.tls)
+        other.latest, other._connect_seconds = self.latest, self._connect_seconds
+        return other
+
+    @property
+    def is_transferring(self) -> bool:
+        channel = self._channel
+        return channel is not None and watchdog.is_transferring(channel)
+
+    @property
+    def silence_limit(self) -> float:
+        """It grows during an outage, in case that is really a link or a lookup that slowed down."""
+        outage = time.monotonic() - self._silent_since
+        seconds = max(retry.ATTEMPT_SECONDS, 2 * self._connect_seconds, outage / 2)
+        return min(seconds, retry.LONGEST_ATTEMPT_SECONDS)
+
+    def drain_seconds(self, size: float) -> float:
+        """How long this many bytes may be moving unseen. It doubles until a transfer finishes."""
+        seconds = min(size / retry.SLOWEST_BYTES_A_SECOND, _LONGEST_DRAIN_SECONDS)
+        return math.ldexp(seconds, min(self.abandoned_transfers, 10))
+
     def attempt(self, action: Callable[[Channel], _Result]) -> _Result:
         with self._lock:
             channel = self._channel = self._channel or Channel(self.address, self.tls)
         try:
             return action(channel)
-        except KeyboardInterrupt:
-            self._channel = None  # gRPC may have been interrupted while it held a lock
-            raise
         except Unreachable as error:
             with self._lock:
                 if self._channel is channel:
@@ -83,55 +120,112 @@ class Connection:
 
     def _tls_fault(self, error: Unreachable) -> str | None:
         if self.tls:
-            suspect = str(error) != "no answer"
+            suspect = str(error) != NO_ANSWER
         else:  # a proxy hangs up on a client without TLS
             suspect = not self.latest and bool(re.search("Socket closed|reset by peer", str(error)))
         return tls.tls_fault(self.address, self.tls) if suspect else None
 
     def call(self, method: str, request: bytes) -> bytes:
-        """One attempt at a call that is harmless to repeat."""
-        return self.attempt(lambda channel: channel.call(method, request, _CALL_SECONDS))
+        """For a call that is harmless to repeat."""
 
-    def fetch_info(self, timeout: float, *, fresh_status: bool = False) -> ServerInfo:
-        """One attempt. The status is read once for each engine unless `fresh_status` is set."""
-        return self.attempt(lambda channel: self.fetch_info_on(channel, timeout, fresh_status))
+        def call(channel: Channel) -> bytes:
+            limit = max(_CALL_SECONDS, self.silence_limit) + self.drain_seconds(len(request))
+            try:
+                with watchdog.watching(channel, limit):
+                    answer = channel.call(method, request, None)
+            except Unreachable:
+                self.abandoned_transfers += channel.went_silent
+                raise
+            self.abandoned_transfers = 0
+            return answer
 
-    def fetch_info_on(self, channel: Channel, timeout: float, fresh_status: bool) -> ServerInfo:
-        info = reverb_pb2.ServerInfoResponse.FromString(channel.call("ServerInfo", b"", timeout))
-        identity = info.tables_state_id.high << 64 | info.tables_state_id.low
-        latest, status = self.latest, None
-        if latest and latest.identity == identity and not fresh_status:
-            status = latest.status
-        elif any(table.name == control.STATUS_TABLE for table in info.table_info):
-            status = Status.FromString(control.fetch(channel, control.STATUS_TABLE, timeout))
-            if status.version > control.STATUS_VERSION:
-                raise ReplayError(f"the server at {self.address} is too new: upgrade replaysvc")
-        declared = declarations.read(status) if status else {}
-        unusable = {name: each for name, each in declared.items() if isinstance(each, SpecError)}
-        tables = {
-            table.name: decode_table(
-                table, each if isinstance(each := declared.get(table.name), Table) else None
-            )
-            for table in sorted(info.table_info, key=lambda table: table.name)
-            if not table.name.startswith(RESERVED_PREFIX)
-        }
-        view = self.latest = ServerInfo(self.address, identity, tables, status, unusable)
-        return view
+        return self.attempt(call)
+
+    def post(self, request: Request) -> None:
+        """Leaves a request for the supervisor."""
+
+        def post(channel: Channel) -> None:
+            with watchdog.watching(channel, self.silence_limit):
+                control.post(channel, control.REQUEST_TABLE, request.SerializeToString(), None)
+
+        self.attempt(post)
+
+    def fetch_info(self, timeout: float | None = None, *, fresh_status: bool = False) -> ServerInfo:
+        """The status is read once for each engine, unless `fresh_status` is set.
+
+        `timeout` replaces `silence_limit`.
+        """
+        return self.attempt(lambda channel: self.fetch_info_on(channel, fresh_status, timeout))
+
+    def fetch_info_on(
+        self, channel: Channel, fresh_status: bool, timeout: float | None = None
+    ) -> ServerInfo:
+        began, is_connecting = time.monotonic(), not channel.has_answered
+        try:
+            with watchdog.watching(channel, self.silence_limit if timeout is None else timeout):
+                answer = channel.call("ServerInfo", b"", None)
+                if is_connecting:
+                    self._connect_seconds = time.monotonic() - began
+                info, known = parse_answer(reverb_pb2.ServerInfoResponse, answer), self.latest
+                if known and known.identity == identity_of(info) and not fresh_status:
+                    status, asked_at = known.status, known.status_asked_at
+                else:
+                    asked_at = time.monotonic()
+                    is_ours = any(table.name == control.STATUS_TABLE for table in info.table_info)
+                    status = control.fetch_status(channel) if is_ours else None
+        except Unreachable:
+            self._silent_since = min(self._silent_since, began) if channel.went_silent else math.inf
+            raise
+        self._silent_since = math.inf
+        server = self.latest = describe(self.address, info, status, asked_at)
+        return server
 
     def close(self) -> None:
         """Frees the socket. A later call opens another."""
-        with self._lock:
-            channel, self._channel = self._channel, None
+        channel, self._channel = self._channel, None
         if channel:
-            channel.close()
+            Task(channel.close).wait(retry.ATTEMPT_SECONDS)
 
 
-def call_with_retries(attempt: Callable[[], _Result], wait: Wait) -> _Result:
-    """Repeats an attempt until the server answers or the wait runs out."""
+def identity_of(info: reverb_pb2.ServerInfoResponse) -> int:
+    return info.tables_state_id.high << 64 | info.tables_state_id.low
+
+
+def describe(
+    address: str, info: reverb_pb2.ServerInfoResponse, status: Status | None, asked_at: float
+) -> ServerInfo:
+    if status and status.version > control.STATUS_VERSION:
+        raise ReplayError(f"the server at {address} is too new: upgrade replaysvc")
+    declared = declarations.read(status) if status else {}
+    unusable = {name: each for name, each in declared.items() if isinstance(each, SpecError)}
+    tables = {
+        table.name: decode_table(
+            table, each if isinstance(each := declared.get(table.name), Table) else None
+        )
+        for table in sorted(info.table_info, key=lambda table: table.name)
+        if not table.name.startswith(RESERVED_PREFIX)
+    }
+    return ServerInfo(address, identity_of(info), tables, status, asked_at, unusable)
+
+
+def call_with_retries(
+    attempt: Callable[[], _Result], wait: Wait, connections: Iterable[Connection] = ()
+) -> _Result:
+    """Repeats an attempt, on another thread, until the server answers or the wait runs out.
+
+    While data moves on one of the `connections`, a wait without a timeout goes on.
+    """
+    backoff, reason = Backoff(), retry.NO_ANSWER_YET
     while True:
+        task, seconds = Task(attempt), retry.FAIR_CHANCE_SECONDS
+        while not task.wait(seconds):
+            is_slow = any(connection.is_transferring for connection in connections)
+            wait.check_deadline(retry.SLOW_LINK if is_slow else reason)
+            seconds = _POLL_SECONDS
         try:
-            return attempt()
+            return task.result()
         except Unreachable as error:
-            wait_reason = retry.unreachable(error)
-        wait.check_deadline(wait_reason)
-        time.sleep(retry.RETRY_SECONDS)
+            reason = retry.unreachable(error)
+        wait.check_deadline(reason)
+        backoff.note_failure()
+        time.sleep(min(backoff.remaining, max(0.0, wait.remaining)))

@@ -12,11 +12,11 @@ import cramjam
 import numpy as np
 
 from replaysvc.config.model import RESERVED_PREFIX
-from replaysvc.errors import ReplayError
 from replaysvc.specs.nests import Leaf
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated import reverb_pb2
-from replaysvc.wire.rpc.channel import Channel
+from replaysvc.wire.generated.control_pb2 import Status
+from replaysvc.wire.rpc.channel import Channel, Unreachable, parse_answer
 
 STATUS_VERSION = 1
 STATUS_TABLE = f"{RESERVED_PREFIX}_status"
@@ -25,7 +25,7 @@ MESSAGE_SIGNATURE = Leaf((None,), np.dtype("uint8"))
 _MAX_MESSAGE_BYTES = 1 << 26
 
 
-def post(channel: Channel, table: str, message: bytes, timeout: float) -> None:
+def post(channel: Channel, table: str, message: bytes, timeout: float | None) -> None:
     """Inserts a message, and returns once the table holds it."""
     request = reverb_pb2.InsertRequest()
     chunk = request.chunks.add(chunk_key=secrets.randbits(64), data_tensors_len=1)
@@ -41,17 +41,29 @@ def post(channel: Channel, table: str, message: bytes, timeout: float) -> None:
     channel.exchange("InsertStream", request.SerializeToString(), timeout)
 
 
-def fetch(channel: Channel, table: str, timeout: float) -> bytes:
+def fetch(channel: Channel, table: str, timeout: float | None) -> bytes:
     """Samples one message. Raises Unreachable if none comes in time."""
     request = reverb_pb2.SampleRequest(table=table, num_samples=1)
     # The server gives up first, so no abandoned request is left to swallow a message.
-    request.rate_limiter_timeout.milliseconds = max(1, int(timeout * 500))
+    request.rate_limiter_timeout.milliseconds = max(1, int((timeout or 2) * 500))
     response = channel.exchange("SampleStream", request.SerializeToString(), timeout)
     try:
-        entry = reverb_pb2.SampleResponse.FromString(response).entries[0]
+        entry = parse_answer(reverb_pb2.SampleResponse, response).entries[0]
         content = entry.data[0].data.tensors[0].tensor_content
         if cramjam.snappy.decompress_raw_len(content) <= _MAX_MESSAGE_BYTES:
             return bytes(cramjam.snappy.decompress_raw(content))
     except (IndexError, cramjam.DecompressionError):
         pass
-    raise ReplayError(f"the table {table!r} at {channel.address} holds no replaysvc message")
+    raise _holds_garbage(table)
+
+
+def fetch_status(channel: Channel) -> Status:
+    status = schema.parse(Status, fetch(channel, STATUS_TABLE, None))
+    if status is None or not status.version:
+        raise _holds_garbage(STATUS_TABLE)
+    return status
+
+
+def _holds_garbage(table: str) -> Unreachable:
+    # Worth another attempt: the supervisor replaces the status every second.
+    return Unreachable(f"its table {table!r} holds something other than a replaysvc message")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import random
 import time
 from typing import NamedTuple
 
@@ -11,12 +12,19 @@ from replaysvc.errors import ReplayTimeout
 from replaysvc.wire.tables import TableInfo
 
 UNREACHABLE_SECONDS = 120.0
-RETRY_SECONDS = 0.1
-ATTEMPT_SECONDS = 2.0
+# How long a connection may be silent before its attempt is given up: usually, and at most.
+ATTEMPT_SECONDS, LONGEST_ATTEMPT_SECONDS = 2.0, 20.0
+# Even a wait whose time is up gives one attempt this long.
+FAIR_CHANCE_SECONDS = 0.5
+# The slowest link assumed where progress cannot be seen, as inside a proxy's buffers.
+SLOWEST_BYTES_A_SECOND = 16 << 10
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 _FIRST_REPORT_SECONDS = 10.0
 _LONGEST_SILENCE_SECONDS = 600.0
 
 log = logging.getLogger("replaysvc")
+# Not the module's generator, which users seed: actors must not retry in step, nor change its draws.
+_jitter = random.SystemRandom()
 
 
 class WaitReason(NamedTuple):
@@ -27,13 +35,35 @@ class WaitReason(NamedTuple):
 
 
 NO_ANSWER_YET = WaitReason("the server has not answered")
+SLOW_LINK = WaitReason("data is moving, but the link is slow", healthy=True)
+
+
+class Backoff:
+    """When to try again. The pause is half as long as the outage so far, less a random part."""
+
+    def __init__(self) -> None:
+        self.retry_at = -math.inf
+        self._down_since = math.inf
+
+    @property
+    def remaining(self) -> float:
+        return max(0.0, self.retry_at - time.monotonic())
+
+    def note_failure(self) -> None:
+        now = time.monotonic()
+        self._down_since = min(self._down_since, now)
+        pause = min(max(_FIRST_PAUSE_SECONDS, (now - self._down_since) / 2), _LONGEST_PAUSE_SECONDS)
+        self.retry_at = now + pause * _jitter.uniform(0.5, 1)
+
+    def reset(self) -> None:
+        self.retry_at, self._down_since = -math.inf, math.inf
 
 
 class Wait:
-    """One wait. Without a timeout, only an unhealthy wait_reason ends it."""
+    """One wait. Without a timeout, only an unhealthy reason ends it."""
 
     def __init__(self, missing: str, timeout: float | None) -> None:
-        self._missing = missing
+        self.missing = missing
         self._timeout = timeout
         self._started = self._last_healthy = time.monotonic()
         self._next_report = _FIRST_REPORT_SECONDS
@@ -46,23 +76,21 @@ class Wait:
 
     @property
     def attempt_seconds(self) -> float:
-        """The deadline for one call. Even the last attempt gets a fair chance."""
-        return min(ATTEMPT_SECONDS, max(0.5, self.remaining))
+        """How long one attempt may be silent, for a caller that knows nothing of the link."""
+        return min(LONGEST_ATTEMPT_SECONDS, max(FAIR_CHANCE_SECONDS, self.remaining))
 
-    def check_deadline(self, wait_reason: WaitReason, advice: str = "") -> None:
+    def check_deadline(self, why: WaitReason, advice: str = "") -> None:
         """Goes on waiting, or raises ReplayTimeout."""
         now = time.monotonic()
-        if wait_reason.healthy:
+        if why.healthy:
             self._last_healthy = now
         elapsed = now - self._started
         if self.remaining <= 0:
             seconds = math.floor(elapsed) if self._timeout is None else self._timeout
-            raise ReplayTimeout(f"{self._missing} in {seconds:g} s: {wait_reason.reason}{advice}")
+            raise ReplayTimeout(f"{self.missing} in {seconds:g} s: {why.reason}{advice}")
         if elapsed >= self._next_report:
             self._next_report = elapsed + min(2 * elapsed, _LONGEST_SILENCE_SECONDS)
-            log.warning(
-                "%s in %.0f s, still waiting: %s", self._missing, elapsed, wait_reason.reason
-            )
+            log.warning("%s in %.0f s, still waiting: %s", self.missing, elapsed, why.reason)
 
 
 def unreachable(error: Exception) -> WaitReason:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
 import re
 import socket
+import time
 import zlib
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
@@ -14,10 +16,15 @@ from typing import Any, Protocol, TypeAlias
 from replaysvc.errors import SpecError
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.differences import nest_differences
+from replaysvc.wire import max_priority
+from replaysvc.wire.generated.control_pb2 import Request
 from replaysvc.wire.generated.reverb_pb2 import ResetRequest
-from replaysvc.wire.rpc.channel import Tls, Unreachable
+from replaysvc.wire.rpc import retry
+from replaysvc.wire.rpc.channel import NO_ANSWER, Tls, Unreachable
 from replaysvc.wire.rpc.connection import Connection, ServerInfo, call_with_retries
 from replaysvc.wire.rpc.retry import Wait, log
+from replaysvc.wire.rpc.supervisor import ask_supervisor
+from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.tables import TableInfo
 
 _writers_made = itertools.count()
@@ -48,21 +55,20 @@ class Shards:
         """The shards that answer, once at least one does."""
         refuse_after_fork()
         wait = Wait(f"no answer from {self.name}", self.timeout)
-        return call_with_retries(
-            lambda: self._fetch_info_once(wait.attempt_seconds, fresh_status), wait
-        )
+        attempt = functools.partial(self._fetch_info_once, wait, fresh_status)
+        return call_with_retries(attempt, wait, self.connections)
 
     def table(self, name: str) -> TableInfo:
         """A table as the first shard has it. Raises SpecError if another's differs."""
         first, *others = self.fetch_info()
-        for view in others:
-            require_same_items(first.table(name), view, f"on {first.address}")
-            ours, theirs = (v.table(name).declaration for v in (first, view))
+        for server in others:
+            require_same_items(first.table(name), server, f"on {first.address}")
+            ours, theirs = (each.table(name).declaration for each in (first, server))
             if ours and theirs and ours != theirs:
                 keys = [key for key, value in ours if getattr(theirs, key) != value]
                 raise SpecError(
                     f"table {name!r} is declared with another {', '.join(keys)} at "
-                    f"{view.address} than at {first.address}: shards need the same replay.yaml"
+                    f"{server.address} than at {first.address}: shards need the same replay.yaml"
                 )
         return first.table(name)
 
@@ -71,7 +77,12 @@ class Shards:
         request = ResetRequest(table=name).SerializeToString()
         for connection in self.connections:
             wait = Wait(f"no answer to clearing {name!r} from {connection.address}", self.timeout)
-            call_with_retries(functools.partial(connection.call, "Reset", request), wait)
+            # Closed on the way out, so that a call that was given up cannot clear the table later.
+            with contextlib.closing(connection.another()) as own:
+                call_with_retries(functools.partial(own.call, "Reset", request), wait, [own])
+            max_priority.forget(connection, name)
+            # A server of release 0.1 replies with an error, and keeps its maximum.
+            ask_supervisor(connection, Request(cleared_table=name), wait)
 
     def next_home(self) -> int:
         """Deals shards to writers in turn, from a start that differs between processes."""
@@ -91,18 +102,32 @@ class Shards:
         for connection in self.connections:
             connection.close()
 
-    def _fetch_info_once(self, timeout: float, fresh_status: bool) -> list[ServerInfo]:
-        views, errors = [], {}
+    def _fetch_info_once(self, wait: Wait, fresh_status: bool) -> list[ServerInfo]:
+        if len(self.connections) == 1:
+            return [self.connections[0].fetch_info(fresh_status=fresh_status)]
+        tasks = {
+            connection: Task(functools.partial(connection.fetch_info, fresh_status=fresh_status))
+            for connection in self.connections
+        }
+        answers: dict[Connection, ServerInfo] = {}
+        errors = dict.fromkeys(self.connections, Unreachable(NO_ANSWER))
+        # Once one shard has answered, the silent ones are not waited for beyond this.
+        deadline = time.monotonic() + min(retry.ATTEMPT_SECONDS, max(0.25, wait.remaining / 2))
+        while tasks and (
+            not answers or time.monotonic() < deadline or any(c.is_transferring for c in tasks)
+        ):
+            for connection, task in list(tasks.items()):
+                if task.wait(0.01):
+                    try:
+                        answers[connection] = tasks.pop(connection).result()
+                        del errors[connection]
+                    except Unreachable as error:
+                        errors[connection] = error
+        if not answers:
+            raise errors[self.connections[0]]
         for connection in self.connections:
-            try:
-                views.append(connection.fetch_info(timeout, fresh_status=fresh_status))
-            except Unreachable as error:
-                errors[connection.address] = error
-        if not views:
-            raise next(iter(errors.values()))
-        for connection in self.connections:
-            self.note_missing(connection.address, errors.get(connection.address))
-        return views
+            self.note_missing(connection.address, errors.get(connection))
+        return [answers[connection] for connection in self.connections if connection in answers]
 
 
 class _Client(Protocol):
@@ -122,9 +147,9 @@ def shards_of(client: Server) -> Shards:
     return Shards(addresses)
 
 
-def require_same_items(known: TableInfo, view: ServerInfo, where: str = "before") -> None:
+def require_same_items(known: TableInfo, server: ServerInfo, where: str = "before") -> None:
     """Raises SpecError unless the server's table of this name holds the items that `known` did."""
-    found = view.table(known.name)
+    found = server.table(known.name)
     problems = []
     if known.spec is not None and found.spec is not None:
         problems = [str(difference) for difference in nest_differences(known.spec, found.spec)]
@@ -137,6 +162,6 @@ def require_same_items(known: TableInfo, view: ServerInfo, where: str = "before"
         problems.append("sampling consumes items in only one of the two")
     if problems:
         raise SpecError(
-            f"table {known.name!r} at {view.address} is not as it was {where}: "
+            f"table {known.name!r} at {server.address} is not as it was {where}: "
             + "; ".join(problems)
         )

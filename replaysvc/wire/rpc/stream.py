@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import itertools
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import grpc
 
 from replaysvc.errors import ReplayError
-from replaysvc.wire.rpc.channel import Channel, Unreachable, is_expiry
-from replaysvc.wire.rpc.connection import Connection, ServerInfo
-from replaysvc.wire.rpc.retry import ATTEMPT_SECONDS
+from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
+from replaysvc.wire.rpc import retry
+from replaysvc.wire.rpc.channel import NO_ANSWER, Channel, Unreachable, is_expiry, parse_answer
+from replaysvc.wire.rpc.connection import Connection, ServerInfo, describe
+from replaysvc.wire.rpc.retry import WaitReason
+from replaysvc.wire.rpc.traffic import Progress
+
+_PROBE_WAIT_SECONDS = 0.05
+# A probe's request and the framing of its answer take less than this.
+_PROBE_OVERHEAD_BYTES = 1024
+_STALLED = WaitReason("the server answers new connections, but this one is slow or cut")
 
 
 class Stream:
@@ -23,21 +34,25 @@ class Stream:
         connection: Connection,
         method: str,
         deliver: Callable[[bytes | None], None],
-        timeout: float = ATTEMPT_SECONDS,
         options: Sequence[tuple[str, int]] = (),
     ) -> None:
         self.connection = connection
         # Set once the call has ended; Unreachable unless the server refused something.
         self.error: ReplayError | None = None
         self.expired = self.is_closed = False
+        # What the last probe found wrong with the link, if anything.
+        self.link_reason: WaitReason | None = None
         self._deliver = deliver
+        # The probe that awaits its answer, and the traffic since the server was last heard from.
+        self._probe: Any = None
+        self._progress: Progress | None = None
         self._requests: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
         self._channel = Channel(connection.address, connection.tls, options)
         try:
-            # Looking after the call has begun shows the very engine that the call reached.
+            # Asked after the call has begun, so that it is the engine which the call reached.
             requests = itertools.chain.from_iterable(iter(self._requests.get, None))
             self._call = self._channel.stream(method, requests)
-            self.view = connection.fetch_info_on(self._channel, timeout, fresh_status=True)
+            self.server = connection.fetch_info_on(self._channel, fresh_status=True)
         except BaseException:
             self.close()
             raise
@@ -50,37 +65,87 @@ class Stream:
         """gRPC's own thread runs the iterator, where no Ctrl-C can reach it."""
         self._requests.put(requests)
 
-    def probe(self, timeout: float = ATTEMPT_SECONDS) -> ServerInfo:
-        """Looks at the server while the call is quiet. Raises Unreachable if it is silent.
+    def probe(self, unacknowledged_bytes: int = 0) -> ServerInfo | None:
+        """Fetches the server's info while the call is quiet, on the call's own connection.
 
-        A frozen server keeps the call, so nothing is sent twice when it thaws. The call is ended
-        only when a new connection gets through and this one does not: its link was cut.
+        Returns None if the answer is yet to come, since it may be behind megabytes of data: call
+        again later. Raises Unreachable if no bytes move and the server cannot be reached.
         """
-        try:
-            view = self.connection.fetch_info_on(self._channel, timeout, fresh_status=False)
-        except Unreachable:
-            view = self.connection.fetch_info(timeout)
-            try:
-                self._channel.call("ServerInfo", b"", ATTEMPT_SECONDS / 4)
-            except Unreachable:
-                self.close()
-        if view.identity != self.view.identity:
+        progress = self._progress = self._progress or Progress(self._channel.traffic)
+        if (probe := self._probe) is None:
+            progress.update()
+            progress.restart_silence()
+            probe = self._probe = self._channel.start("ServerInfo")
+        if (answer := self._answer_to(probe, _PROBE_WAIT_SECONDS)) is None:
+            progress.update()
+            if progress.silent_seconds < retry.ATTEMPT_SECONDS:
+                is_slow = progress.bytes_moved > _PROBE_OVERHEAD_BYTES
+                self.link_reason = retry.SLOW_LINK if is_slow else self.link_reason
+            else:
+                self._close_if_cut(probe, progress, unacknowledged_bytes)
+            return None
+        progress.update()
+        is_slow = progress.bytes_moved > len(answer) + _PROBE_OVERHEAD_BYTES
+        self.link_reason = retry.SLOW_LINK if is_slow else None
+        progress = Progress(self._channel.traffic)
+        progress.update()
+        self._probe, self._progress = None, progress
+        info, known = parse_answer(ServerInfoResponse, answer), self.server
+        server = describe(known.address, info, known.status, known.status_asked_at)
+        if server.identity != known.identity:
             self.close()
-        return view
+            raise Unreachable("it restarted")
+        return server
 
     def close(self) -> None:
         self.is_closed = True
         self._channel.close()
         self._requests.put(None)
 
+    def _answer_to(self, probe: Any, seconds: float) -> bytes | None:
+        try:
+            answer: bytes = probe.result(seconds)
+        except grpc.FutureTimeoutError:
+            return None
+        except (grpc.RpcError, grpc.FutureCancelledError) as error:
+            self._probe = None
+            raise self._channel.translate(error) from None
+        return answer
+
+    def _close_if_cut(self, probe: Any, progress: Progress, unacknowledged_bytes: int) -> None:
+        """Ends the call only if another connection gets through and this one stays silent.
+
+        So a frozen server keeps the call, and nothing is sent twice when it thaws.
+        """
+        began = time.monotonic()
+        self.connection.fetch_info()
+        self.link_reason = _STALLED
+        # The server may have just thawed, or a queue on the way may delay every connection.
+        seconds = max(
+            retry.FAIR_CHANCE_SECONDS, min(time.monotonic() - began, retry.ATTEMPT_SECONDS)
+        )
+        if self._answer_to(probe, seconds) is None and self._probe is probe:
+            progress.update()
+            unseen_bytes = unacknowledged_bytes if progress.is_measured else math.inf
+            limit = self.connection.silence_limit + self.connection.drain_seconds(unseen_bytes)
+            if progress.silent_seconds > limit:
+                self.connection.abandoned_transfers += 1
+                self._channel.went_silent = True
+                self.close()
+                raise Unreachable(NO_ANSWER)
+
     def _read(self) -> None:
         error: ReplayError = Unreachable("the server ended the call")
         try:
             for response in self._call:
+                self._probe = self._progress = self.link_reason = None
+                self.connection.abandoned_transfers = 0
                 self._deliver(response)
         except (grpc.RpcError, ValueError) as failure:
             self.expired = is_expiry(failure)
             error = self._channel.translate(failure)
+        except ReplayError as failure:
+            error = failure
         finally:
             self.error = error
             self._deliver(None)

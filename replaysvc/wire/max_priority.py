@@ -1,0 +1,71 @@
+"""The value behind `priority="max"`: the largest that learners have set since a `clear`.
+
+Learners report it to the supervisor, which publishes it in the status.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+
+from replaysvc.errors import ReplayError
+from replaysvc.wire.generated.control_pb2 import Request, Status
+from replaysvc.wire.rpc.connection import Connection
+
+_STATUS_SECONDS = 1.0
+
+# By address and table: the largest that this process has set, which its own adders use at once,
+# and the status's `cleared_at` at that time. A later `clear`, by any process, makes it void.
+_set_here: dict[tuple[str, str], tuple[float, float]] = {}
+# When this process last cleared each table, by `time.monotonic`.
+_cleared_here: dict[tuple[str, str], float] = {}
+
+
+def known(connection: Connection, table: str) -> float:
+    """As far as this process knows; at least 1."""
+    status = _status(connection)
+    return max(1.0, status.max_priorities.get(table, 0.0), _own(connection, table, status))
+
+
+def forget(connection: Connection, table: str) -> None:
+    _cleared_here[connection.address, table] = time.monotonic()
+    _set_here.pop((connection.address, table), None)
+
+
+class Reporter:
+    """Tells one server's supervisor of new maximums. For one thread."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._reported: dict[str, float] = {}  # since the status was last read
+        self._next_read_at = -math.inf
+
+    def note(self, table: str, priority: float, set_at: float) -> None:
+        connection = self._connection
+        if set_at < _cleared_here.get((connection.address, table), -math.inf):
+            return
+        # The next update tries again. RuntimeError: gRPC could start no thread at exit.
+        with contextlib.suppress(ReplayError, RuntimeError):
+            if time.monotonic() >= self._next_read_at:
+                connection.fetch_info(fresh_status=True)
+                self._reported, self._next_read_at = {}, time.monotonic() + _STATUS_SECONDS
+        status = _status(connection)
+        largest = max(priority, _own(connection, table, status))
+        _set_here[connection.address, table] = largest, status.cleared_at.get(table, 0.0)
+        published = max(status.max_priorities.get(table, 0.0), self._reported.get(table, 1.0))
+        if status.version and largest > published:
+            with contextlib.suppress(ReplayError, RuntimeError):
+                report = Request.MaxPriority(table=table, priority=largest)
+                connection.post(Request(max_priority=report))
+                self._reported[table] = largest
+
+
+def _status(connection: Connection) -> Status:
+    server = connection.latest
+    return (server and server.status) or Status()
+
+
+def _own(connection: Connection, table: str, status: Status) -> float:
+    largest, cleared_at = _set_here.get((connection.address, table), (0.0, 0.0))
+    return largest if cleared_at == status.cleared_at.get(table, 0.0) else 0.0
