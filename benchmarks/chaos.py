@@ -1,7 +1,8 @@
 """Sends numbered items through random faults, and accounts for each: `python -m benchmarks.chaos`.
 
 An item may be missing only if it was acknowledged within a loss that the server reported, and only
-as many as its adder reported. None may be there twice, or out of order.
+as many as its adder reported. None may be there twice, or out of order. Clients reach the server
+through a relay, which some faults slow down or cut.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ import replaysvc
 from replaysvc.checkpoints.reading import generations
 from replaysvc.wire.generated.control_pb2 import Request
 from tests.harness import PATIENCE, ServerProcess, eventually
+from tests.relay import Relay
 
 BLOCK = 25  # items between two flushes
 NUMBERS_AN_ACTOR = 10**9
@@ -42,7 +44,7 @@ STEPS = {
 }
 TABLES = {
     # Sampled only at the end, to count what it holds.
-    "in_flight": {**STEPS, "max_size": 10_000_000, "queue": True},
+    "numbered": {**STEPS, "max_size": 10_000_000, "queue": True},
     "replay": {**STEPS, "max_size": 2_000, "sampler": {"prioritized": 0.6}},
 }
 FLAGS = ("--checkpoint-every", 2)
@@ -52,22 +54,22 @@ def act(address, index, heartbeats, done, results):
     """One endless episode, so that every fault comes in mid-episode."""
     logging.disable()
     replay = replaysvc.connect(address, PATIENCE)
-    in_flight, other = replay.adder("in_flight", max_in_flight_items=BLOCK), replay.adder("replay")
+    numbered, other = replay.adder("numbered", max_in_flight_items=BLOCK), replay.adder("replay")
     numbers, blocks = itertools.count(index * NUMBERS_AN_ACTOR), []
     first = dm_env.restart(next(numbers))
-    for adder in (in_flight, other):
+    for adder in (numbered, other):
         adder.add_first(first)
     while not done.is_set():
         began = time.time()
         for number in itertools.islice(numbers, BLOCK):
-            for adder in (in_flight, other):
+            for adder in (numbered, other):
                 adder.add(0, dm_env.transition(0.0, number))
-        in_flight.flush()
+        numbered.flush()
         heartbeats[index] = time.time()
         blocks.append((began, heartbeats[index]))
         time.sleep(0.05)
     other.flush()
-    results.put((index, blocks, in_flight.stats().items_maybe_lost))
+    results.put((index, blocks, numbered.stats().items_maybe_lost))
 
 
 def learn(address, heartbeats, done):
@@ -83,8 +85,8 @@ def learn(address, heartbeats, done):
 class Faults:
     """Each returns once the server is serving again."""
 
-    def __init__(self, server):
-        self.server = server
+    def __init__(self, server, relay):
+        self.server, self.relay = server, relay
         self.earlier_losses = []
 
     @property
@@ -95,6 +97,7 @@ class Faults:
         return [
             *(self.graceful_restart, self.kill_server, self.kill_engine, self.kill_during_save),
             *(self.freeze, self.nan_priority, self.damaged_checkpoint),
+            *(self.slow_link, self.cut_link),
         ]
 
     def graceful_restart(self):
@@ -123,6 +126,16 @@ class Faults:
         time.sleep(random.uniform(0.5, 3))
         os.killpg(self.server.process.pid, signal.SIGCONT)
 
+    def slow_link(self):
+        self.relay.rate = random.uniform(5_000, 50_000)
+        time.sleep(random.uniform(2, 5))
+        self.relay.rate = None
+
+    def cut_link(self):
+        self.relay.cut()
+        time.sleep(random.uniform(0.5, 3))
+        self.relay.mend()
+
     def nan_priority(self):
         starts = len(self.server.events("serving"))
         with contextlib.suppress(grpc.RpcError):
@@ -142,8 +155,8 @@ class Faults:
 
 def drain(address):
     with replaysvc.connect(address, PATIENCE) as replay:
-        size = replay.tables()["in_flight"].size
-        with contextlib.closing(replay.batches("in_flight", size)) as batches:
+        size = replay.tables()["numbered"].size
+        with contextlib.closing(replay.batches("numbered", size)) as batches:
             return next(batches).data.observation
 
 
@@ -164,11 +177,11 @@ def account(index, blocks, reported, stored, losses):
     return not unexplained and not disordered and len(missing) <= reported
 
 
-def run(server, fault_count, actor_count):
+def run(server, relay, fault_count, actor_count):
     spawn = multiprocessing.get_context("spawn")
     heartbeats, done, results = spawn.Array("d", actor_count + 1), spawn.Event(), spawn.Queue()
-    jobs = [(act, (server.address, i, heartbeats, done, results)) for i in range(actor_count)]
-    for target, arguments in [*jobs, (learn, (server.address, heartbeats, done))]:
+    jobs = [(act, (relay.address, i, heartbeats, done, results)) for i in range(actor_count)]
+    for target, arguments in [*jobs, (learn, (relay.address, heartbeats, done))]:
         spawn.Process(target=target, args=arguments, daemon=True).start()
 
     def seconds_until_all_move():
@@ -177,30 +190,29 @@ def run(server, fault_count, actor_count):
         return time.time() - since
 
     seconds_until_all_move()
-    faults, deck, resumptions, counts = Faults(server), [], [], collections.Counter()
+    faults, deck, resumptions = Faults(server, relay), [], collections.defaultdict(list)
     for _ in range(fault_count):
         time.sleep(random.uniform(0.2, 1.5))
         deck = deck or random.sample(faults.all(), len(faults.all()))
         fault = deck.pop()
         fault()
-        resumptions.append(seconds_until_all_move())
-        counts[fault.__name__] += 1
+        resumptions[fault.__name__].append(seconds_until_all_move())
     done.set()
     reports = sorted(results.get(timeout=PATIENCE) for _ in range(actor_count))
     faults.graceful_restart()
     stored = drain(server.address)
-    print(", ".join(f"{count} {name}" for name, count in sorted(counts.items())))
-    print(
-        f"all clients were moving {statistics.median(resumptions):.2f} s after the server's "
-        f"return (median), {max(resumptions):.2f} s at worst"
-    )
+    for name, seconds in sorted(resumptions.items()):
+        print(
+            f"{len(seconds)} {name}: all clients were moving {statistics.median(seconds):.2f} s "
+            f"after its end (median), {max(seconds):.2f} s at worst"
+        )
     verdicts = [account(*report, stored, faults.losses) for report in reports]
     return all(verdicts)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=35)
+    parser.add_argument("--faults", type=int, default=45)
     parser.add_argument("--actors", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
@@ -208,7 +220,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         server = ServerProcess(Path(folder))
         try:
-            passed = run(server.start(TABLES, *FLAGS), arguments.faults, arguments.actors)
+            with Relay(server.start(TABLES, *FLAGS).port) as relay:
+                passed = run(server, relay, arguments.faults, arguments.actors)
         finally:
             server.kill()
     print("every item is accounted for" if passed else "FAILED")
