@@ -27,7 +27,7 @@ test-slow: .venv/dev.stamp .venv-newest/newest.stamp
 test-newest: .venv-newest/newest.stamp
 	.venv-newest/bin/replaysvc install-engine
 	.venv-newest/bin/pytest -q -n 3 --dist loadfile -m "not slow and not reverb" \
-		tests/adders tests/datasets tests/gym tests/wire tests/checks/test_testing.py \
+		tests/adders tests/datasets tests/gym tests/steps tests/wire tests/checks/test_testing.py \
 		$(addprefix tests/server/test_,embedded.py engine.py install.py)
 
 lint: .venv/dev.stamp
@@ -36,7 +36,7 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev.stamp
+bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The time from before `import replaysvc` until a server serves: once with no engine, then with it.
@@ -67,6 +67,7 @@ pins: $(UV)
 		$(COMPILE) - --no-deps --generate-hashes --python-version 3.11 -o replaysvc/server/install/pins.txt
 	echo hatchling | $(COMPILE) - --python-version 3.11 -o requirements/image.build.txt
 	$(COMPILE) requirements/dev.in --python-version 3.11 -o requirements/dev.txt
+	$(COMPILE) requirements/bench.in --no-deps --python-version 3.11 -o requirements/bench.txt
 	$(COMPILE) pyproject.toml requirements/newest.in --python "$$(.ci/find-python 3.13)" -o requirements/newest.txt
 
 $(UV):
@@ -88,6 +89,10 @@ $(UV):
 	$(INSTALL) --python .venv -r requirements/server.txt -r requirements/dev.txt
 	$(INSTALL) --python .venv --no-deps -r requirements/no-deps.txt
 	$(if $(TORCH_WHEEL),$(INSTALL) --python .venv -c requirements/server.txt $(TORCH_WHEEL))
+	@touch $@
+
+.venv/bench.stamp: .venv/dev.stamp requirements/bench.txt
+	$(INSTALL) --python .venv -c requirements/server.txt -r requirements/bench.txt
 	@touch $@
 
 .venv-newest/newest.stamp: pyproject.toml requirements/newest.txt | $(UV)

@@ -3,10 +3,11 @@
 import argparse
 import logging
 
-from benchmarks import sections, workloads
+from benchmarks import sections, steps, workloads
 from benchmarks.harness import Bench
 
 SECTIONS = (
+    *("step_adding", "step_sampling", "step_memory", "step_crowd", "step_scale"),
     *("adding", "queues", "sampling", "memory", "paced", "latency"),
     *("waiting", "crowd", "scale", "importing"),
 )
@@ -25,7 +26,7 @@ def main():
     ratios = {}
     with Bench(arguments.rounds, arguments.seconds) as bench:
         for name in arguments.only:
-            ratios |= getattr(sections, name)(bench) or {}
+            ratios |= getattr(steps if name.startswith("step_") else sections, name)(bench) or {}
     if arguments.chart and ratios:
         from benchmarks import chart
 

@@ -1,6 +1,6 @@
 """Acme's adders and dataset as a contender, with default settings."""
 
-from benchmarks.workloads import DISCOUNT, LENGTH, PERIOD, STEPS
+from benchmarks.workloads import DISCOUNT, KINDS, LENGTH, PERIOD
 from tests.acme_setup import acme_client
 
 # isort: split
@@ -10,8 +10,9 @@ from acme.adders import reverb as adders
 
 def make_adder(address, work):
     client, tables = acme_client(address), {work.table("acme"): None}
-    if work.kind == "transitions":
-        return adders.NStepTransitionAdder(client, STEPS, DISCOUNT, priority_fns=tables)
+    if work.kind != "sequences":
+        steps = KINDS[work.kind]["n_step"]["steps"]
+        return adders.NStepTransitionAdder(client, steps, DISCOUNT, priority_fns=tables)
     return adders.SequenceAdder(client, LENGTH, PERIOD, priority_fns=tables)
 
 

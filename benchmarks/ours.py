@@ -28,4 +28,8 @@ def add_vector(address, work, seconds):
 
 def open_batches(address, work, batch_size, as_tensors):
     replay, table = replaysvc.connect(address), work.table("ours")
-    return iter((replay.dataset if as_tensors else replay.batches)(table, batch_size))
+    return iter(
+        (replay.dataset if as_tensors else replay.batches)(
+            table, batch_size, view=workloads.VIEWS.get(work.kind)
+        )
+    )

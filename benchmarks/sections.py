@@ -148,22 +148,22 @@ def crowd(bench):
     heading("16 actors and one learner, 5-step, small", "a second", "ours", "Acme", "against Acme")
     ratio = {"samples_per_insert": 4, "min_size": 1000, "error_buffer": 4000}
     for setting, limit in (("no limiter", {}), ("4 samples an insert", {"rate_limit": ratio})):
-        results = [_crowd_rates(bench, contender, limit) for contender in ("ours", "Acme")]
+        results = [crowd_rates(bench, contender, SMALL, limit) for contender in ("ours", "Acme")]
         for label, *pair in zip(("steps added", "items sampled"), *results, strict=True):
             row(f"{setting}: {label}", *pair, times(*pair))
 
 
-def _crowd_rates(bench, contender, settings):
-    """By the server's counts, while all are at work."""
+def crowd_rates(bench, contender, work, settings):
+    """By the server's counts, while all are at work. Each fetch of a full segment gives 32."""
     with Server(**settings) as server:
         roles = [trials.learn_for_ever, *[trials.act_for_ever] * 16]
         ready = harness.CONTEXT.Barrier(len(roles) + 1)
-        with harness.running(roles, contender, server.address, SMALL, ready):
+        with harness.running(roles, contender, server.address, work, ready):
             ready.wait(300)
             readings = []
             for pause in (4, 5 * bench.seconds):
                 time.sleep(pause)
-                table = server.replay.tables()[SMALL.table(contender.lower())]
+                table = server.replay.tables()[work.table(contender.lower())]
                 readings.append((time.perf_counter(), table.inserts, table.samples))
     seconds, steps, items = (later - earlier for earlier, later in zip(*readings, strict=True))
     return steps / seconds, items / seconds

@@ -11,8 +11,10 @@ from typing import NamedTuple
 import dm_env
 import numpy as np
 
+from replaysvc import views
+
 STEPS, DISCOUNT, LENGTH, PERIOD = 5, 0.99, 80, 40
-EPISODE = 1000
+EPISODE, WINDOW = 1000, 64
 _ATARI_FRAMES = 4 * EPISODE + 16
 
 ENVIRONMENTS = {
@@ -24,11 +26,19 @@ ENVIRONMENTS = {
         "observation": {"shape": [84, 84, 4], "dtype": "uint8"},
         "action": {"shape": [], "dtype": "int32"},
     },
+    "atari_first": {
+        "observation": {"shape": [4, 84, 84], "dtype": "uint8"},
+        "action": {"shape": [], "dtype": "int32"},
+    },
 }
 KINDS = {
     "transitions": {"n_step": {"steps": STEPS, "discount": DISCOUNT}},
     "sequences": {"sequence": {"length": LENGTH, "period": PERIOD}},
+    "three": {"n_step": {"steps": 3, "discount": DISCOUNT}},
+    "steps": {"steps": {}},
+    "windows": {"steps": {"max_window": WINDOW}},
 }
+VIEWS = {"steps": views.NStep(3, DISCOUNT), "windows": views.Window(WINDOW)}
 
 
 class Work(NamedTuple):
@@ -45,20 +55,21 @@ class Work(NamedTuple):
         return f"{writer}_{self.data}_{self.kind}{once}"
 
 
-def config(max_size=2_000_000, **settings):
-    tables = {}
-    for writer, data, kind in itertools.product(("ours", "acme"), ENVIRONMENTS, KINDS):
+def config(max_size=2_000_000, only=None, **settings):
+    """`only` is the kinds of table that are wanted."""
+    tables, kinds = {}, only or ("transitions", "sequences")
+    for writer, data, kind in itertools.product(("ours", "acme"), ENVIRONMENTS, kinds):
         table = {**KINDS[kind], "environment": ENVIRONMENTS[data], "max_size": max_size}
         tables[Work(data, kind).table(writer)] = table | settings
         tables[Work(data, kind).table("structured")] = {
             "signature": "unchecked",
             "max_size": max_size,
         }
-    stacked = {**ENVIRONMENTS["atari"]["observation"], "frame_stack_axis": -1}
-    for kind in KINDS:
-        environment = {**ENVIRONMENTS["atari"], "observation": stacked}
+    for (data, axis), kind in itertools.product({"atari": -1, "atari_first": 0}.items(), kinds):
+        stacked = {**ENVIRONMENTS[data]["observation"], "frame_stack_axis": axis}
+        environment = {**ENVIRONMENTS[data], "observation": stacked}
         table = {**KINDS[kind], "environment": environment, "max_size": max_size}
-        tables[Work("atari", kind, True).table("ours")] = table
+        tables[Work(data, kind, True).table("ours")] = table
     return {"tables": tables}
 
 
@@ -72,7 +83,8 @@ def episodes(data, length=EPISODE):
             actions = rng.uniform(-1, 1, (length, 6)).astype(np.float32)
         else:
             frames = atari_frames()[index * length :]
-            observations = [np.stack(frames[t : t + 4], axis=-1) for t in range(length + 1)]
+            axis = -1 if data == "atari" else 0
+            observations = [np.stack(frames[t : t + 4], axis=axis) for t in range(length + 1)]
             actions = rng.integers(0, 9, length, np.int32)
         kinds = [dm_env.StepType.MID] * (length - 1) + [dm_env.StepType.LAST]
         rewards, one = rng.standard_normal(length, np.float32), np.float32(1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from replaysvc.config.model import Episode, Sequence, Table
 from replaysvc.errors import SpecError
-from replaysvc.specs import nests
+from replaysvc.specs import arrays, nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Step
 
@@ -46,7 +46,7 @@ class FieldStatistics:
     nans: Array
     infinities: Array
 
-    def normalize(self, values: Any) -> Any:
+    def normalize(self, values: arrays.Array) -> arrays.Array:
         """`(values - mean) / deviation`, over any leading dimensions.
 
         Takes NumPy, TensorFlow, JAX or PyTorch arrays, and returns float32 of the same library.
