@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from replaysvc import lifecycle
 from replaysvc.adders import tables
 from replaysvc.adders.base import BaseAdder
-from replaysvc.adders.buffer import ENDED
+from replaysvc.adders.buffer import ENDED, NewRows
 from replaysvc.adders.recording import Recording
 from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
@@ -107,7 +107,7 @@ def _begin(recording: Recording, observation: Nest) -> None:
         buffer.stage_first(observation, row)
     except SpecError as error:
         raise SpecError(f"{recording.label}: {error}") from None
-    recording.commit(index, row, index, 0, 0, 0)
+    recording.commit(NewRows(index, row, index, 0))
 
 
 def _add(recording: Recording, step: tuple[Any, ...], last: bool) -> None:
@@ -132,7 +132,7 @@ def _add(recording: Recording, step: tuple[Any, ...], last: bool) -> None:
         ring.mark_last(next_row)
     if last or (items := recording.cached_counts.get(t)) is None:
         items = recording.count_one(t, index - cursor.run_start, last)
-    recording.commit(index, next_row, index, ENDED if last else t, 1, items)
+    recording.commit(NewRows(index, next_row, index, ENDED if last else t, 1, items))
     if last:
         recording.note_episode_ends(t)
 

@@ -33,6 +33,18 @@ class Cursor(NamedTuple):
     dropped: int = 0  # completed, and dropped for lack of room
 
 
+class NewRows(NamedTuple):
+    """What one call has staged."""
+
+    indices: Any  # of the rows that complete items
+    rows: Any  # where those are in the ring
+    newest: Any  # for the cursor, as is `t`
+    t: Any
+    steps: int = 0
+    items: int = 0
+    most_rows: int = 1  # of any one environment. Under same_step autoreset, 2
+
+
 class StepBuffer:
     """One thread at a time may stage and commit. Others read `cursor` first, and then `ring`."""
 
@@ -74,21 +86,23 @@ class StepBuffer:
         store_observation(observation, next_rows)
         ring.t[next_rows] = t
         ring.is_last[next_rows] = last
+        ring.completed_at[next_rows] = 0
         ring.is_last[rows] = False  # an interrupted `end_episodes` may have set it
 
-    def commit(self, rows: Any, newest: Any, t: Any, steps: int, items: int, dropped: int) -> None:
-        """Makes the staged rows part of the buffer. `rows` are those that completed `items`."""
-        old = self.cursor
-        # Under same_step autoreset, an environment that ends adds two rows.
-        clock = old.clock + (1 if type(newest) is int else int((newest - old.newest).max()))
-        self.ring.completed_at[rows] = clock if items else 0
+    def commit(self, new: NewRows, is_kept: bool) -> None:
+        """Makes the staged rows part of the buffer. Their items are to be sent, or dropped."""
+        old, (_, rows, newest, t, steps, items, most_rows) = self.cursor, new
+        clock = old.clock + most_rows
+        if items:
+            self.ring.completed_at[rows] = clock * is_kept
+        kept, dropped = (items, 0) if is_kept else (0, items)
         self.cursor = Cursor(
             newest,
             t,
             old.run_start,
             clock,
             old.steps + steps,
-            old.items + items,
+            old.items + kept,
             old.dropped + dropped,
         )
 

@@ -46,7 +46,7 @@ class BlockEncoder:
                 leaf, known = ring.leaf(column), latest.get(column)
                 if not (rows := _shared_chunk_rows(leaf, feed, which == "all")):
                     continue
-                live_rows = feed.reach * math.prod(ring.batch)
+                live_rows = feed.reach * ring.num_envs
                 if not known or known.chunk_rows < min(rows, live_rows / _MAX_LIVE_CHUNKS):
                     latest[column] = SharedColumn(column, leaf, rows, self._keys, salt, delta)
                     self._shared.append(latest[column])

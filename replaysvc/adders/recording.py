@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc.adders import tables
-from replaysvc.adders.buffer import StepBuffer
+from replaysvc.adders.buffer import NewRows, StepBuffer
 from replaysvc.adders.feeds import Feed, ItemFeed
 from replaysvc.adders.options import Plan
 from replaysvc.adders.priorities import Prioritizer
@@ -35,6 +35,7 @@ class Recording:
             tables.require_fit(target, row, plan.padding_fn is not None)
         feeds = [_feed(plan, target, row) for target in targets]
         self._feeds = [feed for feed in feeds if isinstance(feed, ItemFeed)]
+        self.has_item_tables = bool(self._feeds)
         self.label = f"table {', '.join(repr(target.table.name) for target in targets)}"
         self.short_episodes = self.abandoned_episodes = 0
         kinds = {target.table.name: target.kind for target in targets}
@@ -63,21 +64,17 @@ class Recording:
             self.cached_counts[t] = count
         return count
 
-    def commit(self, indices: Any, rows: Any, newest: Any, t: Any, steps: int, items: int) -> None:
-        """Commits a staged step, once there is room for the `items` that it completes.
-
-        The step is in the ring's `rows`, and has the step `indices`. `newest` and `t` are the
-        cursor's from then on.
-        """
+    def commit(self, new: NewRows) -> None:
+        """Commits what is staged, once there is room for the items that it completes."""
         sender = self.sender
-        kept = items if items and sender.admit() else 0
-        if kept and self._has_item_functions:
-            sender.prioritize(np.atleast_1d(indices))
-        self.buffer.commit(rows, newest, t, steps, kept, items - kept)
+        is_kept = new.items > 0 and sender.admit()
+        if is_kept and self._has_item_functions:
+            sender.prioritize(np.atleast_1d(new.indices))
+        self.buffer.commit(new, is_kept)
         if sender.is_closed:  # by another thread, whose last flush may have missed this step
             sender.require_open()
-        if kept or (sender.has_segments and sender.writer.timer_at == math.inf):
-            sender.note_commit(kept)
+        if is_kept or (sender.has_segments and sender.writer.timer_at == math.inf):
+            sender.note_commit(new.items)
 
     def note_episode_ends(self, t: Any) -> None:
         """Takes the positions of last rows in their episodes."""
@@ -89,9 +86,9 @@ class Recording:
 
     def abandon(self, chosen: Flags | bool = True, warn: bool = False) -> None:
         """Gives up the chosen environments' episodes. A step table keeps them, as truncated."""
-        if self._feeds and np.any(chosen & (self.buffer.cursor.t >= 0)):
+        if self.has_item_tables and np.any(chosen & (self.buffer.cursor.t >= 0)):
             self.sender.send()
-        if (tails := self.buffer.end_episodes(chosen)) and self._feeds:
+        if (tails := self.buffer.end_episodes(chosen)) and self.has_item_tables:
             if warn and not self.abandoned_episodes:
                 log.warning(
                     "%s: an episode was given up, and its unfinished tail dropped", self.label

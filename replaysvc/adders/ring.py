@@ -32,12 +32,16 @@ RECORD = -4
 
 
 class Ring:
-    """`capacity` rows for each environment, then a row of zeros, and one for ignored values."""
+    """`capacity` rows for each environment, then a row of zeros, and one for ignored values.
+
+    The environments' rows of one moment lie together, so that one call writes one piece of memory.
+    """
 
     def __init__(self, spec: Row, batch: tuple[int, ...], strict: bool, capacity: int = 1) -> None:
         self.spec, self.batch, self.capacity = spec, batch, capacity
         self.leaves: list[Leaf] = nests.leaves(spec)
-        self.zero_row = math.prod(batch) * capacity
+        self.num_envs = math.prod(batch)
+        self.zero_row = self.num_envs * capacity
         self.scrap_row = self.zero_row + 1
         rows = self.scrap_row + 1
         self.columns = [np.zeros((rows, *leaf.fixed_shape), leaf.dtype) for leaf in self.leaves]
@@ -68,7 +72,7 @@ class Ring:
         return ring
 
     def rows(self, indices: Any) -> Any:
-        return (indices >> ENV_SHIFT) * self.capacity + (indices & (self.capacity - 1))
+        return (indices & (self.capacity - 1)) * self.num_envs + (indices >> ENV_SHIFT)
 
     def leaf(self, column: int) -> Leaf:
         if column == RECORD:

@@ -120,7 +120,7 @@ class SharedColumn:
             self._new.append((key, (start - t) ^ self._salt, ring.read(RECORD, records)))
             return _Chunk(start, start + count, key, 0)
         # A slice of the ring needs no copy, but the chunk may wrap around the ring's end.
-        rows: Any = slice(first, first + count)
+        rows: Any = slice(first, first + count * ring.num_envs, ring.num_envs)
         if count > 1:
             last = ring.rows(start + count - 1)
             if last < first:

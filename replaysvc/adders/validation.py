@@ -152,8 +152,19 @@ def _leaf_store(leaf: Leaf, label: str, column: NDArray[Any], rules: Rules) -> S
         else:
             store_array(value, row)
 
-    if rules.strict or dtype.kind not in "biuf" or (shape and needs_finite):
+    def store_reals(value: Any, row: Any) -> None:
+        # NaN fails the comparison too, and is judged by the general rule.
+        is_plain = type(value) is np.ndarray and value.dtype.kind == "f" and value.shape == shape
+        if is_plain and np.count_nonzero(np.abs(value) <= largest) == value.size:
+            column[row] = value
+        else:
+            store_anything(value, row)
+
+    if rules.strict or dtype.kind not in "biuf":
         return store_anything
+    if shape and needs_finite:
+        largest = np.finfo(dtype).max
+        return store_reals
     if shape:
         raw, size = column.reshape(-1).view(np.uint8).data, leaf.nbytes
         return (
@@ -192,7 +203,7 @@ def cast(value: Any, dtype: np.dtype[Any], shape: tuple[Any, ...], label: str) -
         raise SpecError(f"{label} has shape {array.shape}, expected {shape}")
     if array.dtype == dtype:
         return array
-    if array.dtype.name == "bfloat16":
+    if array.dtype.kind == "V":  # bfloat16
         array = array.astype(np.float32)
     if array.dtype.kind == "c" and dtype.kind != "c":
         raise SpecError(f"{label} is complex, expected {dtype.name}")

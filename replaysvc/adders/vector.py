@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike
 from replaysvc import lifecycle
 from replaysvc.adders import validation
 from replaysvc.adders.base import BaseAdder
-from replaysvc.adders.buffer import ENDED, RESTARTING, StepBuffer
+from replaysvc.adders.buffer import ENDED, RESTARTING, NewRows, StepBuffer
 from replaysvc.adders.options import Plan
+from replaysvc.adders.recording import Recording
 from replaysvc.adders.ring import MAX_ENVS
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
@@ -23,7 +24,8 @@ from replaysvc.trajectories.windows import Flags, Ints
 
 # A name, or Gymnasium's own `AutoresetMode`.
 AutoresetMode: TypeAlias = Literal["next_step", "same_step", "disabled"] | enum.Enum
-_MODES = ("next_step", "same_step", "disabled")
+_T_AFTER_AN_END = {"next_step": RESTARTING, "same_step": 0, "disabled": ENDED}
+_MODES = tuple(_T_AFTER_AN_END)
 
 
 class VectorAdder(BaseAdder):
@@ -68,7 +70,7 @@ class VectorAdder(BaseAdder):
                 buffer.stage_first(observations, rows)
             except SpecError as error:
                 raise SpecError(f"{recording.label}: {error}") from None
-            recording.commit(newest, rows, newest, np.where(starting, 0, cursor.t), 0, 0)
+            recording.commit(NewRows(newest, rows, newest, np.where(starting, 0, cursor.t)))
 
     def add(
         self,
@@ -96,50 +98,15 @@ class VectorAdder(BaseAdder):
             recording = self._recording
             t = recording.buffer.cursor.t if recording else np.full(self._batch, ENDED)
             playing = t >= 0
-            steps = np.count_nonzero(playing)
-            if steps < len(t):
+            if np.count_nonzero(playing) < len(t):
                 _refuse(t == ENDED, "add came outside an episode: add_first")
             assert recording is not None
-            buffer, t = recording.buffer, (t + 1) * playing
             terminated = self._flags(terminated, "terminated")
             last = (terminated | self._flags(truncated, "truncated")) & playing
-            if np.count_nonzero(too_long := t >= recording.max_rows):
-                recording.abandon(too_long)
-                raise SpecError(f"environments {_listed(too_long)}: {recording.too_long()}")
-            if buffer.cursor.clock >= buffer.reserved_until:
-                recording.sender.make_room()
             if discounts is None:
-                discounts = _discounts(buffer.ring.spec.discount, terminated)
-
-            ring, cursor = buffer.ring, buffer.cursor
-            newest = indices = cursor.newest + 1
-            rows, next_rows, next_t = ring.rows(cursor.newest), ring.rows(indices), t
-            if steps < len(t):  # the step that only resets has no action or reward
-                rows[~playing] = ring.scrap_row
-            has_ends = np.count_nonzero(last)
-            try:
-                step = observations, actions, rewards, discounts, extras
-                buffer.stage(step, rows, next_rows, t, last)
-                if has_ends and self._mode == "same_step":
-                    _stage_restarts(buffer, info, indices, last)
-                    newest = indices + last
-                if ring.stacks:
-                    ring.require_shifted_stacks(rows[playing], next_rows[playing])
-            except SpecError as error:
-                raise SpecError(f"{recording.label}: {error}") from None
-            if has_ends:
-                ring.mark_last(next_rows[last])
-                after_end = {"next_step": RESTARTING, "same_step": 0, "disabled": ENDED}
-                next_t = np.where(last, after_end[self._mode], t)
-
-            counts = recording.count(t, indices - cursor.run_start, last) * playing
-            completing, items = counts > 0, int(counts.sum())
-            ring.completed_at[next_rows] = 0
-            recording.commit(
-                indices[completing], next_rows[completing], newest, next_t, steps, items
-            )
-            if has_ends:
-                recording.note_episode_ends(t[last])
+                discounts = _discounts(recording.buffer.ring.spec.discount, terminated)
+            step = observations, actions, rewards, discounts, extras
+            self._add(recording, step, playing, last, info)
 
     @checks_keywords()
     def reset(self, mask: ArrayLike | None = None) -> None:
@@ -156,10 +123,52 @@ class VectorAdder(BaseAdder):
                 lifecycle.refuse_after_fork()
                 self._recording.abandon(chosen, warn=True)
 
+    def _add(
+        self,
+        recording: Recording,
+        step: tuple[Any, ...],
+        playing: Flags,
+        last: Flags,
+        info: Mapping[str, Any] | None,
+    ) -> None:
+        buffer, cursor = recording.buffer, recording.buffer.cursor
+        indices, t = cursor.newest + 1, (cursor.t + 1) * playing
+        if np.count_nonzero(too_long := t >= recording.max_rows):
+            recording.abandon(too_long)
+            raise SpecError(f"environments {_listed(too_long)}: {recording.too_long()}")
+        if cursor.clock >= buffer.reserved_until:
+            recording.sender.make_room()
+        ring, steps, has_ends = buffer.ring, np.count_nonzero(playing), np.count_nonzero(last)
+        rows, next_rows = ring.rows(cursor.newest), ring.rows(indices)
+        if steps < len(t):  # the step that only resets has no action or reward
+            rows[~playing] = ring.scrap_row
+        new = NewRows(indices, next_rows, indices, t, int(steps))
+        try:
+            buffer.stage(step, rows, next_rows, t, last)
+            if has_ends and self._mode == "same_step":
+                _stage_restarts(buffer, info, indices, last)
+                new = new._replace(newest=indices + last, most_rows=2)
+            if ring.stacks:
+                ring.require_shifted_stacks(rows[playing], next_rows[playing])
+        except SpecError as error:
+            raise SpecError(f"{recording.label}: {error}") from None
+        if has_ends:
+            ring.mark_last(next_rows[last])
+            new = new._replace(t=np.where(last, _T_AFTER_AN_END[self._mode], t))
+        if recording.has_item_tables:
+            counts = recording.count(t, indices - cursor.run_start, last) * playing
+            some = counts > 0
+            new = new._replace(indices=indices[some], rows=next_rows[some], items=int(counts.sum()))
+        recording.commit(new)
+        if has_ends:
+            recording.note_episode_ends(t[last])
+
     def _mask(self, mask: ArrayLike | None) -> Flags:
         return np.ones(self._batch, bool) if mask is None else self._flags(mask, "mask")
 
     def _flags(self, values: ArrayLike, label: str) -> Flags:
+        if type(values) is np.ndarray and values.dtype == bool and values.shape == self._batch:
+            return values
         return validation.cast(values, np.dtype(bool), self._batch, label)
 
 

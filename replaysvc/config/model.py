@@ -96,7 +96,7 @@ class Steps(Model):
         default=8, description="The most rows that one sample may span."
     )
     segment: fields.Count | None = Field(
-        default=None, description="The steps in one stored item: 128, or fewer of large ones."
+        default=None, description="The steps in one stored item: 64 to 128, or fewer if large."
     )
 
     @property
@@ -322,7 +322,9 @@ class Config(Model):
             from replaysvc.config import items, segments  # which build on this module
 
             # Written into the declaration, so that no later default can change a stored table.
-            size = segments.default_steps(items.row_of(table), table.max_size)
+            size = segments.default_steps(
+                items.row_of(table), table.steps.max_window, table.max_size
+            )
             return table.model_copy(
                 update={"steps": table.steps.model_copy(update={"segment": size})}
             )

@@ -35,9 +35,11 @@ class Segment(NamedTuple):
     steps: Any
 
 
-def default_steps(row: Row, max_size: int) -> int:
+def default_steps(row: Row, max_window: int, max_size: int) -> int:
+    """Longer segments would repeat fewer rows, but a fetch would ship more than its draws use."""
+    usual = min(_MOST_STEPS, max(2 * MOST_REUSE, 8 * max_window))
     step_bytes = sum(leaf.frame.nbytes for leaf in nests.leaves(row))
-    return max(1, min(_MOST_STEPS, _USUAL_BYTES // max(1, step_bytes), max_size))
+    return max(1, min(usual, _USUAL_BYTES // max(1, step_bytes), max_size))
 
 
 def large_columns(row: Row) -> list[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class Batcher:
         self._columns: list[tuple[str, Leaf]] = list(nests.labelled_leaves(item))
         Decoder(self.signature)  # refuses a type that cannot be decoded
         self._buffers = Buffers()
-        self._build = nests.builder(item)
+        self.build = nests.builder(item)
         labels = [label for label, _ in self._columns]
         self._open = [i for i, (_, leaf) in enumerate(self._columns) if _is_open(leaf)]
         self._with_lengths = with_lengths and self.is_open
@@ -91,7 +91,7 @@ class Batcher:
                 array = self._fixed(leaf, column, work)
             arrays.append(array)
         work.run()
-        data = self._build(arrays)
+        data = self.build(arrays)
         if self._adds_mask:
             model = self._starts if self._starts in self._open else self._open[0]
             assert model is not None
@@ -174,13 +174,16 @@ class Batcher:
         return self._pad_to or longest
 
 
-def split(sample: ReplaySample, parts: int) -> list[ReplaySample]:
-    """Equal parts of a batch, as views of it."""
+def split(sample: ReplaySample, parts: int, build: Callable[[Any], Nest]) -> list[ReplaySample]:
+    """Equal parts of a batch, as views of it. `build` is `nests.builder` of its data."""
     if parts == 1:
         return [sample]
-    build, size = nests.builder(sample), len(sample.info.key) // parts
-    arrays = [array.reshape(parts, size, *array.shape[1:]) for array in nests.leaves(sample)]
-    return [build(part) for part in zip(*arrays, strict=True)]
+    size = len(sample.info.key) // parts
+    info, data = (
+        zip(*(x.reshape(parts, size, *x.shape[1:]) for x in nests.leaves(nest)), strict=True)
+        for nest in sample
+    )
+    return list(map(ReplaySample, map(SampleInfo._make, info), map(build, data)))
 
 
 def interleave(parts: Sequence[ReplaySample]) -> ReplaySample:

@@ -19,6 +19,7 @@ from replaysvc.specs.samples import INFO_SPEC, SampleInfo, Step
 from replaysvc.trajectories import frames
 from replaysvc.trajectories.builders import IS_LAST, MASK, PACKED_FLAGS, START_OF_EPISODE
 from replaysvc.trajectories.windows import Ints
+from replaysvc.wire.codec.compression import in_parts
 from replaysvc.wire.codec.decode import Record
 
 _FLAG_FIELDS = {column: name for name, column in PACKED_FLAGS.items()}
@@ -72,6 +73,7 @@ class Fetched:
         *self._info, raws = zip(*records, strict=True)
         self._raws = list(zip(*raws, strict=True))
         self._columns: dict[int, NDArray[Any]] = {}
+        self._oldest: dict[int, Ints] = {}
         lengths = self._lengths(stored.one_for_each_row)
         self._require(lengths > 0, "it has no rows")
         self._item_ends: Ints = lengths.cumsum()  # each item's last row
@@ -129,7 +131,13 @@ class Fetched:
             values.take(rows.ravel(), axis=0, out=batch, mode="clip")
         else:
             oldest = self._oldest_frames(leaf.older_frames + 1)[rows.ravel()]
-            frames.gather_stacks(batch, values, oldest, leaf.frame_stack_axis + 1)
+            axis = leaf.frame_stack_axis + 1
+
+            def stack(part: range) -> None:
+                some = slice(part.start, part.stop)
+                frames.gather_stacks(batch[some], values, oldest[some], axis)
+
+            in_parts(stack, len(batch), batch.nbytes)
         return batch.reshape(shape)
 
     @functools.cached_property
@@ -182,9 +190,11 @@ class Fetched:
         return self._joined(self._format.one_for_each_row, 1)
 
     def _oldest_frames(self, depth: int) -> Ints:
-        is_first = self._column(START_OF_EPISODE).copy()
-        is_first[self._item_starts] = True
-        return frames.oldest_frames(is_first, depth, len(is_first) * depth)
+        if depth not in self._oldest:
+            is_first = self._column(START_OF_EPISODE).copy()
+            is_first[self._item_starts] = True
+            self._oldest[depth] = frames.oldest_frames(is_first, depth, len(is_first) * depth)
+        return self._oldest[depth]
 
     def _lengths(self, position: int) -> Ints:
         raws = self._raws[position]

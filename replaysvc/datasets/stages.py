@@ -65,7 +65,7 @@ class ItemStage:
         records = self._kept + self._source.take(missing)
         records, self._kept = records[: group * size], records[group * size :]
         try:
-            return batching.split(self._batcher.assemble(records), group)
+            return batching.split(self._batcher.assemble(records), group, self._batcher.build)
         except ItemError as error:
             self._kept += [record for record in records if record[0] != error.key]
             raise

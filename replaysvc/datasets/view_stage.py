@@ -92,7 +92,7 @@ class ViewStage:
         except ReplayError:  # a damaged item must not come up again for each batch of its round
             self.batches_left, self._records, self._draws = 0, [], self._draws[:0]
             raise
-        return batching.split(sample, group)
+        return batching.split(sample, group, self._viewer.builder.nest)
 
     def close(self) -> int:
         self._source.close()

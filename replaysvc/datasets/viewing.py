@@ -172,4 +172,4 @@ def _default_reuse(table: Table, viewer: Viewer) -> int:
     else:
         assert table.episode
         rows = table.episode.max_length - 1
-    return max(1, min(segments.MOST_REUSE, rows // viewer.rows_a_sample))
+    return max(1, min(segments.MOST_REUSE, round(rows / viewer.rows_a_sample)))

@@ -56,12 +56,12 @@ class Leaf:
     # The array holds the last few frames along this axis, oldest first. Never negative.
     frame_stack_axis: int | None = None
 
-    @property
+    @functools.cached_property
     def fixed_shape(self) -> tuple[int, ...]:
         """The shape, with 1 for each open dimension."""
         return tuple(1 if size is None else size for size in self.shape)
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return math.prod(self.fixed_shape) * self.dtype.itemsize
 

@@ -56,7 +56,7 @@ class Builder(abc.ABC):
         self.spec = spec
         # By column, the value that pads it where that is not zero.
         self.padding: dict[int, NDArray[Any]] = {}
-        self._nest = nests.builder(spec)
+        self.nest = nests.builder(spec)
 
     @abc.abstractmethod
     def leaves(self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = ()) -> Any:
@@ -64,13 +64,13 @@ class Builder(abc.ABC):
 
     def batch(self, source: Columns, start: Ints, length: Ints) -> Nest:
         """The items as one nest of arrays, padded to the longest where their length is open."""
-        return self._nest(self.leaves(source, start, length))
+        return self.nest(self.leaves(source, start, length))
 
     def each(self, source: Columns, start: Ints, length: Ints) -> list[Nest]:
         is_open = [self.width is None and field.rows == "all" for field in self.fields]
         leaves = list(zip(self.leaves(source, start, length), is_open, strict=True))
         return [
-            self._nest([leaf[i, :rows] if trim else leaf[i, ...] for leaf, trim in leaves])
+            self.nest([leaf[i, :rows] if trim else leaf[i, ...] for leaf, trim in leaves])
             for i, rows in enumerate(length.tolist())
         ]
 

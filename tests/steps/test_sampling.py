@@ -79,11 +79,11 @@ def test_steps_are_equally_likely_whatever_their_segments(replay, table):
 
 def test_that_test_fails_for_a_reader_that_draws_as_often_from_each_segment(replay, monkeypatch):
     total = store(replay, "steps", LENGTHS, flush=True)
-    add = ViewStage._add
 
     def add_with_one_draw_each(self, records):
-        add(self, records)
-        self._records, self._draws = records, np.ones(len(records), int)
+        self._records += records
+        self._draws = np.ones(len(self._records), int)
+        self._fetches = self._steps = self._starts = 1
 
     monkeypatch.setattr(ViewStage, "_add", add_with_one_draw_each)
     with replay.batches("steps", 500, reuse=1) as batches:
@@ -136,7 +136,6 @@ def test_a_fetch_gives_reuse_draws_and_never_two_in_a_batch(replay, reuse):
     np.testing.assert_allclose(infos[0].probability, 1 / 3200)
 
 
-@pytest.mark.xfail
 def test_sizes_are_in_steps_and_the_oldest_are_evicted(replay, addresses):
     store(replay, "small", [32])
     with pytest.raises(ReplayTimeout, match="it holds 32 steps and samples start at 40"):
@@ -253,7 +252,6 @@ def test_a_mixture_takes_step_tables_and_item_tables(replay):
             assert info.table_size[0] == 96 + 50 + 10
 
 
-@pytest.mark.xfail
 def test_what_belongs_to_other_tables_is_refused(replay):
     for call in (
         lambda: replay.adder("steps", priority=2),

@@ -113,6 +113,20 @@ def test_the_fast_encoder_equals_the_general_one(block):
     assert_encoders_agree(block[0])
 
 
+@given(st.integers(0, 2**32), st.integers(1, 200), st.integers(1, 4))
+def test_the_encoders_agree_on_items_of_a_few_lengths(seed, shortest, variety):
+    rng, keys = np.random.default_rng(seed), encode.Keys()
+    rows = rng.integers(256, size=(40, shortest + variety, 3), dtype=np.uint8)
+    columns = [
+        encode.Inline(rows, False, shortest + rng.integers(variety, size=40)),
+        encode.Inline(rng.integers(99, size=(40, 1)), True),
+    ]
+    chunks = np.ones(40, int), keys.many(40), keys.many(40)
+    items = encode.Items("t", keys.many(40), rng.random(40), columns, *chunks)
+    assert len(encode_fast.encode_items(items)) > 1
+    assert_encoders_agree(items)
+
+
 @given(blocks(), st.integers(0, 2**32), st.sampled_from([8, 128, 300]), st.integers(1, 3))
 def test_the_encoders_agree_on_items_that_share_chunks(block, seed, longest, shared_columns):
     (few, _), rng, keys = block, np.random.default_rng(seed), encode.Keys()

@@ -145,6 +145,7 @@ def with_priorities(request: bytes, priorities: Mapping[str, NDArray[np.float64]
     return parsed.SerializeToString()
 
 
+@functools.lru_cache(maxsize=4096)
 def literal_prefix(size: int) -> bytes:
     """The header that makes `size` uncompressed bytes valid Snappy, which Reverb expects.
 
@@ -179,6 +180,8 @@ def _rows_of(column: Inline, indices: range) -> NDArray[Any]:
     values = column.values[indices.start : indices.stop]
     if column.lengths is None:
         return values.reshape(len(values) * values.shape[1], *values.shape[2:])
+    if len(indices) == 1:
+        return values[0, : column.lengths[indices.start]]
     return np.concatenate([column.values[i, : column.lengths[i]] for i in indices])
 
 

@@ -29,7 +29,7 @@ _PRIORITY = -1.2345678912345e-291
 _InlineColumns: TypeAlias = tuple[tuple[tuple[int, ...], np.dtype[Any], bool], ...]
 # For each shared column: its index, its number of slices, and whether it is squeezed.
 _SharedColumns: TypeAlias = tuple[tuple[int, int, bool], ...]
-# Items with shared columns must be grouped by their number of slices. For fewer than this, the
+# Items must be grouped by their number of slices, or by their length. For fewer than this, the
 # general encoder is faster.
 _MIN_ITEMS_TO_GROUP = 24
 
@@ -63,12 +63,52 @@ def encode_items(items: Items, delta: bool = False) -> list[bytes | memoryview]:
     has_shared = len(inline) < len(items.columns)
     is_regular = not delta and all(column.lengths is None for column in inline)
     if is_regular and not (has_shared and len(items.keys) < _MIN_ITEMS_TO_GROUP):
-        layout = tuple((c.values.shape[1:], c.values.dtype, c.squeeze) for c in inline)
+        layout = _layout(inline)
         with contextlib.suppress(_SliceTooLong):
             if has_shared:
                 return _chunks(items, layout, inline) + _items_with_shared_columns(items, layout)
             return [*_chunks(items, layout, inline), _item_matrix(items, layout).data]
+    if (
+        not (delta or has_shared)
+        and len(items.keys) == len(items.chunk_keys) >= _MIN_ITEMS_TO_GROUP
+    ):
+        lengths = [column.lengths for column in inline if column.lengths is not None]
+        distinct = np.unique(lengths).tolist()
+        if all(each is lengths[0] for each in lengths) and 8 * len(distinct) <= len(items.keys):
+            return _items_of_few_lengths(items, inline, lengths[0], distinct)
     return [encode.encode_items(items, delta)]
+
+
+def _layout(inline: list[Inline]) -> _InlineColumns:
+    return tuple((c.values.shape[1:], c.values.dtype, c.squeeze) for c in inline)
+
+
+def _items_of_few_lengths(
+    items: Items, inline: list[Inline], lengths: NDArray[np.int64], distinct: list[int]
+) -> list[bytes | memoryview]:
+    """Items with a chunk each, such as segments. Those of one length share their templates."""
+    chunks, rows = [], np.empty(len(lengths), object)
+    for length in distinct:
+        (chosen,) = np.nonzero(lengths == length)
+        columns = [
+            Inline(c.values[chosen] if c.lengths is None else c.values[chosen, :length], c.squeeze)
+            for c in inline
+        ]
+        of_chunks = (
+            items.chunk_sizes[chosen],
+            items.chunk_keys[chosen],
+            items.chunk_episodes[chosen],
+        )
+        group = Items(
+            items.table, items.keys[chosen], items.priorities[chosen], columns, *of_chunks
+        )
+        chunks += _chunks(group, _layout(columns), columns)
+        rows[chosen] = _as_bytes(_item_matrix(group, _layout(columns)))
+    return [*chunks, *rows]
+
+
+def _as_bytes(matrix: NDArray[np.uint8]) -> NDArray[Any]:
+    return matrix.view(f"V{matrix.shape[1]}").ravel().astype(object)
 
 
 def _chunks(items: Items, layout: _InlineColumns, inline: list[Inline]) -> list[bytes | memoryview]:
@@ -103,8 +143,7 @@ def _items_with_shared_columns(items: Items, layout: _InlineColumns) -> list[byt
     rows = np.empty(len(items.keys), object)
     for counts, indices in groups.items():
         sharing = tuple((i, n, shared[i].squeeze) for i, n in zip(shared, counts, strict=True))
-        matrix = _item_matrix(items, layout, sharing, indices)
-        rows[indices] = matrix.view(f"V{matrix.shape[1]}").ravel().astype(object)
+        rows[indices] = _as_bytes(_item_matrix(items, layout, sharing, indices))
     return list(rows)
 
 
