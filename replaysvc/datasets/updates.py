@@ -18,7 +18,7 @@ from replaysvc.wire.priorities import checked_priorities
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import Wait
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import TableInfo
+from replaysvc.wire.tables import TableInfo, refuse_step_table
 
 
 class Updates:
@@ -127,7 +127,12 @@ class Updates:
         for name in names:
             if name not in self._tables:
                 self._tables[name] = self._shards.table(name)
-        return [self._tables[name] for name in names]
+        named = [self._tables[name] for name in names]
+        # A mixture's keys may come from a step table too, and are then left alone.
+        with_items = [table for table in named if not table.has_steps]
+        if named and not with_items:
+            refuse_step_table(named[0], "priorities and deletions")
+        return with_items
 
 
 def _this_hosts_rows(*arrays: Any) -> Sequence[Any]:

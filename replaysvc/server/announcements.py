@@ -8,6 +8,7 @@ from replaysvc.checkpoints.manifest import Manifest
 from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.memory import estimate_bytes, format_bytes
 from replaysvc.config.model import Config
+from replaysvc.config.segments import as_stored
 from replaysvc.server import logs
 from replaysvc.server.restoring import Restored
 from replaysvc.server.settings import Settings
@@ -32,7 +33,9 @@ def announce_settings(config: Config, settings: Settings, state: ServerState) ->
     total, limit = sum(sizes.values()), state.read().memory_limit_bytes
     estimate = f"when full, the tables take about {format_bytes(total)} before compression"
     if settings.data_dir:
-        extra = _SAVE_BYTES_AN_ITEM * sum(table.max_size for table in config.tables.values())
+        extra = _SAVE_BYTES_AN_ITEM * sum(
+            as_stored(each).max_size for each in config.tables.values()
+        )
         total += extra
         estimate += f", and a save {format_bytes(extra)} more"
     if total <= limit:
