@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 import socket
 import struct
 import threading
@@ -30,6 +31,11 @@ TABLES = {
     "large": blobs(4 * MB, queue=True),
     "medium": blobs(100_000, queue=True),
     "numbers": numbers(sampler={"prioritized": 1}),
+    "steps": {
+        "n_step": {"steps": 1, "discount": 1},
+        "environment": {"observation": NUMBER, "action": NUMBER},
+        "max_size": 100_000,
+    },
     "screens": {
         "n_step": {"steps": 1, "discount": 1},
         "environment": {"observation": {"shape": list(SCREEN), "dtype": "uint8"}, "action": NUMBER},
@@ -76,9 +82,9 @@ def items(table, count):
 @pytest.mark.parametrize(
     "table, count, rate, learners, options",
     [
-        ("large", 6, 12.5 * MB, 1, {"read_ahead": 3}),
+        ("large", 7, 12.5 * MB, 1, {"read_ahead": 8}),
         ("large", 8, 12.5 * MB, 2, {}),
-        ("medium", 40, 2 * MB, 3, {"read_ahead": 8}),
+        ("medium", 100, 5 * MB, 3, {"read_ahead": 40}),
     ],
 )
 def test_a_queue_loses_nothing(direct, relay, table, count, rate, learners, options):
@@ -167,6 +173,27 @@ def test_a_cut_in_the_middle_of_a_transfer_is_noticed_and_counted(direct, relay)
         relay.mend()
         eventually(lambda: next_or_reason() == "[1]")
         assert batches.items_maybe_lost == 1
+
+
+def test_a_cut_is_noticed_while_an_actor_keeps_adding(direct, relay):
+    relay.rate, numbers = None, itertools.count()
+    with replaysvc.connect(relay.address, PATIENCE).adder("steps") as adder:
+        adder.add_first(dm_env.restart(0))
+
+        def acknowledged_after_more_steps():
+            for number in itertools.islice(numbers, 5):
+                adder.add(0, dm_env.transition(0.0, number))
+            return adder.stats().items_acknowledged
+
+        eventually(acknowledged_after_more_steps)
+        adder.flush()
+        relay.cut()
+        before = acknowledged_after_more_steps()
+        with pytest.raises(ReplayTimeout, match="has not answered"):
+            adder.flush(timeout=0.5)
+        relay.mend()
+        eventually(lambda: acknowledged_after_more_steps() > before, seconds=25)
+    assert direct.tables()["steps"].inserts == adder.stats().steps
 
 
 class Resolver:

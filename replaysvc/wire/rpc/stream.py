@@ -45,6 +45,7 @@ class Stream:
         self._deliver = deliver
         # The probe that awaits its answer, and the traffic since the server was last heard from.
         self._probe: Any = None
+        self._bytes_before_probe = 0
         self._progress: Progress | None = None
         self._requests: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
         self._channel = Channel(connection.address, connection.tls, options)
@@ -74,7 +75,8 @@ class Stream:
         progress = self._progress = self._progress or Progress(self._channel.traffic)
         if (probe := self._probe) is None:
             progress.update()
-            progress.restart_silence()
+            progress.expect_answer(unacknowledged_bytes)
+            self._bytes_before_probe = unacknowledged_bytes
             probe = self._probe = self._channel.start("ServerInfo")
         if (answer := self._answer_to(probe, _PROBE_WAIT_SECONDS)) is None:
             progress.update()
@@ -82,7 +84,7 @@ class Stream:
                 is_slow = progress.bytes_moved > _PROBE_OVERHEAD_BYTES
                 self.link_reason = retry.SLOW_LINK if is_slow else self.link_reason
             else:
-                self._close_if_cut(probe, progress, unacknowledged_bytes)
+                self._close_if_cut(probe, progress)
             return None
         progress.update()
         is_slow = progress.bytes_moved > len(answer) + _PROBE_OVERHEAD_BYTES
@@ -112,7 +114,7 @@ class Stream:
             raise self._channel.translate(error) from None
         return answer
 
-    def _close_if_cut(self, probe: Any, progress: Progress, unacknowledged_bytes: int) -> None:
+    def _close_if_cut(self, probe: Any, progress: Progress) -> None:
         """Ends the call only if another connection gets through and this one stays silent.
 
         So a frozen server keeps the call, and nothing is sent twice when it thaws.
@@ -126,7 +128,7 @@ class Stream:
         )
         if self._answer_to(probe, seconds) is None and self._probe is probe:
             progress.update()
-            unseen_bytes = unacknowledged_bytes if progress.is_measured else math.inf
+            unseen_bytes = self._bytes_before_probe if progress.is_measured else math.inf
             limit = self.connection.silence_limit + self.connection.drain_seconds(unseen_bytes)
             if progress.silent_seconds > limit:
                 self.connection.abandoned_transfers += 1

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import math
 import os
 import socket
 import struct
@@ -52,6 +53,7 @@ class Progress:
     def __init__(self, traffic: Traffic) -> None:
         self.bytes_moved = 0
         self._traffic = traffic
+        self._bytes_ahead = math.inf
         self._counts: tuple[int, int] | None = None
         self._moved_at = time.monotonic()
 
@@ -63,15 +65,16 @@ class Progress:
     def silent_seconds(self) -> float:
         return time.monotonic() - self._moved_at
 
-    def restart_silence(self) -> None:
-        """Silence means something only while an answer is due."""
-        self._moved_at = time.monotonic()
+    def expect_answer(self, bytes_ahead: int) -> None:
+        """Starts the silence anew. Only sending what is ahead of the request brings it nearer."""
+        self._moved_at, self._bytes_ahead = time.monotonic(), bytes_ahead
 
     def update(self) -> None:
         if counts := self._traffic.counts():
             before = self._counts or counts
             sent, received = counts[0] - before[0], counts[1] - before[1]
-            if received or sent >= _SMALL_REQUEST_BYTES or not self._counts:
+            if received or min(sent, self._bytes_ahead) >= _SMALL_REQUEST_BYTES or not self._counts:
+                self._bytes_ahead -= sent
                 self.bytes_moved += sent + received
                 self._counts, self._moved_at = counts, time.monotonic()
 
