@@ -24,8 +24,9 @@ _QUEUE_ITEMS = 4
 # About one round trip of a block. An actor that sent more often would do little else.
 _BURST_SECONDS = 0.002
 _RATIO_STEPS = 256
-# More would add no speed, and Reverb makes a sample request wait for the inserts queued before it.
+# More would add no speed. A busy server gets as little as a sixteenth.
 _UNLIMITED_ITEMS, _UNLIMITED_SEGMENTS = 4096, 256
+_MOST_SHRINKING = 16
 # With this many rows or bytes, a block's fixed cost no longer counts.
 _BLOCK_ROWS, _BLOCK_BYTES = 1024, 4 << 20
 # A step costs less in a segment, so blocks of those are this many times larger.
@@ -129,6 +130,14 @@ class Flow(NamedTuple):
     block_items: int
     # If set, items leave at once, unless a block left less than this long ago.
     burst_seconds: float | None = None
+    # If set, `most_items` follows the server's load, within these bounds.
+    bounds: tuple[int, int] | None = None
+
+    def scaled(self, factor: float) -> Flow:
+        if self.bounds is None:
+            return self
+        items = min(max(round(self.most_items * factor), self.bounds[0]), self.bounds[1])
+        return self._replace(most_items=items, block_items=items // 2)
 
 
 def flow_for(options: Options, feeds: Sequence[Feed], num_envs: int) -> Flow:
@@ -141,7 +150,9 @@ def flow_for(options: Options, feeds: Sequence[Feed], num_envs: int) -> Flow:
         return Flow(items, 1)
     if any(feed.table.max_times_sampled for feed in feeds):
         return Flow(items, max(1, items), min(_BURST_SECONDS, options.max_delay))
-    return Flow(items, max(1, items // 2))
+    is_free = options.max_in_flight_items is None and items >= _UNLIMITED_ITEMS
+    bounds = (items // _MOST_SHRINKING, items) if is_free else None
+    return Flow(items, max(1, items // 2), None, bounds)
 
 
 def block_rows(

@@ -27,6 +27,9 @@ from replaysvc.wire.rpc.retry import log
 
 # Before dropping, wait this long so that the receiving thread can process acknowledgements.
 _GRACE_SECONDS = 0.005
+# Reverb makes a learner's request wait for every insert that is queued. An adder that waits longer
+# than this for room keeps fewer items in flight, and then slowly more again.
+_BACKLOG_SECONDS = 0.03
 _STEP_NOT_TAKEN = ". This step was not recorded: repeat the call, or reset() the adder."
 
 
@@ -109,19 +112,27 @@ class Sender:
         # Wait briefly for pending acknowledgements, so that the next request is a full one.
         if not (self.flow.burst_seconds and self._waits_briefly(self.flow.burst_seconds)):
             self.send()
+            waited = self.seconds_waiting
             self._wait_for(self._has_room, self._shards.timeout, _STEP_NOT_TAKEN, in_add=True)
+            # A wait that the link's own delay does not explain is the server's queue.
+            delay = max(
+                (each.round_trip for each in self._shards.connections if each.latest), default=0
+            )
+            if self.seconds_waiting - waited > _BACKLOG_SECONDS + 2 * delay:
+                self.flow = self.flow.scaled(0.5)
             self.require_open()
         return True
 
     def note_commit(self, count: int) -> None:
         """Sends now, or starts the timer, after a step that completed `count` items."""
-        most, block_items, burst = self.flow
+        most, block_items, burst, _ = self.flow
         items = self._buffer.cursor.items
         if (
             items - self._sent.cursor.items >= block_items
             or (burst and time.monotonic() > self._sent_at + burst)
             or (count > 1 and self._unacknowledged() > most)
         ):
+            self.flow = self.flow.scaled(1.05)
             self.send()
             self._honour_explicit_limit()
         if self.writer.timer_at == math.inf and (

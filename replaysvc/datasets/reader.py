@@ -32,7 +32,11 @@ class Reader:
         self.reading = reading
         self._ready: collections.deque[ReplaySample | Exception] = collections.deque()
         self._taking = threading.RLock()
-        self._taken_at: collections.deque[float] = collections.deque()
+        self._taken_at: collections.deque[float] = collections.deque(
+            maxlen=reading.read_ahead[1] + 1
+        )
+        # Left out of the pace, or a learner that is starved would seem a slow one.
+        self._seconds_waiting = 0.0
         self._waiting_threads: set[int] = set()
         self._has_room, self._has_drawn = Notifier(), Notifier()
         self._stage: Stage | None = None
@@ -115,12 +119,13 @@ class Reader:
         return is_named and not self._is_closed and bool(servers & self.reading.shards.identities)
 
     def _note_pace(self) -> None:
-        self._taken_at.append(now := time.monotonic())
+        self._taken_at.append(now := time.monotonic() - self._seconds_waiting)
         while self._taken_at[0] < now - _PACE_SECONDS:
             self._taken_at.popleft()
 
     def _wait(self) -> None:
         reading, thread = self.reading, threading.get_ident()
+        began = time.monotonic()
         wait = Wait(f"no batch from {reading.label}", reading.shards.timeout)
         try:
             self._waiting_threads.add(thread)
@@ -147,6 +152,7 @@ class Reader:
                 raise
         finally:
             self._waiting_threads.discard(thread)
+            self._seconds_waiting += time.monotonic() - began
         if self._is_closed:
             raise StopIteration
 

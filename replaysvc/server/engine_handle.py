@@ -32,7 +32,7 @@ _TICK_SECONDS = 0.05
 # The only signs that Reverb gives of these faults are lines in its log.
 _WORKER_DIED = "worker encountered a fatal error"
 _INFINITE_SUM = re.compile(r"has approximation error -?(inf|nan)")
-_DRAW_MISSED = "Target weight should be smaller than picked weight"
+_DRAW_MISSED = re.compile(r"\(target_weight: (\S+) >= picked_weight:(\S+)\)")
 _CHUNKS_READ = re.compile(r"(\d+) records have been read so far")
 # Rounding makes a draw miss once in a long while. In a ruined table most draws do.
 _MISSES, _MISSES_WITHIN_SECONDS = 8, 60
@@ -165,7 +165,8 @@ class Engine:
             return f"a table stopped working: {line.partition(_WORKER_DIED)[2].strip(': ').strip()}"
         if _INFINITE_SUM.search(line):
             return "an infinite priority has ruined a table's sampling"
-        if _DRAW_MISSED in line:
+        # A miss by under a hundredth of the weight is rounding, and skews nothing.
+        if (miss := _DRAW_MISSED.search(line)) and not float(miss[1]) < 1.01 * float(miss[2]):
             self._misses.append(now := time.monotonic())
             if len(self._misses) == _MISSES and now - self._misses[0] < _MISSES_WITHIN_SECONDS:
                 return "priorities that are all zero, or infinite, have ruined a table's sampling"

@@ -1,7 +1,9 @@
 """When items leave, when `add` waits, and what happens as a process ends or forks."""
 
 import gc
+import itertools
 import logging
+import os
 import signal
 import socket
 import subprocess
@@ -301,6 +303,38 @@ def test_read_ahead_is_as_stated(replay, read_ahead, samples):
         eventually(lambda: replay.tables()["free"].samples >= samples)
         time.sleep(0.1)
         assert replay.tables()["free"].samples == samples
+
+
+def test_a_slow_learner_has_two_batches_read_ahead_and_a_fast_one_more(replay):
+    def read_ahead():
+        time.sleep(0.1)
+        return replay.tables()["free"].samples // 5 - taken
+
+    fill(replay, "free", range(3))
+    taken = 0
+    with replay.batches("free", 5) as batches:
+        for _ in range(3):
+            taken += bool(next(batches))
+            assert eventually(read_ahead) <= 2
+        taken += len(list(itertools.islice(batches, 200)))
+        assert 2 < read_ahead() <= 24
+        for _ in range(30):
+            next(batches)
+            time.sleep(0.03)
+        taken += 30
+        assert read_ahead() <= 2
+
+
+def test_an_adder_keeps_less_in_flight_for_a_server_that_makes_it_wait(server):
+    server.start({"t": {**ONE_STEP, "environment": NUMBERED, "max_size": 10}}, keep=False)
+    with started(replaysvc.connect(server.address, 30), "t") as adder:
+        adder.add(*step_to(0))
+        adder.flush()
+        os.kill(server.engine_pid, signal.SIGSTOP)
+        threading.Timer(1, os.kill, (server.engine_pid, signal.SIGCONT)).start()
+        while not adder.stats().seconds_waiting > 0.3:
+            adder.add(*step_to(0))
+        assert adder._recording.sender.flow.most_items < 2500
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,17 @@ def test_priorities_that_are_all_zero_are_repaired(server):
     assert_repaired(server)
 
 
+def test_draws_that_miss_by_a_rounding_error_cause_no_repair(server):
+    server.start({"weighted": numbers(sampler={"prioritized": 1})}, keep=False)
+    server.insert("weighted", [1], 1e-4)
+    for priority in (4e9, 1e-4):  # the table's sum is left 0.1% too high
+        server.update("weighted", {1: priority})
+    infos = server.sample("weighted", 30_000)
+    assert 0.99 < infos[0].probability < 0.9995
+    server.checkpoint()  # the supervisor has then read the engine's log
+    assert not server.events("repairing")
+
+
 @pytest.mark.parametrize("cleaned", [".", "replaysvc-*", "replaysvc-*/.replaysvc/scratch"])
 def test_a_cleaned_temporary_folder_stops_no_repair_restart_or_stop(server, tmp_path, cleaned):
     def clean():

@@ -70,6 +70,8 @@ class Connection:
         self.address = address
         self.tls = tls
         self.latest: ServerInfo | None = None
+        # The shortest time that the server has taken to answer a call.
+        self.round_trip = math.inf
         # Transfers given up as cut since one last finished. Each may just have been slow.
         self.abandoned_transfers = 0
         self._connect_seconds = _FIRST_CONNECT_SECONDS
@@ -164,6 +166,7 @@ class Connection:
         try:
             with watchdog.watching(channel, self.silence_limit if timeout is None else timeout):
                 answer = channel.call("ServerInfo", b"", None)
+                self.round_trip = min(self.round_trip, time.monotonic() - began)
                 if is_connecting:
                     self._connect_seconds = time.monotonic() - began
                 info, known = parse_answer(reverb_pb2.ServerInfoResponse, answer), self.latest
