@@ -91,7 +91,7 @@ class BaseAdder:
         cursor, sender = recording.buffer.cursor, recording.sender
         return AdderStats(
             steps=cursor.steps,
-            items_sent=sender.items_sent,
+            items_sent=sender.blocks.progress.job.block.total_items,
             items_acknowledged=sender.writer.in_flight.acknowledged,
             items_dropped=sender.dropped,
             items_resent=sender.writer.in_flight.resent,

@@ -19,7 +19,7 @@ from replaysvc.config.items import Row
 from replaysvc.config.model import Episode, Sequence, Steps
 from replaysvc.errors import SpecError
 from replaysvc.trajectories.builders import builder_for
-from replaysvc.trajectories.windows import Flags, windowing_of
+from replaysvc.trajectories.windows import Flags, Ints, windowing_of
 from replaysvc.wire.priorities import largest_priority
 from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.tables import refuse_step_table
@@ -69,12 +69,22 @@ class Recording:
         sender = self.sender
         is_kept = new.items > 0 and sender.admit()
         if is_kept and self._has_item_functions:
-            sender.prioritize(np.atleast_1d(new.indices))
+            self._prioritize(np.atleast_1d(new.indices))
         self.buffer.commit(new, is_kept)
         if sender.is_closed:  # by another thread, whose last flush may have missed this step
             sender.require_open()
         if is_kept or (sender.has_segments and sender.writer.timer_at == math.inf):
             sender.note_commit(new.items)
+
+    def _prioritize(self, steps: Ints) -> None:
+        """Runs the priority functions of single items, on the items that staged rows complete."""
+        ring, run_start = self.buffer.ring, self.buffer.cursor.run_start
+        encoded = np.atleast_1d(self.sender.blocks.progress.cursor.newest)
+        for feed in self._feeds:
+            if feed.prioritizer.item_function:
+                step, start, length, *_ = feed.items(ring, steps, run_start)
+                items = feed.builder.each(ring, start, length) if len(step) else []
+                feed.prioritizer.stage(step, items, encoded)
 
     def note_episode_ends(self, t: Any) -> None:
         """Takes the positions of last rows in their episodes."""

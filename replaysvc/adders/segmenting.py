@@ -34,7 +34,7 @@ class _SegmentBuilder(Builder):
 
 
 class SegmentFeed(Feed):
-    """Where each environment's next segment starts is the sender's to remember."""
+    """Where each environment's next segment starts is for its caller to remember."""
 
     crosses_episodes = True
 
@@ -46,9 +46,14 @@ class SegmentFeed(Feed):
         self._has_warned = False
 
     def segments(
-        self, ring: Ring, cursor: Cursor, next_starts: Ints, cut_short: bool, limit: bool = True
+        self,
+        ring: Ring,
+        cursor: Cursor,
+        next_starts: Ints,
+        cut_short: bool = False,
+        most: int | None = None,
     ) -> tuple[Items, Ints]:
-        """The full segments, and where the next ones start. With `limit`, a block's worth at most.
+        """Up to `most` full segments, and where the next ones start.
 
         `cut_short` adds a segment of the other steps that no later step can change a window of,
         and of all the steps of finished episodes.
@@ -61,14 +66,14 @@ class SegmentFeed(Feed):
             ready_ends = np.maximum(ready_ends, np.where(t < 0, ends, newest - t))
         ready_rows = ready_ends - next_starts
         (envs,) = np.nonzero(ready_rows >= (1 if cut_short else self.period))
+        if not len(envs):
+            return Items(envs, envs, envs, np.zeros(0, bool), envs), next_starts
         env, offset = numbered(ready_rows[envs])
         indices = next_starts[envs][env] + offset
         is_step = ~ring.is_last.take(ring.rows(indices))
         indices, steps = indices[is_step], np.bincount(env[is_step], minlength=len(envs))
         env, nth = numbered(-(-steps // self.period) if cut_short else steps // self.period)
-        if limit:
-            most = self.most_a_block(ring)
-            env, nth = env[:most], nth[:most]
+        env, nth = env[:most], nth[:most]
         own = np.minimum(self.period, steps[env] - nth * self.period)
         first = (steps.cumsum() - steps)[env] + nth * self.period
         start, last = indices[first], indices[first + own - 1]
@@ -84,11 +89,12 @@ class SegmentFeed(Feed):
         assert items.own_steps is not None
         return [*super().leaves(ring, items, skip)[:-1], items.own_steps.astype(np.int32)]
 
-    def note_sent(self, items: Items, num_envs: int) -> None:
+    def count_short(self, items: Items, cursor: Cursor) -> None:
+        """Warns once if most are short. That takes more than a flush and a close can make."""
         assert items.own_steps is not None
         self._made += len(items.own_steps)
         self._short += np.count_nonzero(items.own_steps < self.period)
-        is_mostly_short = self._made >= 8 + 2 * num_envs and 2 * self._short > self._made
+        is_mostly_short = self._made >= 8 + 4 * np.size(cursor.t) and 2 * self._short > self._made
         if is_mostly_short and not self._has_warned:
             self._has_warned = True
             log.warning(

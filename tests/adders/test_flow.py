@@ -211,10 +211,18 @@ def test_a_dropping_adder_does_not_wait_again_for_a_server_that_takes_nothing(ha
     eventually(lambda: adder.stats().items_acknowledged == 8)
 
 
-def test_a_busy_actor_drops_nothing_while_the_server_keeps_up(replay, monkeypatch):
-    monkeypatch.setattr("replaysvc.adders.sender._GRACE_SECONDS", 30)  # for a loaded machine
-    fill(replay, "free", range(50), when_full="drop", max_in_flight_items=2)
-    assert replay.tables()["free"].inserts == 50
+def test_a_busy_actor_drops_only_after_the_server_has_had_5_ms_to_answer(replay):
+    with started(replay, "free", when_full="drop", max_in_flight_items=2) as adder:
+        for number in range(300):
+            before = adder.stats()
+            adder.add(*step_to(number))
+            after = adder.stats()
+            if after.items_dropped > before.items_dropped:  # as it may on a loaded machine
+                assert after.seconds_waiting - before.seconds_waiting >= 0.005
+                adder.flush()
+    stats = adder.stats()
+    assert replay.tables()["free"].inserts == 300 - stats.items_dropped
+    assert stats.items_dropped < 50  # with no wait, every third would be
 
 
 def test_a_timeout_says_why_and_the_iterator_works_afterwards(hasty, replay):

@@ -9,6 +9,7 @@ import pytest
 
 import replaysvc
 from replaysvc import ReplayTimeout, SpecError, views
+from replaysvc.adders import segmenting
 from replaysvc.datasets.view_stage import ViewStage
 from tests.harness import eventually, running_server
 from tests.interrupts import Interrupter
@@ -207,11 +208,49 @@ def test_full_segments_leave_by_themselves_and_short_ones_only_when_asked(replay
         eventually(lambda: replay.tables()["steps"].size)
         assert adder.stats().items_sent == 1
     with replay.adder("other", max_delay=0.01) as adder:
-        for count in range(1, 13):
+        for count in range(1, 15):
             add_counted(adder, 0, [3])
             eventually(lambda count=count: adder.stats().items_acknowledged == count)
     (warning,) = [r.message for r in caplog.records if r.levelno == logging.WARNING]
     assert "table 'other': most of this adder's segments are short" in warning
+
+
+def test_a_real_time_actor_drops_whole_segments_and_counts_them(replay):
+    with replay.adder("ratio", when_full="drop") as adder:
+        add_counted(adder, 0, [1600])
+        with replay.batches("ratio", 64) as batches:
+            eventually(lambda: next(batches) and replay.can_insert("ratio", 64))
+            data = next(batches).data
+    stats = adder.stats()
+    assert stats.items_dropped > 50
+    assert stats.items_dropped + stats.items_acknowledged == 100
+    assert (data.next_observation == data.action + 1).all()
+
+
+def test_many_environments_fill_their_segments_at_once(replay, monkeypatch):
+    monkeypatch.setattr(segmenting, "_BLOCK_BYTES", 10_000)  # so that it takes many blocks
+    now, never = np.arange(200) * 40, np.zeros(200, bool)
+    with replay.vector_adder("steps", 200) as adder:
+        adder.add_first(now)
+        for t in range(40):
+            adder.add(now + t, now + t + 1, np.ones(200), never, never)
+    assert adder.stats().items_acknowledged == 200 * 3
+    with replay.batches("steps", 8000) as batches:
+        assert set(starts(batches, 30).ravel()) == set(range(8000))
+
+
+def test_an_adder_and_a_reader_go_on_across_a_restart(server):
+    server.start({"steps": {**STEPS, "environment": COUNTED}})
+    replay = replaysvc.connect(server.address, 30)
+    with replay.adder("steps") as adder, replay.batches("steps", 2000, reuse=1) as batches:
+        add_counted(adder, 0, [50], flush=True)
+        next(batches)
+        add_counted(adder, 50, [50])
+        server.stop()
+        add_counted(adder, 100, [50])
+        server.start()
+        adder.flush()
+        eventually(lambda: set(starts(batches, 2).ravel()) == set(range(150)))
 
 
 def test_a_flush_in_mid_episode_sends_the_steps_whose_windows_are_whole(replay):
