@@ -1,6 +1,7 @@
 """Each example runs, and given time, learns."""
 
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,19 +9,31 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-# The steps of a short run, and a score that a random policy (22, 22 and 0.25) is far from.
+# The steps of a short run, and a score that is far from random play's (see the README there).
 RUNS = {
     "dqn_tensorflow.py": (120, 150),
     "actor_critic_jax.py": (60, 150),
     "recurrent_torch.py": (5, 0.9),
+    "sac_torch.py": (300, -400),
+    "hindsight_torch.py": (5, 0.5),
 }
 
 
-def scores(name, *arguments):
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def output_of(name, *arguments):
     command = [sys.executable, EXAMPLES / name, *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    return [float(score) for score in re.findall(r"^step \d+: .* ([\d.]+)$", done.stdout, re.M)]
+    return done.stdout
+
+
+def scores(name, *arguments):
+    found = re.findall(r"^step \d+: .* (-?[\d.]+)$", output_of(name, *arguments), re.M)
+    return [float(score) for score in found]
 
 
 def test_every_example_is_listed():
@@ -33,8 +46,42 @@ def test_runs(name):
     assert len(scores(name, f"--steps={RUNS[name][0]}")) == 1
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=lambda ending: ending.name,
+)
+def test_sac_resumes_with_its_replay_and_networks(ending):
+    import torch
+
+    command = [sys.executable, EXAMPLES / "sac_torch.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        first_save = process.stdout.readline()
+        process.send_signal(ending)
+        process.communicate()
+    assert first_save.startswith("step 1000:")
+    assert process.returncode == (-ending if ending == signal.SIGKILL else 0)
+    before = torch.load("runs/sac/agent.pt")
+
+    # With another seed, networks that were not loaded would be far from the saved ones.
+    output = output_of("sac_torch.py", f"--steps={before['step'] + 5}", "--seed=1")
+    step, size = map(int, re.match(r"resuming at step (\d+), with about (\d+)", output).groups())
+    assert step == before["step"]
+    assert size >= step
+    after = torch.load("runs/sac/agent.pt")
+    assert after["optimizer"]["state"][0]["step"] == step + 5 - 1000
+    moves = [(after["agent"][key] - old).abs().max() for key, old in before["agent"].items()]
+    assert 0 < max(moves) < 0.03
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", RUNS)
 def test_learns(name):
     assert max(scores(name)) > RUNS[name][1]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_plain_replay_does_not_learn_what_hindsight_does():
+    assert max(scores("hindsight_torch.py", "--plain")) < 0.05
