@@ -324,7 +324,11 @@ class Client:
         self._updates.flush(timeout)
 
     def checkpoint(self) -> str:
-        """Has the server save now. Returns the path on the server; for shards, one a line."""
+        """Has the server save what it holds. To include an adder's latest steps, flush that first.
+
+        Returns:
+            The path on the server; for shards, one a line.
+        """
         self._updates.flush(every_shard=True)
         timeout = self._shards.timeout
         return "\n".join(save_checkpoint(c, timeout) for c in self._shards.connections)

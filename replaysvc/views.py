@@ -82,6 +82,8 @@ class Window(View[Step]):
 class Hindsight(View[Transition]):
     """One-step `Transition`s, some with a goal that their episode went on to achieve.
 
+    The discount stays as it was stored, so reaching a new goal does not end the transition.
+
     Attributes:
         compute_reward: Takes a whole batch of the next observations' `achieved` and of goals, and
             gives their rewards. It runs on the reader's thread.

@@ -19,7 +19,6 @@ from replaysvc.specs.samples import INFO_SPEC, SampleInfo, Step
 from replaysvc.trajectories import frames
 from replaysvc.trajectories.builders import IS_LAST, MASK, PACKED_FLAGS, START_OF_EPISODE
 from replaysvc.trajectories.windows import Ints
-from replaysvc.wire.codec.compression import in_parts
 from replaysvc.wire.codec.decode import Record
 
 _FLAG_FIELDS = {column: name for name, column in PACKED_FLAGS.items()}
@@ -131,13 +130,7 @@ class Fetched:
             values.take(rows.ravel(), axis=0, out=batch, mode="clip")
         else:
             oldest = self._oldest_frames(leaf.older_frames + 1)[rows.ravel()]
-            axis = leaf.frame_stack_axis + 1
-
-            def stack(part: range) -> None:
-                some = slice(part.start, part.stop)
-                frames.gather_stacks(batch[some], values, oldest[some], axis)
-
-            in_parts(stack, len(batch), batch.nbytes)
+            frames.gather_stacks(batch, values, oldest, leaf.frame_stack_axis + 1)
         return batch.reshape(shape)
 
     @functools.cached_property

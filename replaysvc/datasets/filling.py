@@ -19,6 +19,7 @@ _KEPT_BUFFERS = 32
 # TensorFlow and JAX take an array that starts on such a boundary without copying it.
 _ALIGNMENT = 64
 _HEAP_BYTES = 16 << 20
+_THREADED_BYTES = 24 << 10
 
 
 class ItemError(SpecError):
@@ -47,7 +48,9 @@ class Work:
         stride = batch[0].nbytes
         offsets = offsets or [i * stride for i in range(len(column))]
         self._copies.append((column, batch.reshape(-1).view(np.uint8).data, offsets))
-        self._bytes += sum(map(len, column))
+        # Only expanding releases the GIL, and for short pieces threads would just trade it.
+        if CompressedColumn in map(type, column) and len(column[0]) >= _THREADED_BYTES:
+            self._bytes += sum(map(len, column))
 
     def run(self) -> None:
         if self._copies:

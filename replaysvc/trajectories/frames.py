@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _WORD = np.dtype("<u4")
-_ROWS_IN_CACHE = 8
+_ROWS_IN_CACHE = 16
 
 
 def oldest_frames(start_of_episode: NDArray[np.bool_], depth: int, count: int) -> NDArray[np.int64]:

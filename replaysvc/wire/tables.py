@@ -23,7 +23,8 @@ class TableInfo:
 
     Attributes:
         name: As in replay.yaml.
-        size: The items that it holds. For a step table, this and the next three are in steps.
+        size: The items that it holds. For a step table, this and the next three are in steps,
+            and a short segment counts as a full one.
         max_size: The most that it can hold.
         inserts: Items inserted since it was made or cleared.
         samples: Items sampled since then.
