@@ -17,7 +17,8 @@ CONTEXT = multiprocessing.get_context("spawn")
 
 def _silence():
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
 def _run_silently(function, *arguments):

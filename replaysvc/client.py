@@ -312,7 +312,8 @@ class Client:
         """Removes every item of a table, on every shard, with what this process has read ahead."""
         self._shards.clear(table)
         for reader in lifecycle.readers:
-            reader.discard(table, self._shards.identities)
+            if reader.reads(table, self._shards.identities):
+                reader.forget(table)
 
     @checks_keywords()
     def flush(self, timeout: float | None = None) -> None:

@@ -51,11 +51,15 @@ class Sender(Protocol):
 class Reader(Protocol):
     """An open iterator, as the clients of its own process see it."""
 
-    def samples_at_hand(self, table: str, servers: set[int]) -> int | None:
-        """What it can give of this table with no more fetches. None if it does not read it."""
+    batch_size: int
 
-    def discard(self, table: str, servers: set[int]) -> None:
-        """Forgets all that it has fetched, if it reads this table."""
+    def reads(self, table: str, servers: set[int]) -> bool: ...
+
+    def samples_at_hand(self) -> int:
+        """What it can give with no more fetches. It starts fetching, if it had not."""
+
+    def forget(self, table: str) -> None:
+        """Drops all that it has fetched from this table."""
 
 
 class Closable(Protocol):

@@ -52,6 +52,13 @@ class Recording:
         # By `t`, what `count` gave in mid-episode. Asking again would be a fifth of an `add`.
         self.cached_counts: dict[int, int] = {}
         self.buffer = StepBuffer(row, batch, plan.options.strict)
+        for feed in feeds:
+            if feed.table.has_steps and feed.table.max_size < self.buffer.num_envs:
+                log.warning(
+                    "table %r holds %d segments, fewer than the %d environments, so some steps "
+                    "are evicted as they arrive: raise max_size, or lower steps.segment",
+                    *(feed.table.name, feed.table.max_size, self.buffer.num_envs),
+                )
         self.sender = Sender(self.buffer, feeds, plan)
 
     def count(self, t: Any, run: Any, last: Any) -> Any:

@@ -56,7 +56,7 @@ class Ring:
         self.stacks = [
             (column, label)
             for column, (label, leaf) in enumerate(nests.labelled_leaves(spec))
-            if leaf.frame_stack_axis is not None
+            if leaf.frame_stack_axis is not None and leaf.nbytes
         ]
         self._after_observation = self.columns[len(nests.leaves(spec.observation)) :]
         self._strict, self._record_type = strict, segments.record_type(spec)

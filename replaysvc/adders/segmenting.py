@@ -44,6 +44,7 @@ class SegmentFeed(Feed):
         self.reach = self.period + self._window
         self._made = self._short = 0
         self._has_warned = False
+        self._random = np.random.default_rng()
 
     def segments(
         self,
@@ -68,19 +69,18 @@ class SegmentFeed(Feed):
         (envs,) = np.nonzero(ready_rows >= (1 if cut_short else self.period))
         if not len(envs):
             return Items(envs, envs, envs, np.zeros(0, bool), envs), next_starts
-        env, offset = numbered(ready_rows[envs])
-        indices = next_starts[envs][env] + offset
-        is_step = ~ring.is_last.take(ring.rows(indices))
-        indices, steps = indices[is_step], np.bincount(env[is_step], minlength=len(envs))
-        env, nth = numbered(-(-steps // self.period) if cut_short else steps // self.period)
-        env, nth = env[:most], nth[:most]
-        own = np.minimum(self.period, steps[env] - nth * self.period)
-        first = (steps.cumsum() - steps)[env] + nth * self.period
-        start, last = indices[first], indices[first + own - 1]
-        length = np.minimum(last + self._window, ends[envs][env]) - start
-        next_starts = next_starts.copy()
-        np.maximum.at(next_starts, envs[env], last + 1)
-        return Items(last, start, length, np.ones(len(env), bool), own), next_starts
+        # Environments fill their segments together, and the first sent are the first evicted.
+        self._random.shuffle(envs)
+        steps, counts = _steps_in(ring, next_starts[envs], ready_rows[envs])
+        whole = -(-counts // self.period) if cut_short else counts // self.period
+        owner, nth = (each[:most] for each in numbered(whole))
+        own_steps = np.minimum(self.period, counts[owner] - nth * self.period)
+        first = (counts.cumsum() - counts)[owner] + nth * self.period
+        start, last = steps[first], steps[first + own_steps - 1]
+        length = np.minimum(last + self._window, ends[envs[owner]]) - start
+        after = next_starts.copy()
+        np.maximum.at(after, envs[owner], last + 1)
+        return Items(last, start, length, np.ones(len(owner), bool), own_steps), after
 
     def most_a_block(self, ring: Ring) -> int:
         return max(1, _BLOCK_BYTES // (self.reach * ring.stored_row_bytes))
@@ -102,3 +102,11 @@ class SegmentFeed(Feed):
                 "%d steps. Flush less often, raise max_delay, or declare a smaller steps.segment",
                 *(self.table.name, self.period),
             )
+
+
+def _steps_in(ring: Ring, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+    """The indices in these runs of rows, less episodes' last rows, and how many each run has."""
+    run, offset = numbered(lengths)
+    indices = starts[run] + offset
+    is_step = ~ring.is_last.take(ring.rows(indices))
+    return indices[is_step], np.bincount(run[is_step], minlength=len(starts))

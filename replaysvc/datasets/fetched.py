@@ -45,16 +45,18 @@ class Format:
         self.signature = segments.stored_signature(table)
         self.stored_leaves: list[Leaf] = nests.leaves(self.signature)
         self.buffers = Buffers()
+        self.row_bytes = 2 + sum(leaf.frame.nbytes for leaf in self.leaves)
         self.record_type: np.dtype[Any] | None = None
+        # `rows_position` is that of a leaf with one entry for each row, among an item's leaves.
         if table.steps:
             self.record_type, columns = segments.record_type(row), segments.large_columns(row)
-            self.one_for_each_row = len(columns)
+            self.rows_position = len(columns)
         else:
             assert table.episode
             *step, extras = row.numbered()
             extras = items.with_mask(extras, MASK, IS_LAST) if table.episode.mask else extras
             columns = nests.leaves(Step._make([*step, START_OF_EPISODE, extras]))
-            self.one_for_each_row = columns.index(START_OF_EPISODE)
+            self.rows_position = columns.index(START_OF_EPISODE)
         # The position among an item's leaves of each column that is not packed in records.
         self.positions = {column: position for position, column in enumerate(columns)}
 
@@ -73,7 +75,7 @@ class Fetched:
         self._raws = list(zip(*raws, strict=True))
         self._columns: dict[int, NDArray[Any]] = {}
         self._oldest: dict[int, Ints] = {}
-        lengths = self._lengths(stored.one_for_each_row)
+        lengths = self._lengths(stored.rows_position)
         self._require(lengths > 0, "it has no rows")
         self._item_ends: Ints = lengths.cumsum()  # each item's last row
         self._item_starts: Ints = self._item_ends - lengths + 1
@@ -180,7 +182,7 @@ class Fetched:
 
     @functools.cached_property
     def _records(self) -> NDArray[Any]:
-        return self._joined(self._format.one_for_each_row, 1)
+        return self._joined(self._format.rows_position, 1)
 
     def _oldest_frames(self, depth: int) -> Ints:
         if depth not in self._oldest:

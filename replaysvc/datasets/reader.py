@@ -29,7 +29,7 @@ _PACE_SECONDS = 0.02
 
 class Reader:
     def __init__(self, reading: Reading) -> None:
-        self.reading = reading
+        self.reading, self.batch_size = reading, reading.batch_size
         self._ready: collections.deque[ReplaySample | Exception] = collections.deque()
         self._taking = threading.RLock()
         self._taken_at: collections.deque[float] = collections.deque(
@@ -40,7 +40,8 @@ class Reader:
         self._waiting_threads: set[int] = set()
         self._has_room, self._has_drawn = Notifier(), Notifier()
         self._stage: Stage | None = None
-        self._stage_feeds = self._ready
+        # Tables that have been cleared, and that the stage has yet to forget.
+        self._cleared: collections.deque[str] = collections.deque()
         self._has_started = self._is_drawing = self._is_closed = self._has_ended = False
         lifecycle.readers.add(self)
         lifecycle.shut_down_at_exit(self)
@@ -87,21 +88,28 @@ class Reader:
             result = self._ready[0] if self._ready else None
         return None if isinstance(result, Exception) else result
 
-    def samples_at_hand(self, table: str, servers: set[int]) -> int | None:
-        if not self._reads(table, servers):
-            return None
+    def reads(self, table: str, servers: set[int]) -> bool:
+        is_named = any(part.table.name == table for part in self.reading.parts)
+        return is_named and not self._is_closed and bool(servers & self.reading.shards.identities)
+
+    def samples_at_hand(self) -> int:
         self._has_started = True
         self._has_room.notify()
-        batches = len(self._ready) + (
-            self._stage.batches_left if self._stage and self._stage_feeds is self._ready else 0
-        )
-        return batches * self.reading.batch_size
+        fetched = self._stage.batches_left if self._stage and not self._cleared else 0
+        return (len(self._ready) + fetched) * self.batch_size
 
-    def discard(self, table: str, servers: set[int]) -> None:
-        # What was drawn from a queue has left the table, and is the learner's.
-        if self._reads(table, servers) and not self.reading.consumes:
-            self._ready = collections.deque()  # the thread sees that, and opens a new stage
-            self._has_room.notify()
+    def forget(self, table: str) -> None:
+        # What was drawn from a queue had left the table before it was cleared.
+        if any(
+            part.table.name == table and part.table.max_times_sampled for part in self.reading.parts
+        ):
+            return
+        self._cleared.append(table)
+        dropped, self._ready = self._ready, collections.deque()
+        self._has_room.notify()
+        if dropped and self.reading.consumes:
+            message = "clearing %r dropped %d batches of %s, with their items of a queue"
+            log.warning(message, table, len(dropped), self.reading.label)
 
     def shut_down(self, timeout: float) -> None:
         if not lifecycle.is_forked():
@@ -113,10 +121,6 @@ class Reader:
     @property
     def _wait_reason(self) -> WaitReason:
         return self._stage.wait_reason if self._stage else retry.NO_ANSWER_YET
-
-    def _reads(self, table: str, servers: set[int]) -> bool:
-        is_named = any(part.table.name == table for part in self.reading.parts)
-        return is_named and not self._is_closed and bool(servers & self.reading.shards.identities)
 
     def _note_pace(self) -> None:
         self._taken_at.append(now := time.monotonic() - self._seconds_waiting)
@@ -173,7 +177,7 @@ class Reader:
         with self._taking:
             batches = sum(not isinstance(result, Exception) for result in self._ready)
             self._ready.clear()
-        if (unused := unused + batches * self.reading.batch_size) and self.reading.consumes:
+        if (unused := unused + batches * self.batch_size) and self.reading.consumes:
             log.warning(
                 "closing lost up to %d items already drawn from %s", unused, self.reading.label
             )
@@ -181,12 +185,12 @@ class Reader:
         self._has_drawn.notify()
 
     def _draw(self, room: int) -> None:
-        ready = self._ready
+        ready = self._ready  # read first: if `forget` replaces it, this draw goes with the old one
         try:
-            if self._stage is None or self._stage_feeds is not ready:
-                if self._stage:
-                    self._stage.close()
-                self._stage, self._stage_feeds = self.reading.open_stage(), ready
-            ready.extend(self._stage.draw(self.reading.batch_size, room))
+            self._stage = self._stage or self.reading.open_stage()
+            while self._cleared:
+                self._stage.forget(self._cleared[0])
+                self._cleared.popleft()
+            ready.extend(self._stage.draw(self.batch_size, room))
         except Exception as error:
             ready.append(error)

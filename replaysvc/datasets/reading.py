@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -102,12 +103,12 @@ class Reading(NamedTuple):
     def open_stage(self) -> Stage:
         stages = []
         for table, share, batcher, viewer in self.parts:
+            signature = segments.stored_signature(viewer.table) if viewer else batcher.signature
+            source = functools.partial(open_source, self.shards, table, signature)
             stage: Stage
             if viewer:
-                source = open_source(self.shards, table, segments.stored_signature(viewer.table))
                 stage = ViewStage(source, viewer, math.ceil(self.batch_size * share))
             else:
-                source = open_source(self.shards, table, batcher.signature)
                 stage = ItemStage(source, batcher, self.can_group)
             stages.append(Ingredient(table, share, stage))
         return stages[0].stage if len(stages) == 1 else Mixture(stages)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -35,6 +35,9 @@ class Stage(Protocol):
     def draw(self, size: int, room: int, most: int | None = None) -> list[ReplaySample]:
         """Up to `most` batches, or none after a short wait. It may fetch for `room` batches."""
 
+    def forget(self, table: str) -> None:
+        """Drops all that it has fetched from this table, which is one of its own."""
+
     def close(self) -> int:
         """Returns how many items it took from its tables and never handed over."""
 
@@ -44,8 +47,11 @@ class ItemStage:
 
     batches_left = 0
 
-    def __init__(self, source: Source, batcher: Batcher, can_group: bool) -> None:
-        self._source, self._batcher, self._can_group = source, batcher, can_group
+    def __init__(
+        self, open_source: Callable[[], Source], batcher: Batcher, can_group: bool
+    ) -> None:
+        self._open_source, self._batcher, self._can_group = open_source, batcher, can_group
+        self._source = open_source()
         # Valid items of a failed batch, kept for the next one.
         self._kept: list[Record] = []
 
@@ -69,6 +75,10 @@ class ItemStage:
         except ItemError as error:
             self._kept += [record for record in records if record[0] != error.key]
             raise
+
+    def forget(self, table: str) -> None:
+        self._source.close()
+        self._source, self._kept = self._open_source(), []
 
     def close(self) -> int:
         return self._source.close() + len(self._kept)
@@ -118,6 +128,12 @@ class Mixture:
             sample.info.probability[:] *= shares[index]
             sample.info.table_size[:] = sum(self._sizes)
         return [batching.interleave(list(drawn.values()))]
+
+    def forget(self, table: str) -> None:
+        for index, part in enumerate(self._parts):
+            if part.table.name == table:
+                part.stage.forget(table)
+                self._drawn.pop(index, None)
 
     def close(self) -> int:
         drawn = sum(len(sample.info.key) for sample in self._drawn.values())

@@ -22,6 +22,7 @@ from replaysvc.specs.samples import Step
 from replaysvc.trajectories.builders import Builder, TransitionBuilder, WindowBuilder
 
 _ONE_STEP = views.NStep(1, 1.0)
+_MOST_REUSE = 4096
 
 
 class Viewer(abc.ABC):
@@ -36,6 +37,12 @@ class Viewer(abc.ABC):
 
     def __init__(self, table: Table, span: int) -> None:
         self.table, self.row = table, items.row_of(table)
+        # The most steps that an item has, and the rows that it has besides.
+        if table.steps:
+            self.most_steps, self.extra_rows = table.steps.size, table.steps.max_window - 1
+        else:
+            assert table.episode
+            self.most_steps, self.extra_rows = table.episode.max_length - 1, 1
         if table.steps and span > table.steps.max_window:
             raise SpecError(
                 f"the view spans {span} rows, but max_window is {table.steps.max_window}: "
@@ -82,6 +89,13 @@ class _Windows(Viewer):
             for column, leaf in enumerate(nests.leaves(row))
         ]
         *step, extras = nests.builder(row)(typed)
+        if nests.children(extras) != [] and (
+            not isinstance(extras, Mapping) or {*items.MASK_KEYS} & {*extras}
+        ):
+            raise SpecError(
+                "a Window adds `mask` and `is_last` to extras, so declare extras as a mapping "
+                "without those keys"
+            )
         flag = items.FLAG.with_leading(self._length)
         spec = Step._make([*step, flag, items.with_mask(extras, flag, flag)])
         self.builder = WindowBuilder(row, spec, self._length, True, untimed)
@@ -155,21 +169,14 @@ def viewer_for(
         viewer = _Transitions(table, view or _ONE_STEP)
     else:
         raise SpecError(f"view is {view!r}, expected a views.NStep, Window or Hindsight")
-    viewer.reuse = _default_reuse(table, viewer) if reuse is None else reuse
+    viewer.reuse = _default_reuse(viewer) if reuse is None else reuse
     require_count(viewer.reuse, "reuse")
     if viewer.reuse > _MOST_REUSE:
         raise SpecError(f"reuse is {viewer.reuse}, and the limit is {_MOST_REUSE}")
     return viewer
 
 
-_MOST_REUSE = 4096
-
-
-def _default_reuse(table: Table, viewer: Viewer) -> int:
+def _default_reuse(viewer: Viewer) -> int:
     """Enough to deliver each fetched row about once."""
-    if table.steps:
-        rows = table.steps.size + (table.steps.max_window - 1) * (viewer.rows_a_sample > 1)
-    else:
-        assert table.episode
-        rows = table.episode.max_length - 1
+    rows = viewer.most_steps + viewer.extra_rows * (viewer.rows_a_sample > 1)
     return max(1, min(segments.MOST_REUSE, round(rows / viewer.rows_a_sample)))

@@ -16,18 +16,27 @@ _SETTLE_SECONDS = 0.5
 def can_sample(shards: Shards, name: str, count: int) -> bool:
     def is_allowed(tables: list[TableInfo], unsent: int) -> bool | None:
         # At best, whichever shard is short gets all of this process's items.
-        allowed = sum(_after(table, unsent).samples_allowed for table in tables)
-        declared = tables[0].declaration
-        if not (declared and declared.steps and declared.limiter.has_ratio):
-            return allowed >= count
-        # The limiter counts fetches, and only a reader knows how many more it needs.
-        known = (reader.samples_at_hand(name, shards.identities) for reader in lifecycle.readers)
-        at_hand = max((samples for samples in known if samples is not None), default=None)
-        if at_hand is None or at_hand:
-            return (at_hand or 0) + allowed >= count
-        return None if allowed else False
+        tables = [_after(table, unsent) for table in tables]
+        readers = [each for each in lifecycle.readers if each.reads(name, shards.identities)]
+        if readers and tables[0].has_steps and tables[0].limiter.has_ratio:
+            return _ask_readers(readers, tables, count)
+        return sum(table.samples_allowed for table in tables) >= count
 
     return _settled_answer(shards, name, is_allowed)
+
+
+def _ask_readers(
+    readers: list[lifecycle.Reader], tables: list[TableInfo], count: int
+) -> bool | None:
+    """A step table's limiter counts fetches, and only a reader knows how many more it needs.
+
+    The caller may go on to use any of the readers. None means that one is about to have a batch.
+    """
+    fetches = sum(table.samples_allowed for table in tables)
+    if at_hand := min(reader.samples_at_hand() for reader in readers):
+        return at_hand + fetches >= count
+    is_full = any(table.samples_allowed and not table.inserts_allowed for table in tables)
+    return None if is_full or fetches >= max(reader.batch_size for reader in readers) else False
 
 
 def can_insert(shards: Shards, name: str, count: int) -> bool:

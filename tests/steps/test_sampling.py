@@ -13,7 +13,7 @@ from replaysvc.adders import segmenting
 from replaysvc.datasets.view_stage import ViewStage
 from tests.harness import eventually, running_server
 from tests.interrupts import Interrupter
-from tests.model import ONE_STEP, fill
+from tests.model import ONE_STEP, fill, queue
 from tests.steps.oracle import COUNTED, add_counted
 
 STEPS = {"steps": {"segment": 16}, "max_size": 100_000}
@@ -30,6 +30,7 @@ CONFIG = {
             "rate_limit": {"min_size": 100, "samples_per_insert": 8, "error_buffer": 1024},
         },
         "episodes": {"episode": {"max_length": 200}, "max_size": 1000},
+        "queue": queue(**ONE_STEP),
         "items": {**ONE_STEP, "max_size": 1000},
     },
 }
@@ -84,7 +85,7 @@ def test_that_test_fails_for_a_reader_that_draws_as_often_from_each_segment(repl
     def add_with_one_draw_each(self, records):
         self._records += records
         self._draws = np.ones(len(self._records), int)
-        self._fetches = self._steps = self._starts = 1
+        self._means.steps = self._means.starts = 1
 
     monkeypatch.setattr(ViewStage, "_add", add_with_one_draw_each)
     with replay.batches("steps", 500, reuse=1) as batches:
@@ -98,6 +99,27 @@ def test_even_an_iterators_first_batch_is_an_independent_even_sample(replay, tab
         with replay.batches(table, 500, view=views.NStep(2, 1), read_ahead=0) as batches:
             draws.append(starts(batches, 1))
     assert unevenness(np.stack(draws), range(total)) < 1.8
+
+
+@pytest.mark.parametrize("table", ["steps", "episodes"])
+def test_rare_long_items_have_their_share_from_the_start(replay, table):
+    short = store(replay, table, [1] * 256, flush=True)
+    store(replay, table, [64], first=short)
+    draws = []
+    for _ in range(40):
+        with replay.batches(table, 16, view=views.NStep(1, 1), reuse=4, read_ahead=0) as batches:
+            draws.append(starts(batches, 4))
+    assert np.mean(np.stack(draws) >= short) == pytest.approx(0.2, abs=0.07)
+
+
+def test_a_table_too_small_for_its_environments_favours_none_and_says_so(replay, caplog):
+    now, never = np.arange(1000), np.zeros(1000, bool)
+    with replay.vector_adder("small", 1000) as adder:
+        adder.add_first(now)
+        adder.add(now, now, np.ones(1000), never, never)
+    with replay.batches("small", 200, reuse=16) as batches:
+        assert np.ptp(starts(batches, 1)) > 100  # ten neighbours would span 9
+    assert "holds 10 segments, fewer than the 1000 environments" in caplog.text
 
 
 def test_over_many_batches_the_default_reuse_is_even_too(replay):
@@ -175,6 +197,33 @@ def test_one_thread_keeps_the_ratio_and_never_waits_for_itself(
             while step % 20 == 0 and replay.can_sample(table, batch_size):
                 sampled += len(next(batches).info.key)
     assert sampled == pytest.approx(8 * 6000, rel=0.1)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_nor_does_it_wait_for_itself_with_two_iterators(replay, addresses, shards):
+    client, sampled = replaysvc.connect(addresses[:shards], 30), 0
+    with (
+        client.adder("ratio") as adder,
+        client.batches("ratio", 64) as batches,
+        client.batches("ratio", 64) as idle,
+    ):
+        for step, _ in enumerate(play(adder, [50] * 60)):
+            while step % 10 == 0 and client.can_sample("ratio", 64):
+                sampled += len(next(batches).info.key)
+        next(idle)
+    assert sampled == pytest.approx(8 * 3000, rel=0.1)
+
+
+def test_clear_reaches_a_mixture_with_a_queue_and_costs_it_no_item(replay):
+    store(replay, "steps", [96])
+    fill(replay, "queue", range(5000, 5008))
+    with replay.batches({"steps": 0.5, "queue": 0.5}, 4) as batches:
+        next(batches)
+        replay.clear("steps")
+        store(replay, "steps", [96], first=1000)
+        later = np.stack([next(batches).data.observation for _ in range(3)])
+    assert later.min() >= 1000
+    assert later[later >= 5000].tolist() == list(range(5002, 5008))
 
 
 def test_a_ratio_holds_the_actor_back_and_fixes_reuse(replay, addresses):
