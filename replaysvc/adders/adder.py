@@ -60,6 +60,8 @@ class Adder(BaseAdder):
             if step_type == _FIRST:
                 raise SpecError("add got a FIRST time step, which belongs to add_first")
             observation, reward = next_timestep.observation, next_timestep.reward
+            if self._origin.weights:
+                extras = self._origin.stamp(extras)
             step = observation, action, reward, next_timestep.discount, extras
             recording = self._recording
             if recording is None or recording.buffer.cursor.t == ENDED or self._held:

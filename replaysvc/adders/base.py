@@ -15,14 +15,16 @@ from typing_extensions import Self
 from replaysvc import lifecycle
 from replaysvc.adders import tables
 from replaysvc.adders.options import Plan
+from replaysvc.adders.origins import Origin
 from replaysvc.adders.priorities import Priority, require_priority
 from replaysvc.adders.recording import Recording
 from replaysvc.adders.ring import Ring
 from replaysvc.adders.sender import Sender
 from replaysvc.config.items import Row
+from replaysvc.config.limits import MAX_INT32
 from replaysvc.config.model import Kind
 from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
-from replaysvc.specs.arguments import checks_keywords
+from replaysvc.specs.arguments import checks_keywords, require_count
 
 # The attributes that belong to one process, and are left out of a pickle.
 _RUNNING = ("_in_use", "_targets", "_recording", "_held")
@@ -60,7 +62,25 @@ class BaseAdder:
         for table, priority in plan.priorities.items():
             require_priority(priority, table)
         self._plan, self._kind, self._batch, self._is_closed = plan, kind, batch, False
+        self._origin = Origin(plan.shards, plan.options.name)
         self.__setstate__({})
+
+    @property
+    def policy_version(self) -> int:
+        """What a table with an `origin` stores with each step.
+
+        It is the version that the client last fetched or published, until a number is assigned.
+        Assigning None makes it follow the client again.
+        """
+        return self._origin.version
+
+    @policy_version.setter
+    def policy_version(self, version: int | None) -> None:
+        if version is not None:
+            require_count(version, "policy_version", least=0)
+            if version > MAX_INT32:
+                raise SpecError(f"policy_version is {version}, and the limit is {MAX_INT32:,}")
+        self._origin.fixed_version = None if version is None else int(version)
 
     @checks_keywords()
     def flush(self, timeout: float | None = None) -> None:
@@ -166,6 +186,7 @@ class BaseAdder:
         if not self._targets:
             found = map(self._plan.shards.table, self._plan.priorities)
             self._targets = [tables.target_for(table, self._kind) for table in found]
+        self._origin.weights = tables.origin_of(self._targets)
         if row := tables.declared_row(self._targets):
             return self._start(row)
         spec = tables.observation_spec(self._targets, observation)

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, Protocol, TypedDict
 
 from replaysvc.adders.feeds import Feed
 from replaysvc.adders.priorities import Priority
+from replaysvc.config import values
 from replaysvc.errors import SpecError
 from replaysvc.specs.arguments import require_count
 from replaysvc.specs.nests import Leaf
@@ -43,6 +44,7 @@ class FlowOptions(TypedDict, total=False):
     when_full: Literal["wait", "drop"]
     strict: bool
     shard: int | None
+    name: str | None
 
 
 class AdderOptions(FlowOptions, total=False):
@@ -58,6 +60,7 @@ class AdderOptions(FlowOptions, total=False):
         strict: Also refuses NaN anywhere, and values outside their declared bounds.
         delta_encoded: Stores integer arrays as differences over time, compressed.
         shard: The index of the server to write to. By default, adders take them in turn.
+        name: The actor's, in `Client.actors` and for its steps' origin. By default, "host:pid".
     """
 
     max_in_flight_items: int | None
@@ -75,6 +78,7 @@ class Options:
     strict: bool = False
     delta_encoded: bool = False
     shard: int | None = None
+    name: str | None = None
     # Only a `max_delay` that was asked for cuts a step table's segments short.
     has_max_delay: bool = False
 
@@ -86,8 +90,17 @@ class Options:
         if not (isinstance(self.max_delay, numbers.Real) and 0 <= self.max_delay < math.inf):
             raise SpecError(f"max_delay is {self.max_delay!r}, expected seconds from 0")
         object.__setattr__(self, "max_delay", float(self.max_delay))
+        if self.name is not None:
+            require_name(self.name, "name")
         if self.when_full not in ("wait", "drop"):
             raise SpecError(f"when_full is {self.when_full!r}, expected 'wait' or 'drop'")
+
+
+def require_name(value: object, label: str) -> None:
+    try:
+        values.name(value)
+    except SpecError as error:
+        raise SpecError(f"{label}: {error}") from None
 
 
 class Servers(Protocol):
@@ -95,6 +108,7 @@ class Servers(Protocol):
 
     connections: list[Connection]
     timeout: float | None
+    weight_versions: dict[str, int]
 
     def table(self, name: str) -> TableInfo: ...
 

@@ -63,6 +63,15 @@ def declared_row(targets: list[Target]) -> Row | None:
     return None
 
 
+def origin_of(targets: list[Target]) -> str | None:
+    """The weights whose version the tables store with each step."""
+    origins = {t.name: t.declaration.origin if t.declaration else None for t, _ in targets}
+    first, *others = origins.values()
+    if any(other != first for other in others):
+        raise SpecError(f"one adder's tables need the same `origin`, but they have {origins}")
+    return first
+
+
 def observation_spec(targets: list[Target], observation: Any) -> Nest:
     """Where no table is declared: the signature's, or else the first observation's."""
     for target in targets:

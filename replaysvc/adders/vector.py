@@ -105,6 +105,8 @@ class VectorAdder(BaseAdder):
             last = (terminated | self._flags(truncated, "truncated")) & playing
             if discounts is None:
                 discounts = _discounts(recording.buffer.ring.spec.discount, terminated)
+            if self._origin.weights:
+                extras = self._origin.stamp(extras, self._batch)
             step = observations, actions, rewards, discounts, extras
             self._add(recording, step, playing, last, info)
 

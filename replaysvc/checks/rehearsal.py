@@ -29,6 +29,7 @@ class _Declarations:
     def __init__(self, tables: Mapping[str, Table]) -> None:
         self.connections: list[Connection] = []
         self.timeout: float | None = None
+        self.weight_versions: dict[str, int] = {}
         self._tables = tables
 
     def table(self, name: str) -> TableInfo:

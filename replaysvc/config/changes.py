@@ -169,6 +169,8 @@ def _item_changes(old: Table, new: Table) -> Iterator[_Finding]:
                 elif key == "max_window" and now < was:
                     breaks = _CLIENTS
                 yield f"{_form(new)}.{key}", _show(was), _show(now), breaks
+    if old.origin and new.origin and old.origin != new.origin:
+        yield "origin", old.origin, new.origin, _CLIENTS
     old_inputs, new_inputs = _inputs(old), _inputs(new)
     for label in filter(new_inputs.__contains__, old_inputs):
         was, now = old_inputs[label], new_inputs[label]
@@ -184,8 +186,8 @@ def _form(table: Table) -> str:
 def _inputs(table: Table) -> dict[str, Nest]:
     """What writers give the table, by name."""
     if table.kind and table.environment:
-        return {**dict(table.environment), "extras": table.extras}
-    return {} if table.signature == "unchecked" else {"signature": table.signature}
+        return items.row_of(table)._asdict()
+    return {} if table.signature == "unchecked" else {"signature": items.item_spec(table)}
 
 
 def _bound_changes(old: Nest, new: Nest, label: str) -> Iterator[_Finding]:

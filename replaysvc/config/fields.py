@@ -115,6 +115,8 @@ def _read_slack(value: Any) -> float | tuple[float, ...]:
 
 
 def _read_names(value: Any) -> tuple[str, ...]:
+    if value is None:
+        return ()
     names = value if isinstance(value, list | tuple | set | frozenset) else [value]
     return tuple(sorted(set(map(values.name, names))))
 
@@ -155,6 +157,7 @@ Exponent = Annotated[float, _finite(zero=True), described("Number", minimum=0)]
 Ratio = Annotated[float, _finite(zero=False), described("Number", exclusiveMinimum=0)]
 Slack = Annotated[float | tuple[float, float], BeforeValidator(_read_slack), described("Numbers")]
 Flag = Annotated[bool, BeforeValidator(values.flag), described("Flag")]
+Name = Annotated[str, BeforeValidator(values.name)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_read_names), described("Names")]
 Discount = Annotated[
     Any,

@@ -16,6 +16,9 @@ from replaysvc.specs.samples import Step, Transition
 
 FLAG = Leaf((), np.dtype(bool))
 MASK_KEYS = ("is_last", "mask")
+ACTOR, POLICY_VERSION = "actor", "policy_version"
+# 32 bits, which JAX keeps as they are.
+ORIGIN = dict.fromkeys((ACTOR, POLICY_VERSION), Leaf((), np.dtype("int32")))
 
 
 class Row(NamedTuple):
@@ -34,16 +37,30 @@ class Row(NamedTuple):
 
 
 def row_of(table: Table) -> Row:
-    """What the adders of a table that declares its kind give it for each step."""
+    """What the adders of a table that declares its kind record for each step."""
     assert table.environment is not None
-    return Row(**dict(table.environment), extras=() if table.extras is None else table.extras)
+    extras = () if table.extras is None else table.extras
+    return Row(**dict(table.environment), extras=_with_origin(extras) if table.origin else extras)
 
 
 def item_spec(table: Table) -> Nest | None:
     """One item as a learner gets it, or None for an unchecked table."""
-    if table.kind is None:
+    if table.kind:
+        return spec_of(table.kind, row_of(table))
+    if not table.origin:
         return None if table.signature == "unchecked" else table.signature
-    return spec_of(table.kind, row_of(table))
+    if not isinstance(table.signature, Mapping):
+        raise FieldError("is kept under the key `extras`, so the signature must be a mapping")
+    return {**table.signature, "extras": _with_origin(table.signature.get("extras", ()))}
+
+
+def _with_origin(extras: Nest) -> dict[str, Any]:
+    if not isinstance(extras, Mapping) and nests.children(extras) != []:
+        raise FieldError("is kept in extras, so extras must be a mapping or absent")
+    for key in ORIGIN:
+        if key in extras:
+            raise FieldError(f"needs the key {key!r} of extras: rename that field")
+    return {**dict(extras), **ORIGIN}
 
 
 def spec_of(kind: Kind, step: Row) -> Nest:
@@ -145,6 +162,9 @@ def stored_spec(item: Nest) -> Nest:
 def checked_leaf_count(table: Table) -> int:
     """Raises FieldError unless the table's parts make an item that is within the limits."""
     faults = Faults()
+    with faults.under("origin"):
+        (row_of if table.kind else item_spec)(table)
+    faults.raise_any()
     with faults.under(table.kind_key):
         spec = item_spec(table)
     faults.raise_any()

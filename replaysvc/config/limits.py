@@ -6,6 +6,7 @@ MAX_DOCUMENT_DEPTH = 48
 MAX_DOCUMENT_VALUES = 50_000
 
 MAX_TABLES = 1000
+MAX_WEIGHTS = 64
 MAX_NAME_LENGTH = 200
 # Each level of a signature is three levels of a protobuf message, which may have 100.
 MAX_NEST_DEPTH = 16

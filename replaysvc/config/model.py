@@ -213,6 +213,9 @@ class Table(Model):
     )
     environment: _EnvironmentField = None
     extras: fields.Arrays | None = None
+    origin: fields.Name | None = Field(
+        default=None, description="One of `weights`. Adds `actor` and `policy_version` to extras."
+    )
 
     @property
     def kind(self) -> Kind | None:
@@ -276,6 +279,9 @@ class Config(Model):
     version: fields.Count = Field(default=FORMAT_VERSION, description="The file format's version.")
     environment: _EnvironmentField = None
     extras: fields.Extras = Field(default=(), description="What actors add to each step.")
+    weights: fields.Names = Field(
+        default=(), description="The names under which learners publish weights to actors."
+    )
     tables: dict[str, Table]
 
     @pydantic.model_validator(mode="before")
@@ -297,7 +303,12 @@ class Config(Model):
         from replaysvc.config.items import checked_leaf_count  # which builds on this module
 
         faults, leaves_left = Faults(), limits.MAX_LEAVES_OF_ALL_TABLES
+        if len(self.weights) > limits.MAX_WEIGHTS:
+            faults.add(f"may have at most {limits.MAX_WEIGHTS} names", "weights")
         for name, table in self.tables.items():
+            if table.origin and table.origin not in self.weights:
+                fix = f"add `weights: [{', '.join((*self.weights, table.origin))}]` at the top"
+                faults.add(f"is not one of the file's weights: {fix}", "tables", name, "origin")
             with faults.under("tables", name):
                 if values.name(name).startswith(RESERVED_PREFIX):
                     raise FieldError(f"names that start with {RESERVED_PREFIX} are reserved")

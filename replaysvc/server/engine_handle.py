@@ -24,6 +24,7 @@ from replaysvc.server.install.runtime import Runtime
 from replaysvc.server.resources import OpenFiles
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
+from replaysvc.wire.reserved import reserved_tables
 
 # Relative to the engine's folder: Reverb reads the path as a glob, and deletes what matches.
 _SAVES = "unpublished"
@@ -81,8 +82,8 @@ class Engine:
         while_waiting: Callable[[], None],
     ) -> None:
         """Returns once the checkpoint is loaded. The port stays closed until "open"."""
-        declared = [schema.encode_table(*entry) for entry in config.tables.items()]
-        tables = [*declared, *schema.reserved_tables()]
+        entries = {**config.tables, **reserved_tables(config)}.items()
+        tables = [schema.encode_table(*entry) for entry in entries]
         plan = {
             "protocol": PROTOCOL_VERSION,
             "supervisor_pid": os.getpid(),

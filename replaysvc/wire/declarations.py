@@ -67,6 +67,8 @@ def _split(config_json: str) -> dict[str, str]:
 @functools.lru_cache(maxsize=4096)
 def _parse(name: str, text: str) -> Table | SpecError:
     try:
-        return Config.model_validate({"tables": {name: json.loads(text)}}).tables[name]
-    except (ValueError, RecursionError) as error:
+        table = json.loads(text)
+        document = {"tables": {name: table}, "weights": table.get("origin")}
+        return Config.model_validate(document).tables[name]
+    except (ValueError, AttributeError, RecursionError) as error:
         return SpecError(f"table {name!r} needs a newer replaysvc than this one: {error}")

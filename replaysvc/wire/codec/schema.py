@@ -16,7 +16,6 @@ from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import named_tuple_class
 from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.tensors_pb2 import Shape, Structure
-from replaysvc.wire.rpc import control
 
 # TensorFlow's DataType numbers.
 _CODES = {
@@ -86,7 +85,6 @@ def decode_signature(signature: Structure) -> Nest:
 
 
 _MessageT = TypeVar("_MessageT", bound=Message)
-_MAX_WAITING_REQUESTS = 4096
 
 
 def parse(kind: type[_MessageT], content: bytes) -> _MessageT | None:
@@ -115,21 +113,6 @@ def encode_table(name: str, table: Table) -> reverb_pb2.TableCheckpoint:
         ),
         signature=None if spec is None else encode_signature(spec),
     )
-
-
-def reserved_tables() -> list[reverb_pb2.TableCheckpoint]:
-    """The two tables of `control`. Neither ever makes a writer wait."""
-    status = Table(signature=control.MESSAGE_SIGNATURE, max_size=1)
-    requests = Table(
-        signature=control.MESSAGE_SIGNATURE,
-        max_size=_MAX_WAITING_REQUESTS,
-        sampler="fifo",
-        max_times_sampled=1,
-    )
-    return [
-        encode_table(control.STATUS_TABLE, status),
-        encode_table(control.REQUEST_TABLE, requests),
-    ]
 
 
 def _encode_selector(selector: Selector) -> reverb_pb2.Selector:

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Status(_message.Message):
-    __slots__ = ("version", "config_json", "published_at", "started_at", "restored_from", "restored_everything", "max_priorities", "replies", "start", "last_loss", "checkpoints", "memory_bytes", "memory_limit_bytes", "crashes", "repairs", "inserts_blocked_since", "samples_blocked_since", "declarations", "losses", "cleared_at")
+    __slots__ = ("version", "config_json", "published_at", "started_at", "restored_from", "restored_everything", "max_priorities", "replies", "start", "last_loss", "checkpoints", "memory_bytes", "memory_limit_bytes", "crashes", "repairs", "inserts_blocked_since", "samples_blocked_since", "declarations", "losses", "cleared_at", "weights", "journal")
     class Start(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FIRST: _ClassVar[Status.Start]
@@ -79,6 +79,37 @@ class Status(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class Weights(_message.Message):
+        __slots__ = ("version", "bytes", "published_at")
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        PUBLISHED_AT_FIELD_NUMBER: _ClassVar[int]
+        version: int
+        bytes: int
+        published_at: float
+        def __init__(self, version: _Optional[int] = ..., bytes: _Optional[int] = ..., published_at: _Optional[float] = ...) -> None: ...
+    class WeightsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Status.Weights
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Status.Weights, _Mapping]] = ...) -> None: ...
+    class Journal(_message.Message):
+        __slots__ = ("bytes", "max_bytes", "lag_seconds", "syncs", "last_sync_seconds", "error")
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+        LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        SYNCS_FIELD_NUMBER: _ClassVar[int]
+        LAST_SYNC_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        ERROR_FIELD_NUMBER: _ClassVar[int]
+        bytes: int
+        max_bytes: int
+        lag_seconds: float
+        syncs: int
+        last_sync_seconds: float
+        error: str
+        def __init__(self, bytes: _Optional[int] = ..., max_bytes: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., syncs: _Optional[int] = ..., last_sync_seconds: _Optional[float] = ..., error: _Optional[str] = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_AT_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +130,8 @@ class Status(_message.Message):
     DECLARATIONS_FIELD_NUMBER: _ClassVar[int]
     LOSSES_FIELD_NUMBER: _ClassVar[int]
     CLEARED_AT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    JOURNAL_FIELD_NUMBER: _ClassVar[int]
     version: int
     config_json: str
     published_at: float
@@ -119,7 +152,9 @@ class Status(_message.Message):
     declarations: _containers.ScalarMap[str, str]
     losses: _containers.RepeatedCompositeFieldContainer[Status.Loss]
     cleared_at: _containers.ScalarMap[str, float]
-    def __init__(self, version: _Optional[int] = ..., config_json: _Optional[str] = ..., published_at: _Optional[float] = ..., started_at: _Optional[float] = ..., restored_from: _Optional[float] = ..., restored_everything: bool = ..., max_priorities: _Optional[_Mapping[str, float]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., start: _Optional[_Union[Status.Start, str]] = ..., last_loss: _Optional[_Union[Status.Loss, _Mapping]] = ..., checkpoints: _Optional[_Union[Status.Checkpoints, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., crashes: _Optional[int] = ..., repairs: _Optional[int] = ..., inserts_blocked_since: _Optional[_Mapping[str, float]] = ..., samples_blocked_since: _Optional[_Mapping[str, float]] = ..., declarations: _Optional[_Mapping[str, str]] = ..., losses: _Optional[_Iterable[_Union[Status.Loss, _Mapping]]] = ..., cleared_at: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    weights: _containers.MessageMap[str, Status.Weights]
+    journal: Status.Journal
+    def __init__(self, version: _Optional[int] = ..., config_json: _Optional[str] = ..., published_at: _Optional[float] = ..., started_at: _Optional[float] = ..., restored_from: _Optional[float] = ..., restored_everything: bool = ..., max_priorities: _Optional[_Mapping[str, float]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., start: _Optional[_Union[Status.Start, str]] = ..., last_loss: _Optional[_Union[Status.Loss, _Mapping]] = ..., checkpoints: _Optional[_Union[Status.Checkpoints, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., crashes: _Optional[int] = ..., repairs: _Optional[int] = ..., inserts_blocked_since: _Optional[_Mapping[str, float]] = ..., samples_blocked_since: _Optional[_Mapping[str, float]] = ..., declarations: _Optional[_Mapping[str, str]] = ..., losses: _Optional[_Iterable[_Union[Status.Loss, _Mapping]]] = ..., cleared_at: _Optional[_Mapping[str, float]] = ..., weights: _Optional[_Mapping[str, Status.Weights]] = ..., journal: _Optional[_Union[Status.Journal, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("id", "checkpoint", "max_priority", "cleared_table")

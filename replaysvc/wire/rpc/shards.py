@@ -45,7 +45,12 @@ class Shards:
         self.connections = [Connection(address, tls) for address in addresses]
         self.timeout = timeout
         self.name = ", ".join(addresses)
+        # By the weights' name: the version that this client last fetched or published.
+        self.weight_versions: dict[str, int] = {}
         self._missing: set[str] = set()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, weight_versions={})  # a copy in another process has fetched none
 
     @property
     def identities(self) -> set[int]:

@@ -1,0 +1,76 @@
+"""Who made a step, and with which weights."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replaysvc.adders.options import Servers
+from replaysvc.config.items import ACTOR, POLICY_VERSION
+from replaysvc.config.limits import MAX_INT32
+from replaysvc.errors import SpecError
+from replaysvc.specs import nests
+from replaysvc.specs.nests import Nest
+
+
+def actor_id(name: str) -> int:
+    """It follows from the name, so it is the same on every shard and after any restart."""
+    return zlib.crc32(name.encode(errors="replace")) & MAX_INT32
+
+
+class Origin:
+    """Of one writer's steps."""
+
+    def __init__(self, servers: Servers, name: str | None = None) -> None:
+        self.weights: str | None = None  # the name that its tables give as their `origin`
+        self.fixed_version: int | None = None
+        self._servers, self._name = servers, name
+
+    @functools.cached_property
+    def name(self) -> str:
+        """Settled at first use, since an adder may be pickled to another process before."""
+        return self._name or f"{socket.gethostname()}:{os.getpid()}"
+
+    @functools.cached_property
+    def id(self) -> int:
+        return actor_id(self.name)
+
+    @property
+    def version(self) -> int:
+        if self.fixed_version is not None:
+            return self.fixed_version
+        versions = self._servers.weight_versions
+        if self.weights:
+            return versions.get(self.weights, 0)
+        return max(versions.copy().values(), default=0)
+
+    def stamp(self, extras: Nest, shape: tuple[int, ...] = ()) -> dict[str, Any]:
+        """The user's extras, with the two of the origin."""
+        if type(extras) is not dict:
+            extras = _as_dict(extras)
+        if ACTOR in extras or POLICY_VERSION in extras:
+            raise SpecError(
+                f"the adder fills in extras[{ACTOR!r}] and extras[{POLICY_VERSION!r}]: leave them "
+                "out. To choose the version, set adder.policy_version"
+            )
+        actor, version = self.id, self.version
+        if shape:
+            ids, versions = (np.full(shape, each, np.int32) for each in (actor, version))
+            return {**extras, ACTOR: ids, POLICY_VERSION: versions}
+        return {**extras, ACTOR: actor, POLICY_VERSION: version}
+
+
+def _as_dict(extras: Nest) -> dict[str, Any]:
+    if nests.is_named_tuple(extras):
+        return dict(extras._asdict())
+    if isinstance(extras, Mapping):
+        return dict(extras.items())
+    if extras is None or nests.children(extras) == []:
+        return {}
+    raise SpecError(f"extras is a {type(extras).__name__}, expected named fields")
