@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from replaysvc.server.embedded import RunningServer, Server, serve
     from replaysvc.server.reverb_tables import config_from_tables
     from replaysvc.specs.samples import ReplaySample, SampleInfo, Step, Transition
+    from replaysvc.weights import Weights
     from replaysvc.wire.tables import TableInfo
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "Step",
     "TableInfo",
     "Transition",
+    "Weights",
     "adders",
     "config_from_tables",
     "connect",
@@ -59,6 +61,7 @@ _ON_USE = {
     "Step": "specs.samples:Step",
     "TableInfo": "wire.tables:TableInfo",
     "Transition": "specs.samples:Transition",
+    "Weights": "weights:Weights",
     "adders": "adders",
     "config_from_tables": "server.reverb_tables:config_from_tables",
     "connect": "client:connect",

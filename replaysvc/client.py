@@ -11,7 +11,7 @@ from typing_extensions import Self, Unpack
 
 from replaysvc import lifecycle
 from replaysvc.adders import Adder, VectorAdder, acme, insert
-from replaysvc.adders.options import AdderOptions, make_plan
+from replaysvc.adders.options import AdderOptions, make_plan, require_name
 from replaysvc.adders.priorities import Priority, priorities_by_table
 from replaysvc.adders.vector import AutoresetMode
 from replaysvc.datasets.iterator import Batches
@@ -22,6 +22,7 @@ from replaysvc.specs.arguments import checks_keywords
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import Data
 from replaysvc.views import View
+from replaysvc.weights import Weights
 from replaysvc.wire import limiter
 from replaysvc.wire.checkpoint import save_checkpoint
 from replaysvc.wire.rpc.channel import Tls
@@ -77,6 +78,7 @@ class Client:
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
         self._updates = Updates(shards)
+        self._weights: dict[str, Weights] = {}
 
     @property
     def server_address(self) -> str:
@@ -257,6 +259,16 @@ class Client:
         from replaysvc.datasets.torch import TorchDataset
 
         return TorchDataset(self._shards, table, batch_size, view, options, device, image_dtype)
+
+    @checks_keywords()
+    def weights(self, name: str) -> Weights:
+        """The place where a learner publishes a policy's weights, and actors fetch them.
+
+        Args:
+            name: One of `weights` in replay.yaml.
+        """
+        require_name(name, "name")
+        return self._weights.setdefault(name, Weights(self._shards, name))
 
     @checks_keywords()
     def can_sample(self, table: str, count: int = 1) -> bool:

@@ -11,6 +11,7 @@ class Relay:
 
     def __init__(self, server_port, rate=None):
         self.rate = rate
+        self.bytes_moved = 0
         self._server_port, self._port = server_port, 0
         self._sockets = []
         self._is_cut = False
@@ -68,6 +69,7 @@ class Relay:
                 if self._is_cut:
                     broken.set()
                 if not broken.is_set():
+                    self.bytes_moved += len(data)
                     target.sendall(data)
         if not broken.is_set():
             _hang_up(source)

@@ -10,7 +10,7 @@ PUBLIC = {
     "replaysvc": """
         Client Config ReplayError ReplaySample ReplayTimeout SampleInfo SpecError Step
         Transition adders config_from_tables connect datasets dump_config load_config
-        open_checkpoint serve SavedReplay SavedTable Server TableInfo views RunningServer
+        open_checkpoint serve SavedReplay SavedTable Server TableInfo views RunningServer Weights
     """,
     "replaysvc.adders": """
         DEFAULT_PRIORITY_TABLE Adder AdderStats BlockPriority EndBehavior EpisodeAdder

@@ -21,7 +21,7 @@ from replaysvc.specs.nests import Nest
 
 def actor_id(name: str) -> int:
     """It follows from the name, so it is the same on every shard and after any restart."""
-    return zlib.crc32(name.encode(errors="replace")) & MAX_INT32
+    return zlib.crc32(name.encode(errors="replace")) & MAX_INT32 or 1  # 0 is padding
 
 
 class Origin:

@@ -24,6 +24,7 @@ from replaysvc.config import segments
 from replaysvc.config.model import Config, Limiter, Prioritized, Table
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.reverb_pb2 import Item, TableCheckpoint
+from replaysvc.wire.reserved import stored_tables
 
 # The largest priority ** exponent that keeps a table's sum of them finite, whatever its size.
 _MAX_WEIGHT = 1e290
@@ -58,15 +59,16 @@ def migrate(
 
     Tables in `discard`, and those that `config` does not declare, are left out.
     """
+    kept_tables = stored_tables(config)
     stored = {
         name: table
-        for name, table in source.tables().items()
-        if name in config.tables and name not in discard
+        for name, table in source.tables(with_reserved=True).items()
+        if name in kept_tables and name not in discard
     }
     by_table, total = _scan_items(source, stored)
     keep, new_priorities = np.zeros(total, bool), np.full(total, np.nan)
     migrated, tables = {}, []
-    for name, declared in config.tables.items():
+    for name, declared in kept_tables.items():
         table = segments.as_stored(declared)
         own = by_table.get(name, _TableItems())
         positions, priorities = np.asarray(own.positions), np.asarray(own.priorities)
@@ -93,7 +95,7 @@ def migrate(
     with (target / ITEMS).open("wb") as file:
         records.write_frames(file, _item_frames(source, keep, new_priorities))
     (target / DONE).touch()
-    return migrated
+    return {name: migrated[name] for name in config.tables}
 
 
 def _scan_items(source: Checkpoint, names: Collection[str]) -> tuple[dict[str, _TableItems], int]:

@@ -61,8 +61,8 @@ class Checkpoint:
             if found != expected:
                 raise DamagedCheckpoint(path, "does not match the hash in its manifest")
 
-    def tables(self) -> dict[str, TableCheckpoint]:
-        """Each table's settings and counts. Reserved tables are left out."""
+    def tables(self, with_reserved: bool = False) -> dict[str, TableCheckpoint]:
+        """Each table's settings and counts."""
         tables = {table.table_name: table for table in self._records(TABLES, TableCheckpoint)}
         if not tables:
             raise DamagedCheckpoint(self.path / TABLES, "holds no table")
@@ -70,7 +70,8 @@ class Checkpoint:
             raise SpecError(
                 f"{self.path} is in an old format of Reverb's: load and save it with Reverb 0.14"
             )
-        return {name: tables[name] for name in tables if not name.startswith(RESERVED_PREFIX)}
+        own = {name: tables[name] for name in tables if not name.startswith(RESERVED_PREFIX)}
+        return tables if with_reserved else own
 
     def items(self) -> Iterator[Item]:
         """Table by table, oldest first."""

@@ -30,6 +30,8 @@ _LEARNERS = (Party.LEARNERS,)
 _CLIENTS = (Party.ACTORS, Party.LEARNERS)
 _EVERYONE = tuple(Party)
 
+# The `field` of a change to `weights`, whose name is then in `table`.
+_WEIGHTS = "(weights)"
 _BROKEN_BY_SETTING = {
     "steps": (Party.ACTORS, Party.STORED_DATA),
     "discount": _EVERYONE,
@@ -66,6 +68,7 @@ class Change(NamedTuple):
 
     def __str__(self) -> str:
         subject = f"table {self.table!r}: {self.field}" if self.field else f"table {self.table!r}"
+        subject = f"the weights' name {self.table!r}" if self.field == _WEIGHTS else subject
         return f"{subject} was {self.old}, is now {self.new} ({self.verdict})"
 
 
@@ -98,7 +101,8 @@ def compare(old: Config, new: Config) -> list[Change]:
             changes.append(table_added(name))
         else:
             changes += compare_tables(name, old.tables[name], new.tables[name])
-    return changes
+    gone = (name for name in old.weights if name not in new.weights)
+    return changes + [Change(name, _WEIGHTS, "present", "absent", _CLIENTS) for name in gone]
 
 
 def table_removed(name: str) -> Change:

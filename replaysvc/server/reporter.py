@@ -13,6 +13,7 @@ from replaysvc.errors import ReplayError
 from replaysvc.server import logs, resources
 from replaysvc.server.engine_handle import Engine
 from replaysvc.server.state import ServerState
+from replaysvc.server.weights import WeightsWatcher
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
 from replaysvc.wire.rpc import control
 from replaysvc.wire.rpc.channel import Channel
@@ -32,6 +33,7 @@ class Reporter:
         self._state = state
         self._engine = engine
         self._hang_timeout = hang_timeout
+        self._weights = WeightsWatcher(state)
         self._silent_seconds = 0.0
         self._memory_was_high = False
         self._out_of_files_until = 0.0
@@ -52,6 +54,7 @@ class Reporter:
             self._state.changed.clear()
             self._check_open_files()
             try:
+                self._weights.update(self._channel, _CALL_SECONDS)
                 self._publish()
                 self._fetch_table_info()
             except ReplayError:

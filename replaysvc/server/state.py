@@ -18,7 +18,7 @@ from replaysvc.wire.tables import TableInfo
 
 class ServerState:
     def __init__(self, config: Config, settings: Settings) -> None:
-        self.declarations = config.tables
+        self.declarations, self.weight_names = config.tables, config.weights
         # The last that an engine reported. Replaced whole, never changed.
         self.tables: dict[str, TableInfo] = {}
         # Why clients are not being served; None while they are.

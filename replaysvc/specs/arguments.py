@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import numbers
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, ParamSpec, TypeVar
 
@@ -21,6 +22,11 @@ class UnknownOption(SpecError, TypeError):
 def require_count(value: Any, name: str, least: int = 1) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise SpecError(f"{name} is {value!r}, expected a whole number from {least}")
+
+
+def require_seconds(value: Any, name: str) -> None:
+    if value is not None and not (isinstance(value, numbers.Real) and float(value) >= 0):
+        raise SpecError(f"{name} must be a number of seconds or None, not {value!r}")
 
 
 def require_known(keywords: Iterable[str], known: Collection[str]) -> None:

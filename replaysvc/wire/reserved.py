@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from replaysvc.config.model import Config, Table
 from replaysvc.wire.rpc import control
+from replaysvc.wire.weights import NEWEST_ONLY, WeightsTables
 
 _MAX_WAITING_REQUESTS = 4096
 
 
+def stored_tables(config: Config) -> dict[str, Table]:
+    """The tables that a checkpoint keeps: those of replay.yaml, and published weights."""
+    weights = map(WeightsTables, config.weights)
+    return {**config.tables, **{name: NEWEST_ONLY for x in weights for name in (x.body, x.head)}}
+
+
 def reserved_tables(config: Config) -> dict[str, Table]:
+    weights = map(WeightsTables, config.weights)
     return {
+        **{name: NEWEST_ONLY for x in weights for name in (x.body, x.head, x.claim)},
         control.STATUS_TABLE: Table(signature=control.MESSAGE_SIGNATURE, max_size=1),
         control.REQUEST_TABLE: Table(
             signature=control.MESSAGE_SIGNATURE,

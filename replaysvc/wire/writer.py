@@ -73,6 +73,7 @@ class Writer:
         home: int = 0,
         on_timer: Callable[[], None] = lambda: None,
         follow_status: bool = False,
+        label: str = "",
     ) -> None:
         self.in_flight = InFlight()
         self.progress = Notifier()  # notified of acknowledgements
@@ -83,7 +84,7 @@ class Writer:
         self._shards, self._tables = shards, tables
         self._home = self._shard = home
         self._on_timer, self._follow_status = on_timer, follow_status
-        self._name = f"{', '.join(repr(table.name) for table in tables)} at {shards.name}"
+        self._name = f"{label or ', '.join(repr(table.name) for table in tables)} at {shards.name}"
         # Guards `in_flight` and `_stream`. Reentrant, since a signal handler may flush.
         self._lock = threading.RLock()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()

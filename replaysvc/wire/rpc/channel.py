@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import pathlib
 import queue
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, TypeVar
 
 import grpc
@@ -107,18 +108,25 @@ class Channel:
 
     def exchange(self, method: str, request: bytes, timeout: float | None) -> bytes:
         """Sends one request on a stream and returns the first response."""
+        with contextlib.closing(self.responses(method, request, timeout)) as responses:
+            return next(responses)
+
+    def responses(
+        self, method: str, request: bytes, timeout: float | None
+    ) -> Generator[bytes, None, None]:
+        """Sends one request on a stream, and yields responses until it is closed."""
         # Reverb drops pending answers when the requests end, so the stream is held open.
         requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         requests.put(request)
         call = self.stream(method, iter(requests.get, b""), timeout)
         try:
-            response: bytes = next(call)
+            while True:
+                yield next(call)
         except (grpc.RpcError, StopIteration) as error:
             raise self.translate(error) from None
         finally:
             requests.put(b"")
             call.cancel()
-        return response
 
     def translate(self, error: Any) -> ReplayError:
         if self.went_silent:

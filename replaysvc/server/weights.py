@@ -1,0 +1,30 @@
+"""Keeps the published weights' versions in the status."""
+
+from __future__ import annotations
+
+import time
+
+from replaysvc.server.state import ServerState
+from replaysvc.wire.rpc.channel import Channel
+from replaysvc.wire.weights import WeightsTables
+
+
+class WeightsWatcher:
+    """For one engine."""
+
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
+        self._tables = {name: WeightsTables(name) for name in state.weight_names}
+        self._has_started = False
+
+    def update(self, channel: Channel, timeout: float) -> None:
+        for name, tables in self._tables.items():
+            if not self._has_started:
+                tables.start(channel, timeout)
+            head = tables.fetch_head(channel, timeout)
+            with self._state.edit(announce=False) as status:
+                known = status.weights[name]
+                if known.version != head.version:
+                    known.version, known.bytes = head.version, head.bytes
+                    known.published_at = time.time() if head.version else 0
+        self._has_started = True

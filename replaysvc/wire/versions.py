@@ -1,0 +1,94 @@
+"""Which version of some weights each shard has, asked cheaply enough to ask at every step."""
+
+from __future__ import annotations
+
+import functools
+import time
+
+from replaysvc.errors import ReplayError, SpecError
+from replaysvc.lifecycle import refuse_after_fork
+from replaysvc.specs.messages import likely_fix
+from replaysvc.wire.rpc import retry, watchdog
+from replaysvc.wire.rpc.channel import NO_ANSWER, Channel, Unreachable
+from replaysvc.wire.rpc.connection import Connection, call_with_retries
+from replaysvc.wire.rpc.retry import Backoff, Wait
+from replaysvc.wire.rpc.shards import Shards
+from replaysvc.wire.rpc.tasks import Task
+from replaysvc.wire.weights import WeightsTables
+
+
+class Versions:
+    """Threads may share it. A shard that stops answering delays one call, and no later one."""
+
+    def __init__(self, shards: Shards, name: str) -> None:
+        self._shards, self._name, self._tables = shards, name, WeightsTables(name)
+        # Those known to have these weights. Asking any other would only be refused.
+        self._declared: set[Connection] = set()
+        # For each missing shard: when to ask it again, and the question that was last put to it.
+        self._missing: dict[Connection, tuple[Backoff, Task[int]]] = {}
+
+    def fetch(self, wait: Wait) -> dict[Connection, int]:
+        """Of the shards that answer, once one does."""
+        return call_with_retries(self.fetch_once, wait, self._shards.connections)
+
+    def fetch_once(self, patience: float = 0.0) -> dict[Connection, int]:
+        """One attempt. Missing shards get `patience` seconds to show that they are back."""
+        refuse_after_fork()
+        first, *others = self._shards.connections
+        if not others:
+            return {first: self._ask(first)}
+        began, tasks = time.monotonic(), {}
+        for connection in self._shards.connections:
+            missing = self._missing.get(connection)
+            if missing and (not missing[1].is_done or (missing[0].remaining and not patience)):
+                continue
+            tasks[connection] = Task(functools.partial(self._ask_shard, connection))
+            if missing:
+                self._missing[connection] = missing[0], tasks[connection]
+        versions: dict[Connection, int] = {}
+        error = Unreachable(NO_ANSWER)
+        for connection in sorted(tasks, key=self._missing.__contains__):
+            task, is_missing = tasks[connection], connection in self._missing
+            seconds = patience if is_missing and versions else retry.ATTEMPT_SECONDS
+            try:
+                if not task.wait(began + seconds - time.monotonic() if versions else seconds):
+                    raise Unreachable(NO_ANSWER)
+                versions[connection] = task.result()
+            except Unreachable as failure:
+                error = failure
+                if is_missing and not task.is_done:
+                    continue  # it may yet answer
+                self._missing.setdefault(connection, (Backoff(), task))[0].note_failure()
+                self._shards.note_missing(connection.address, failure)
+        if not versions:
+            raise error
+        return versions
+
+    def _ask_shard(self, connection: Connection) -> int:
+        version = self._ask(connection)
+        self._missing.pop(connection, None)
+        self._shards.note_missing(connection.address, None)
+        return version
+
+    def _ask(self, connection: Connection) -> int:
+        def fetch(channel: Channel) -> int:
+            with watchdog.watching(channel, connection.silence_limit):
+                return self._tables.fetch_head(channel).version
+
+        if connection not in self._declared:
+            self._require_declared(connection)
+        try:
+            return connection.attempt(fetch)
+        except ReplayError:
+            self._declared.discard(connection)  # it may come back with another replay.yaml
+            raise
+
+    def _require_declared(self, connection: Connection) -> None:
+        status, where = connection.fetch_info().status, f"the server at {connection.address}"
+        if status is None:
+            raise SpecError(f"{where} is a stock Reverb server, which carries no weights")
+        if self._name not in status.weights:
+            fix = f"add `weights: [{self._name}]` to its replay.yaml"
+            fix = likely_fix(self._name, sorted(status.weights)) if status.weights else fix
+            raise SpecError(f"{where} has no weights {self._name!r}: {fix}")
+        self._declared.add(connection)
