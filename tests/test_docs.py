@@ -20,6 +20,8 @@ CONFIG = ROOT / "examples" / "replay.yaml"
 FENCE = re.compile(r"^(?:<!-- (.*?) -->\n+)?```(\w*)\n((?s:.*?))^```", re.MULTILINE)
 # A comment before a block may make it a file, or leave it to the tests that need Acme.
 FILE, ELSEWHERE = "file: ", "tested in tests/acme"
+# Or to those that need Minari, which needs NumPy 2.
+WITH_MINARI = "tested in tests/formats"
 
 
 class Block(NamedTuple):
@@ -34,7 +36,8 @@ def blocks_of(page):
 
 def examples_of(page):
     """The Python that this file runs."""
-    return [x.code for x in blocks_of(page) if x.language == "python" and x.note != ELSEWHERE]
+    ours = (x for x in blocks_of(page) if x.note not in (ELSEWHERE, WITH_MINARI))
+    return [x.code for x in ours if x.language == "python"]
 
 
 def each_of(pages):
@@ -100,6 +103,11 @@ def test_the_blocks_that_are_left_to_the_acme_tests_are_run_there():
     left = {x.code for page in PAGES for x in blocks_of(page) if x.note == ELSEWHERE}
     assert left
     assert left <= {getattr(read_blocks, name, None) for name in names}
+
+
+def test_only_the_page_that_the_minari_tests_run_leaves_blocks_to_them():
+    pages = {page.name for page in PAGES for x in blocks_of(page) if x.note == WITH_MINARI}
+    assert pages <= {"importing.md"}
 
 
 def whole_files(page):

@@ -83,7 +83,7 @@ class BlockEncoder:
                 columns.append(Inline(leaf[:, None], True))
         sizes = items_in_each_chunk(items.ends_episode, most_items_a_chunk(columns))
         episodes = self._episode_ids(ring, items.start[np.cumsum(sizes) - 1])
-        keys, chunk_keys = self._keys.many(len(priorities)), self._keys.many(len(sizes))
+        keys, chunk_keys = feed.keys(items, self._keys), self._keys.many(len(sizes))
         return encode.Items(feed.table.name, keys, priorities, columns, sizes, chunk_keys, episodes)
 
     def _point_into(self, ring: Ring, feed: Feed, field: Field, items: Items) -> Shared:

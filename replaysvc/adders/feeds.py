@@ -6,11 +6,13 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from replaysvc.adders.priorities import Prioritizer
 from replaysvc.adders.ring import ENV_SHIFT, Ring
 from replaysvc.trajectories.builders import Builder
 from replaysvc.trajectories.windows import Flags, Ints, Windowing
+from replaysvc.wire.codec.encode import Keys
 from replaysvc.wire.tables import TableInfo
 
 
@@ -36,6 +38,9 @@ class Feed:
     def leaves(self, ring: Ring, items: Items, skip: Collection[int]) -> list[Any]:
         leaves: list[Any] = self.builder.leaves(ring, items.start, items.length, skip)
         return leaves
+
+    def keys(self, items: Items, fresh: Keys) -> NDArray[np.uint64]:
+        return fresh.many(len(items.start))
 
 
 class ItemFeed(Feed):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from replaysvc.adders.buffer import Cursor
 from replaysvc.adders.feeds import Feed, Items
@@ -16,6 +18,7 @@ from replaysvc.config.items import Row
 from replaysvc.config.model import Steps
 from replaysvc.trajectories.builders import Builder, Columns, Field, read_windows
 from replaysvc.trajectories.windows import Ints, numbered
+from replaysvc.wire.codec.encode import Keys
 from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.tables import TableInfo
 
@@ -45,6 +48,8 @@ class SegmentFeed(Feed):
         self._made = self._short = 0
         self._has_warned = False
         self._random = np.random.default_rng()
+        # Like any key it has the top bit set, and it leaves room for any step index.
+        self._key_offset = np.uint64((1 << 63) + secrets.randbits(62))
 
     def segments(
         self,
@@ -88,6 +93,10 @@ class SegmentFeed(Feed):
     def leaves(self, ring: Ring, items: Items, skip: Collection[int]) -> list[Any]:
         assert items.own_steps is not None
         return [*super().leaves(ring, items, skip)[:-1], items.own_steps.astype(np.int32)]
+
+    def keys(self, items: Items, fresh: Keys) -> NDArray[np.uint64]:
+        """They count rows, so that a checkpoint shows which segment follows which."""
+        return items.start.astype(np.uint64) + self._key_offset
 
     def count_short(self, items: Items, cursor: Cursor) -> None:
         """Warns once if most are short. That takes more than a flush and a close can make."""

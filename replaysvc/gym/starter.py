@@ -66,19 +66,28 @@ def starter_file(name: str) -> str:
     """The text of a replay.yaml for the environment that `load_environment` makes of `name`."""
     with contextlib.closing(load_environment(name)) as env:
         environment = Environment.from_specs(env)
-    fields = {
-        field: documents.nest_to_document(nests.map_leaves(_with_short_bounds, nest))
-        for field, nest in environment
-        if nest != Environment.model_fields[field].default
-    }
-    text = yaml.dump(fields, Dumper=_Dumper, sort_keys=False, width=sys.maxsize)
     max_size = next((size for size in _SIZES if _fits(environment, size)), _SIZES[-1])
     return _TEMPLATE.format(
         name=ascii(name),
-        environment=textwrap.indent(text, "  "),
+        environment=environment_text(environment),
         max_size=max_size,
         min_size=min(1000, max_size // 10),
     )
+
+
+def environment_text(environment: Environment) -> str:
+    """Indented, and without the fields that have their default."""
+    defaults = Environment.model_fields
+    fields = {field: nest for field, nest in environment if nest != defaults[field].default}
+    return textwrap.indent(fields_text(fields), "  ")
+
+
+def fields_text(fields: dict[str, nests.Nest]) -> str:
+    documents_by_field = {
+        field: documents.nest_to_document(nests.map_leaves(_with_short_bounds, nest))
+        for field, nest in fields.items()
+    }
+    return yaml.dump(documents_by_field, Dumper=_Dumper, sort_keys=False, width=sys.maxsize)
 
 
 def _fits(environment: Environment, max_size: int) -> bool:

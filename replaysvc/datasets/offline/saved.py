@@ -20,6 +20,7 @@ from replaysvc.config import items
 from replaysvc.config.model import Table
 from replaysvc.datasets.batching import Batcher
 from replaysvc.datasets.fetched import Fetched, Format
+from replaysvc.datasets.offline.episodes import Episode, stored_episodes
 from replaysvc.datasets.offline.passes import rebatched, select, view_pass
 from replaysvc.datasets.offline.spool import Contents, Spool
 from replaysvc.datasets.offline.statistics import FieldSurvey
@@ -308,6 +309,16 @@ class SavedReplay:
         if record.HasField("signature"):
             return schema.decode_signature(record.signature)
         return self._spool.first_item_spec(record.table_name)
+
+
+def episodes_of(saved: SavedReplay, table: str) -> Iterator[Episode]:
+    """Of a step or episode table."""
+    declaration = saved.tables[table].declaration
+    assert declaration
+    fetch, progress = saved._fetcher(table, declaration, 1), saved._progress
+    return stored_episodes(
+        declaration, fetch, saved._spool.size(table), functools.partial(progress, table)
+    )
 
 
 def _verdicts(where: Filter, sample: ReplaySample) -> Any:
