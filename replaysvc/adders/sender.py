@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from replaysvc import lifecycle
-from replaysvc.adders.block_priorities import BlockPriorities
+from replaysvc.adders.activity import Episodes, RecentBlocks
+from replaysvc.adders.block_priorities import BlockPriorities, Job
 from replaysvc.adders.blocks import BlockMaker
 from replaysvc.adders.buffer import StepBuffer
 from replaysvc.adders.feeds import Feed
@@ -34,6 +35,8 @@ class Sender:
         self.has_segments = any(table.has_steps for table in tables)
         self.is_closed = self._has_stopped = False
         self.seconds_waiting = 0.0
+        self.waiting_since = math.inf  # of a wait that is not in `seconds_waiting` yet
+        self.episodes, self.recent_blocks = Episodes(buffer), RecentBlocks()
         self._buffer, self._options, self._shards = buffer, plan.options, plan.shards
         self._table_names = sorted(table.name for table in tables)
         self._block_rows = block_rows(plan.options, feeds, buffer.ring.leaves, buffer.num_envs)
@@ -44,7 +47,7 @@ class Sender:
         follows_max = any(feed.prioritizer.follows_max for feed in feeds)
         self.writer = plan.writer_class(plan.shards, tables, plan.home, self._on_timer, follows_max)
         self._priorities = BlockPriorities(self.writer, [feed.prioritizer for feed in feeds])
-        self.blocks = BlockMaker(buffer, feeds, plan.options.delta_encoded, self._priorities.submit)
+        self.blocks = BlockMaker(buffer, feeds, plan.options.delta_encoded, self._submit)
         lifecycle.senders.add(self)
         lifecycle.shut_down_at_exit(self)
 
@@ -59,6 +62,7 @@ class Sender:
         if self.has_segments:  # they are not counted step by step, so this is where `add` waits
             self.admit()
         self.send()
+        self.episodes.count()
         self._buffer.reserve(self.blocks.rows_to_keep(), self._block_rows)
 
     def admit(self) -> bool:
@@ -134,6 +138,7 @@ class Sender:
         try:
             if self.has_segments:  # their last steps can leave once the episodes have ended
                 self.send()
+                self.episodes.count()
                 self._buffer.end_episodes()
             self.send(cut_short=True)
             self._wait_for(lambda: not self._unacknowledged(), timeout)
@@ -153,6 +158,10 @@ class Sender:
     def send_now(self, table: str, is_starved: bool = False) -> None:
         if not self._has_stopped and table in self._table_names:
             self.send(cut_short=is_starved and self._adding_thread == threading.get_ident())
+
+    def _submit(self, job: Job) -> None:
+        self._priorities.submit(job)
+        self.recent_blocks.note(job.block)
 
     def _on_timer(self) -> None:
         self.send(cut_short=self._timer_cuts_short)
@@ -220,6 +229,8 @@ class Sender:
     def _timing_the_wait(self) -> Iterator[None]:
         started = time.monotonic()
         try:
+            self.waiting_since = started
             yield
         finally:
+            self.waiting_since = math.inf
             self.seconds_waiting += time.monotonic() - started
