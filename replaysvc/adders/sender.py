@@ -56,6 +56,10 @@ class Sender:
         segments = self.blocks.progress.dropped_segments
         return self._buffer.cursor.dropped + segments + self._undelivered
 
+    @property
+    def has_stopped(self) -> bool:
+        return self._has_stopped
+
     def make_room(self) -> None:
         """Sends what is complete, so that the ring may overwrite all but what later items need."""
         self._adding_thread = threading.get_ident()
