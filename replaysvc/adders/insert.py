@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from replaysvc.adders import validation
 from replaysvc.adders.chunking import items_in_each_chunk, most_items_a_chunk
+from replaysvc.adders.origins import Origin
 from replaysvc.config import chunk_sizes, items
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
@@ -35,6 +36,10 @@ def insert(shards: Shards, name: str, batch: Nest, priorities: Any) -> None:
     if table.spec is None:
         raise SpecError(f"table {name!r} has no signature to check items against")
     try:
+        if table.declaration and table.declaration.origin:
+            origin = Origin(shards)
+            origin.weights = table.declaration.origin
+            batch = origin.stamp_items(batch, table.spec)
         columns = _columns(table.spec, batch)
     except SpecError as error:
         raise SpecError(f"table {name!r}: {error}") from None

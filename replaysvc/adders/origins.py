@@ -6,7 +6,7 @@ import functools
 import os
 import socket
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from replaysvc.config.limits import MAX_INT32
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
+from replaysvc.specs.samples import Step
 
 
 def actor_id(name: str) -> int:
@@ -64,6 +65,33 @@ class Origin:
             ids, versions = (np.full(shape, each, np.int32) for each in (actor, version))
             return {**extras, ACTOR: ids, POLICY_VERSION: versions}
         return {**extras, ACTOR: actor, POLICY_VERSION: version}
+
+    def stamp_items(self, items: Nest, spec: Nest) -> Nest:
+        """Gives a batch of ready-made items whichever of the two extras it lacks."""
+        if not (isinstance(items, Mapping) or hasattr(items, "extras")):
+            return items  # checking it will say what is wrong
+        parts, types = _as_dict(items), _as_dict(spec)
+        extras, declared = _as_dict(parts.get("extras")), types["extras"]
+        # The batch's size, and in sequences their length, show in any column.
+        is_timed = isinstance(spec, Step) and "start_of_episode" in parts
+        shape = np.shape(parts["start_of_episode"]) if is_timed else (len(_first_column(parts)),)
+        for key, value in ((ACTOR, self.id), (POLICY_VERSION, self.version)):
+            if key not in extras:
+                extras[key] = np.full(shape[: 1 + len(declared[key].shape)], value, np.int32)
+        if isinstance(items, Mapping):
+            return {**parts, "extras": extras}
+        return items._replace(extras=extras)
+
+
+def _first_column(nest: Nest) -> Sized:
+    """A list is a column here: the values of one field for all the items."""
+    while isinstance(nest, Mapping | tuple) and len(nest):
+        parts = (part for _, part in nests.children(nest) or ())
+        nest = next((part for part in parts if nests.leaves(part)), ())
+    if not hasattr(nest, "__len__") or getattr(nest, "ndim", 1) == 0:
+        raise SpecError("the batch needs a first dimension, with an entry for each item")
+    column: Sized = nest
+    return column
 
 
 def _as_dict(extras: Nest) -> dict[str, Any]:

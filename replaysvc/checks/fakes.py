@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc.checks.random_values import random_nest
+from replaysvc.config.items import row_of
 from replaysvc.config.model import Episode, Table
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
@@ -75,6 +76,7 @@ def _with_episodes(data: Step, table: Table, lengths: Any, generator: np.random.
     extras = data.extras
     if isinstance(extras, Mapping):
         flags = {"mask": rows < lengths, "is_last": ends & (rows == lengths - 1)}
-        own = table.extras if isinstance(table.extras, Mapping) else ()
+        declared = row_of(table).extras
+        own = declared if isinstance(declared, Mapping) else ()
         extras = {key: extras[key] if key in own else flags[key] for key in extras}
     return data._replace(start_of_episode=starts & (rows == 0), extras=extras)

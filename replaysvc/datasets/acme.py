@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from replaysvc.datasets.reading import Tables, plan_reading, shares_of
+from replaysvc.datasets.reading import ReadOptions, Tables, plan_reading, shares_of
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import checks_keywords
@@ -38,6 +38,8 @@ def make_reverb_dataset(
     *,
     view: View[object] | None = None,
     reuse: int | None = None,
+    extras: Iterable[str] | None = None,
+    max_policy_lag: int | None = None,
 ) -> tf.data.Dataset:
     """A tf.data dataset of a table, or of a mixture of tables.
 
@@ -51,7 +53,7 @@ def make_reverb_dataset(
         postprocess: Sees each item unpadded, before batching.
         environment_spec: Must be left out, as must `extra_spec`. The next four arguments have no
             effect, here as in Acme.
-        view: For a step table, as for `Client.batches`, as is `reuse`.
+        view: For a step table, as for `Client.batches`, as are the options after it.
     """
     import tensorflow as tf
 
@@ -67,9 +69,10 @@ def make_reverb_dataset(
     size = batch_size or (1 if is_rate_limited else _ITEMS_A_CROSSING)
     in_flight = max_in_flight_samples_per_worker
     read_ahead = None if in_flight is None else in_flight // size
-    reading = plan_reading(
-        shards, table, size, view, {"read_ahead": read_ahead, "reuse": reuse}, with_lengths=by_item
+    options = ReadOptions(
+        read_ahead=read_ahead, reuse=reuse, extras=extras, max_policy_lag=max_policy_lag
     )
+    reading = plan_reading(shards, table, size, view, options, with_lengths=by_item)
     dataset = reading_dataset(reading)
     if by_item:
         dataset = dataset.unbatch()

@@ -186,6 +186,11 @@ def split(sample: ReplaySample, parts: int, build: Callable[[Any], Nest]) -> lis
     return list(map(ReplaySample, map(SampleInfo._make, info), map(build, data)))
 
 
+def select(sample: ReplaySample, rows: object) -> ReplaySample:
+    selected: ReplaySample = nests.map_leaves(lambda array: array[rows], sample)
+    return selected
+
+
 def interleave(parts: Sequence[ReplaySample]) -> ReplaySample:
     """One batch, in which each slice, such as one device's, has its share of every part."""
     ranks = np.concatenate([(np.arange(n) + 0.5) / n for n in (len(p.info.key) for p in parts)])

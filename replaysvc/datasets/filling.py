@@ -18,7 +18,6 @@ from replaysvc.wire.codec.decode import Raw
 _KEPT_BUFFERS = 32
 # TensorFlow and JAX take an array that starts on such a boundary without copying it.
 _ALIGNMENT = 64
-_HEAP_BYTES = 16 << 20
 _THREADED_BYTES = 24 << 10
 
 
@@ -80,9 +79,6 @@ class Buffers:
     def __init__(self) -> None:
         self._kept: list[NDArray[np.uint8]] = []
         self._lock = threading.Lock()
-        # Freeing one large block makes glibc keep freed memory, which it would otherwise hand back
-        # to the system after each burst of responses, and then fault in again.
-        np.empty(_HEAP_BYTES, np.uint8)
         self._unshared = _holders([np.empty(0)], 0)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

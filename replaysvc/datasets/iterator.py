@@ -40,6 +40,11 @@ class Batches(Generic[Data]):
         """An upper bound on consumed items that broken connections kept from this iterator."""
         return self._reader.maybe_lost
 
+    @property
+    def samples_too_old(self) -> int:
+        """How many samples `max_policy_lag` has left out."""
+        return self._reader.too_old
+
     def close(self) -> None:
         """Ends the iteration, also for a thread that is waiting in it."""
         self._reader.shut_down(1.0)

@@ -52,6 +52,10 @@ class Reader:
         return self._stage.maybe_lost if self._stage else 0
 
     @property
+    def too_old(self) -> int:
+        return self._stage.too_old if self._stage else 0
+
+    @property
     def read_ahead(self) -> int:
         """How many batches are drawn before they are asked for, at the learner's present pace."""
         least, most = self.reading.read_ahead
@@ -181,6 +185,8 @@ class Reader:
             log.warning(
                 "closing lost up to %d items already drawn from %s", unused, self.reading.label
             )
+        if self.too_old:
+            log.info("%s: max_policy_lag left out %d samples", self.reading.label, self.too_old)
         self._has_ended = True
         self._has_drawn.notify()
 
@@ -191,6 +197,6 @@ class Reader:
             while self._cleared:
                 self._stage.forget(self._cleared[0])
                 self._cleared.popleft()
-            ready.extend(self._stage.draw(self.batch_size, room))
+            ready.extend(list(map(self.reading.finish, self._stage.draw(self.batch_size, room))))
         except Exception as error:
             ready.append(error)

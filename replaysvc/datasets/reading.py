@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
@@ -14,6 +14,8 @@ import numpy as np
 from replaysvc.config import items, segments
 from replaysvc.config.model import Config, Episode, Sequence, Table
 from replaysvc.datasets.batching import Batcher
+from replaysvc.datasets.extras import ExtrasChoice, extras_of
+from replaysvc.datasets.policy_lag import FreshStage, stores_no_versions
 from replaysvc.datasets.sources import open_source
 from replaysvc.datasets.stages import Ingredient, ItemStage, Mixture, Stage
 from replaysvc.datasets.view_stage import ViewStage
@@ -49,6 +51,10 @@ class ReadOptions(TypedDict, total=False):
         mask: Adds `extras["mask"]` to items of open length that store none.
         expect: Raises `SpecError` at once unless the table has this spec. It takes a nest of specs,
             a `Config`, one of its tables or the path of a replay.yaml.
+        extras: The names of the extras to deliver. By default, all.
+        max_policy_lag: Leaves out samples with a step more than this many versions behind the
+            newest weights, from tables that have an `origin`. By default nothing is then read
+            ahead, so that the bound holds when a batch is taken.
     """
 
     reuse: int | None
@@ -56,6 +62,8 @@ class ReadOptions(TypedDict, total=False):
     pad_to: int | None
     mask: bool
     expect: Config | Table | str | os.PathLike[str] | Nest
+    extras: Iterable[str] | None
+    max_policy_lag: int | None
 
 
 class Part(NamedTuple):
@@ -65,6 +73,8 @@ class Part(NamedTuple):
     share: float
     batcher: Batcher
     viewer: Viewer | None
+    choose_extras: ExtrasChoice
+    max_lag: int | None
 
 
 class Reading(NamedTuple):
@@ -75,7 +85,8 @@ class Reading(NamedTuple):
 
     @property
     def spec(self) -> ReplaySample:
-        return self.parts[0].batcher.spec(self.batch_size)
+        first = self.parts[0]
+        return first.choose_extras(first.batcher.spec(self.batch_size))
 
     @property
     def label(self) -> str:
@@ -97,21 +108,29 @@ class Reading(NamedTuple):
     def can_group(self) -> bool:
         """Whether several batches may be drawn as one and then split, which costs less."""
         is_plain = len(self.parts) == len(self.shards.connections) == 1
-        _, _, batcher, viewer = self.parts[0]
+        _, _, batcher, viewer, _, max_lag = self.parts[0]
+        is_plain &= max_lag is None
         return is_plain and not (self.is_rate_limited or batcher.is_open or viewer)
 
     def open_stage(self) -> Stage:
         stages = []
-        for table, share, batcher, viewer in self.parts:
+        for table, share, batcher, viewer, choose_extras, max_lag in self.parts:
             signature = segments.stored_signature(viewer.table) if viewer else batcher.signature
             source = functools.partial(open_source, self.shards, table, signature)
             stage: Stage
+            width = math.ceil(self.batch_size * share) if viewer else 0
             if viewer:
-                stage = ViewStage(source, viewer, math.ceil(self.batch_size * share))
+                stage = ViewStage(source, viewer, width)
             else:
                 stage = ItemStage(source, batcher, self.can_group)
-            stages.append(Ingredient(table, share, stage))
+            if max_lag is not None:
+                stage = FreshStage(stage, self.shards, table, max_lag, width)
+            stages.append(Ingredient(table, share, stage, choose_extras))
         return stages[0].stage if len(stages) == 1 else Mixture(stages)
+
+    def finish(self, sample: ReplaySample) -> ReplaySample:
+        """A stage's batch, as it is delivered. A mixture has chosen each table's extras itself."""
+        return self.parts[0].choose_extras(sample) if len(self.parts) == 1 else sample
 
 
 def plan_reading(
@@ -124,9 +143,9 @@ def plan_reading(
 ) -> Reading:
     read_ahead, pad_to = options.get("read_ahead"), options.get("pad_to")
     require_count(batch_size, "batch_size")
-    for value, name, least in ((read_ahead, "read_ahead", 0), (pad_to, "pad_to", 1)):
-        if value is not None:
-            require_count(value, name, least)
+    for name, least in (("read_ahead", 0), ("pad_to", 1), ("max_policy_lag", 0)):
+        if options.get(name) is not None:
+            require_count(options.get(name), name, least)
     shares = {name: (shards.table(name), share) for name, share in shares_of(tables).items()}
     # In a mixture, the view is for the tables that can take one. The others give their own items.
     viewed = [name for name, (table, _) in shares.items() if _takes_views(table)] or list(shares)
@@ -139,9 +158,13 @@ def plan_reading(
             _check_table(table, batch_size * share, pad_to)
         with _naming(name):
             batcher = Batcher(spec, pad_to, options.get("mask", False), with_lengths)
-        parts.append(Part(table, share, batcher, viewer))
-        context = f"table {name!r} cannot be mixed with {parts[0].table.name!r}"
-        require_same(_unstacked(parts[0].batcher.item), _unstacked(batcher.item), context)
+            choice = ExtrasChoice(spec, options.get("extras"), with_lengths and batcher.is_open)
+        has_origin = table.declaration and table.declaration.origin
+        max_lag = options.get("max_policy_lag") if has_origin else None
+        parts.append(Part(table, share, batcher, viewer, choice, max_lag))
+        _require_mixable(parts[0], parts[-1])
+    if options.get("max_policy_lag") is not None and all(part.max_lag is None for part in parts):
+        raise stores_no_versions(shares)
     ahead = min(_default_read_ahead(part, batch_size) for part in parts)
     if read_ahead is not None:
         # `can_sample` asks the reader of a step table under a ratio whether it has a batch ready.
@@ -215,6 +238,15 @@ def _item_spec(table: TableInfo, viewer: Viewer | None, expect: Any) -> Nest:
     return expected if given is None else given
 
 
+def _require_mixable(first: Part, other: Part) -> None:
+    ours, theirs = (_unstacked(part.choose_extras.item) for part in (first, other))
+    context = f"table {other.table.name!r} cannot be mixed with {first.table.name!r}"
+    names = set(extras_of(ours)), set(extras_of(theirs))
+    if (names[0] ^ names[1]) - {*items.MASK_KEYS}:
+        context += f" (extras={sorted(names[0] & names[1])} chooses the extras that they share)"
+    require_same(ours, theirs, context)
+
+
 def _unstacked(spec: Nest) -> Nest:
     return nests.map_leaves(lambda leaf: leaf.unstacked, spec)
 
@@ -238,7 +270,7 @@ def _check_table(table: TableInfo, batch_size: float, pad_to: int | None) -> Non
 
 
 def _default_read_ahead(part: Part, batch_size: int) -> tuple[int, int]:
-    if part.table.max_times_sampled:
+    if part.table.max_times_sampled or part.max_lag is not None:
         return 0, 0
     if part.table.limiter.has_ratio:
         return 1, 1

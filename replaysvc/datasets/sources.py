@@ -20,6 +20,7 @@ from replaysvc.wire.sampler import ARRIVING_SLOWLY, POLL_SECONDS, Sampler
 from replaysvc.wire.tables import TableInfo
 
 _WATCH_SECONDS = 0.2
+_HEAP_BYTES = 16 << 20
 
 
 class Source(Protocol):
@@ -38,6 +39,9 @@ class Source(Protocol):
 
 
 def open_source(shards: Shards, table: TableInfo, signature: Nest) -> Source:
+    # Freeing one large block makes glibc keep freed memory, which it would otherwise hand back to
+    # the system after each burst of responses, and then fault in again.
+    np.empty(_HEAP_BYTES, np.uint8)
     if len(shards.connections) == 1:
         return Sampler(shards.connections[0], table, signature)
     return Sharded(shards, table, signature)

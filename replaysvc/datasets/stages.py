@@ -29,6 +29,10 @@ class Stage(Protocol):
         """An upper bound on consumed items that broken connections lost."""
 
     @property
+    def too_old(self) -> int:
+        """How many samples it has left out for their policy's lag."""
+
+    @property
     def batches_left(self) -> int:
         """How many it can give with no more fetches."""
 
@@ -45,7 +49,7 @@ class Stage(Protocol):
 class ItemStage:
     """Each stored item is one row of a batch."""
 
-    batches_left = 0
+    batches_left = too_old = 0
 
     def __init__(
         self, open_source: Callable[[], Source], batcher: Batcher, can_group: bool
@@ -88,6 +92,8 @@ class Ingredient(NamedTuple):
     table: TableInfo
     share: float  # of each batch; together they make 1
     stage: Stage
+    # Makes its batches like those of the other tables.
+    choose_extras: Callable[[ReplaySample], ReplaySample]
 
 
 class Mixture:
@@ -109,10 +115,14 @@ class Mixture:
     def maybe_lost(self) -> int:
         return sum(part.stage.maybe_lost for part in self._parts)
 
+    @property
+    def too_old(self) -> int:
+        return sum(part.stage.too_old for part in self._parts)
+
     def draw(self, size: int, room: int, most: int | None = None) -> list[ReplaySample]:
         shares = np.array([part.share for part in self._parts])
         self._counts = self._counts or self._apportioner.split(size, shares)
-        for index, ((table, _, stage), count) in enumerate(
+        for index, ((table, _, stage, choose), count) in enumerate(
             zip(self._parts, self._counts, strict=True)
         ):
             if count and index not in self._drawn:
@@ -120,7 +130,7 @@ class Mixture:
                     reason, healthy = stage.wait_reason
                     self.wait_reason = WaitReason(f"of {table.name!r}, {reason}", healthy)
                     return []
-                self._drawn[index] = batches[0]
+                self._drawn[index] = choose(batches[0])
                 self._sizes[index] = int(batches[0].info.table_size[-1])
         drawn, self._drawn, self._counts = self._drawn, {}, []
         self.wait_reason = retry.NO_ANSWER_YET

@@ -71,6 +71,8 @@ class _Means:
 class ViewStage:
     """`width` is the largest batch that will be asked for."""
 
+    too_old = 0
+
     def __init__(self, open_source: Callable[[], Source], viewer: Viewer, width: int) -> None:
         self._open_source, self._viewer, self._width = open_source, viewer, width
         self._format = Format(viewer.table)

@@ -216,7 +216,7 @@ def test_the_example_workflow_annotates_a_breaking_change(run, tmp_path):
     script = f"""
         git init -q && git config user.name test && git config user.email test@example.com
         git add replay.yaml && git commit -qm base
-        sed -i 's/steps: 3/steps: 5/' replay.yaml && git commit -qam change
+        sed -i 's/max_window: 8/max_window: 16/' replay.yaml && git commit -qam change
         {workflow["jobs"]["check"]["steps"][-1]["run"]}
     """
     path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
@@ -224,7 +224,7 @@ def test_the_example_workflow_annotates_a_breaking_change(run, tmp_path):
     done = subprocess.run(["bash", "-ec", script], env=env, capture_output=True, text=True)
     [error] = [line for line in done.stdout.splitlines() if line.startswith("::error")]
     assert done.returncode == 1
-    assert "n_step.steps was 3, is now 5" in error
+    assert "steps.max_window was 8, is now 16" in error
 
 
 def test_checks_and_inspect_import_neither_tensorflow_nor_reverb(filled, tmp_path):

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from replaysvc.datasets import batching
+from replaysvc.datasets.batching import select
 from replaysvc.datasets.fetched import Fetched
 from replaysvc.datasets.view_stage import build_sample
 from replaysvc.datasets.viewing import Viewer
-from replaysvc.specs import nests
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.trajectories.windows import Ints, numbered
 
@@ -69,8 +69,3 @@ def rebatched(samples: Iterator[ReplaySample], size: int) -> Iterator[ReplaySamp
             waiting = [select(joined, slice(size, None))] if len(joined.info.key) > size else []
     if waiting:
         yield batching.concatenate(waiting)
-
-
-def select(sample: ReplaySample, rows: object) -> ReplaySample:
-    selected: ReplaySample = nests.map_leaves(lambda array: array[rows], sample)
-    return selected

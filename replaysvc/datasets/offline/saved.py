@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
@@ -18,12 +18,14 @@ from replaysvc.checkpoints.reading import CHUNKS, find_checkpoint
 from replaysvc.checkpoints.records import DamagedCheckpoint
 from replaysvc.config import items
 from replaysvc.config.model import Table
-from replaysvc.datasets.batching import Batcher
+from replaysvc.datasets.batching import Batcher, select
+from replaysvc.datasets.extras import ExtrasChoice
 from replaysvc.datasets.fetched import Fetched, Format
 from replaysvc.datasets.offline.episodes import Episode, stored_episodes
-from replaysvc.datasets.offline.passes import rebatched, select, view_pass
+from replaysvc.datasets.offline.passes import rebatched, view_pass
 from replaysvc.datasets.offline.spool import Contents, Spool
 from replaysvc.datasets.offline.statistics import FieldSurvey
+from replaysvc.datasets.policy_lag import is_fresh, stores_no_versions
 from replaysvc.datasets.viewing import Viewer, viewer_for
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
@@ -36,6 +38,7 @@ from replaysvc.wire.codec import schema
 from replaysvc.wire.codec.decode import Decoder, Record
 from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
 from replaysvc.wire.tables import declared_table, in_steps
+from replaysvc.wire.weights import WeightsTables
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -58,7 +61,8 @@ class PassOptions(TypedDict, total=False):
         where: Takes a batch, and gives a boolean for each row. Those that pass fill whole batches.
         drop_remainder: Drops a last batch that is short.
         reuse: In a shuffled pass of a view, how many samples one read of a segment gives.
-        pad_to: As for a live table, as is `mask`.
+        pad_to: As for a live table, as are `mask` and `extras`.
+        max_policy_lag: As for a live table, behind the weights that the checkpoint holds.
     """
 
     seed: int | None
@@ -67,6 +71,8 @@ class PassOptions(TypedDict, total=False):
     reuse: int | None
     pad_to: int | None
     mask: bool
+    extras: Iterable[str] | None
+    max_policy_lag: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +126,8 @@ class SavedReplay:
         declared = source.manifest.config.tables if source.manifest else {}
         self.path: Path = source.path
         self.taken_at: float = source.taken_at
-        self._spool = Spool(source, records)
+        heads = [WeightsTables(each.origin).head for each in declared.values() if each.origin]
+        self._spool = Spool(source, [*records, *set(heads)])
         self._start_counts: dict[tuple[str, int], Indices] = {}
         self.tables: dict[str, SavedTable] = {
             name: self._saved_table(record, declared.get(name))
@@ -148,6 +155,9 @@ class SavedReplay:
         require_count(batch_size, "batch_size")
         require_count(0 if seed is None else seed, "seed", least=0)
         batcher, viewer = self._reading(table, view, options)
+        if (max_lag := options.get("max_policy_lag")) is not None:
+            where = self._only_fresh(table, max_lag, where)
+        choose = ExtrasChoice(batcher.item, options.get("extras"))
         if viewer:
             samples = self._view_pass(table, viewer, batch_size, seed)
             if where:
@@ -156,7 +166,7 @@ class SavedReplay:
         else:
             samples = self._item_pass(table, batcher, batch_size, seed, where)
         fewest = batch_size if options.get("drop_remainder") else 1
-        return (sample for sample in samples if len(sample.info.key) >= fewest)
+        return (choose(sample) for sample in samples if len(sample.info.key) >= fewest)
 
     @checks_keywords(PassOptions)
     def dataset(
@@ -176,6 +186,7 @@ class SavedReplay:
         open_batches()  # a mistake in the arguments is raised here, and not inside TensorFlow
         batcher, _ = self._reading(table, view, options)
         spec = batcher.spec(batch_size if options.get("drop_remainder") else None)
+        spec = ExtrasChoice(batcher.item, options.get("extras"))(spec)
         signature = nests.map_leaves(tensor_spec, spec)
         return tf.data.Dataset.from_generator(open_batches, output_signature=signature)
 
@@ -232,6 +243,17 @@ class SavedReplay:
         viewer = viewer_for(table.declaration, view, options.get("reuse"))
         spec = viewer.spec if viewer else table.spec
         return Batcher(spec, pad_to, options.get("mask", False)), viewer
+
+    def _only_fresh(self, name: str, max_lag: int, where: Filter | None) -> Filter:
+        require_count(max_lag, "max_policy_lag", least=0)
+        declaration = self._table(name).declaration
+        if not (declaration and declaration.origin):
+            raise stores_no_versions([name])
+        heads = self._spool.contents(WeightsTables(declaration.origin).head, lambda done: None)
+        oldest = int(heads.priorities.max(initial=0)) - max_lag
+        return lambda sample: (
+            is_fresh(sample.data, oldest) & (not where or _verdicts(where, sample))
+        )
 
     def _item_pass(
         self, table: str, batcher: Batcher, batch_size: int, seed: int | None, where: Filter | None

@@ -1,0 +1,127 @@
+"""Leaves out samples that a policy made too many versions ago."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaysvc.config.items import ORIGIN
+from replaysvc.datasets import batching
+from replaysvc.datasets.extras import extras_of
+from replaysvc.datasets.stages import Stage
+from replaysvc.errors import SpecError
+from replaysvc.specs.nests import Nest
+from replaysvc.specs.samples import ReplaySample
+from replaysvc.wire.rpc import retry
+from replaysvc.wire.rpc.channel import Unreachable
+from replaysvc.wire.rpc.retry import WaitReason
+from replaysvc.wire.rpc.shards import Shards
+from replaysvc.wire.sampler import POLL_SECONDS
+from replaysvc.wire.tables import TableInfo
+from replaysvc.wire.versions import Versions
+
+
+def is_fresh(data: Nest, oldest_version: int) -> NDArray[np.bool_]:
+    """For each sample, whether all its steps are of this version or a later one."""
+    extras = extras_of(data[0] if type(data) is tuple else data)  # a pair of items and lengths
+    actors, versions = (extras[key].reshape(len(extras[key]), -1) for key in ORIGIN)
+    if actors.shape != versions.shape:  # `first_row_only` names one of the two
+        actors, versions = actors[:, :1], versions[:, :1]
+    # No actor has the id 0: those rows are padding, or an episode's last.
+    fresh: NDArray[np.bool_] = ((versions >= max(0, oldest_version)) | (actors == 0)).all(axis=1)
+    return fresh
+
+
+def stores_no_versions(tables: Iterable[str]) -> SpecError:
+    return SpecError(
+        f"max_policy_lag needs a table that stores versions, and {', '.join(map(repr, tables))} "
+        "stores none: declare `weights: [policy]`, and `origin: policy` on the table"
+    )
+
+
+class FreshStage:
+    """Fills batches with the samples of another stage that are at most `max_lag` versions old.
+
+    `width` is how many samples that stage makes for a batch however few are asked for, or 0.
+    """
+
+    batches_left = 0
+
+    def __init__(
+        self, stage: Stage, shards: Shards, table: TableInfo, max_lag: int, width: int
+    ) -> None:
+        assert table.declaration and table.declaration.origin
+        self.too_old = 0
+        self._stage, self._shards, self._max_lag, self._width = stage, shards, max_lag, width
+        self._weights, self._consumes = table.declaration.origin, table.max_times_sampled > 0
+        self._versions, self._newest = Versions(shards, self._weights), 0
+        self._fresh: ReplaySample | None = None  # too few for a batch
+        self._too_old_before_this_batch = 0
+        self._outage: WaitReason | None = None
+
+    @property
+    def wait_reason(self) -> WaitReason:
+        reason = self._outage or self._stage.wait_reason
+        left_out = self.too_old - self._too_old_before_this_batch
+        if not left_out or not (reason.healthy or reason == retry.NO_ANSWER_YET):
+            return reason
+        fresh = (
+            f"it waits for fresh data: {left_out:,} samples were more than {self._max_lag} "
+            f"versions behind version {self._newest} of {self._weights!r}"
+        )
+        return WaitReason(f"{fresh}, and {reason.reason}" if reason.healthy else fresh, True)
+
+    @property
+    def maybe_lost(self) -> int:
+        return self._stage.maybe_lost
+
+    def draw(self, size: int, room: int, most: int | None = None) -> list[ReplaySample]:
+        held = self._held
+        if held < size:
+            # No more than are missing, so that nothing is taken from a queue before its time.
+            if not (drawn := self._stage.draw(self._width or size - held, 1, most=1)):
+                return []
+            self._fresh = batching.concatenate([self._fresh, *drawn] if self._fresh else drawn)
+        # Judged last, as weights may have been published while the samples were awaited.
+        if not self._leave_out_the_old() or self._held < size:
+            if self._outage or (self._held <= held and not self._consumes):
+                time.sleep(POLL_SECONDS / 5)
+            return []
+        assert self._fresh
+        batch = batching.select(self._fresh, slice(size))
+        self._keep(np.arange(self._held) >= size)
+        self._too_old_before_this_batch = self.too_old
+        return [batch]
+
+    def forget(self, table: str) -> None:
+        self._stage.forget(table)
+        self._fresh = None
+
+    def close(self) -> int:
+        return self._stage.close() + self._held
+
+    @property
+    def _held(self) -> int:
+        return len(self._fresh.info.key) if self._fresh else 0
+
+    def _leave_out_the_old(self) -> bool:
+        """False if no server could be asked for the newest version."""
+        try:
+            published = self._versions.fetch_once().values()
+        except Unreachable as error:
+            self._outage = retry.unreachable(error)
+            return False
+        own = self._shards.weight_versions.get(self._weights, 0)
+        self._outage, self._newest = None, max(own, *published)
+        assert self._fresh
+        chosen = is_fresh(self._fresh.data, self._newest - self._max_lag)
+        self.too_old += len(chosen) - int(chosen.sum())
+        self._keep(chosen)
+        return True
+
+    def _keep(self, chosen: NDArray[np.bool_]) -> None:
+        if self._fresh and not chosen.all():
+            self._fresh = batching.select(self._fresh, chosen) if chosen.any() else None
