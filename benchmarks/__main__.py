@@ -3,14 +3,18 @@
 import argparse
 import logging
 
-from benchmarks import sections, steps, workloads
+from benchmarks import sections, steps, weights, workloads
 from benchmarks.harness import Bench
 
-SECTIONS = (
-    *("step_adding", "step_sampling", "step_memory", "step_crowd", "step_scale"),
-    *("adding", "queues", "sampling", "memory", "paced", "latency"),
-    *("waiting", "crowd", "scale", "importing"),
-)
+SECTIONS = {
+    name: getattr(module, name)
+    for module, names in (
+        (steps, "step_adding step_sampling step_memory step_crowd step_scale"),
+        (sections, "adding queues sampling memory paced latency waiting crowd scale importing"),
+        (weights, "weights"),
+    )
+    for name in names.split()
+}
 
 
 def main():
@@ -26,7 +30,7 @@ def main():
     ratios = {}
     with Bench(arguments.rounds, arguments.seconds) as bench:
         for name in arguments.only:
-            ratios |= getattr(steps if name.startswith("step_") else sections, name)(bench) or {}
+            ratios |= SECTIONS[name](bench) or {}
     if arguments.chart and ratios:
         from benchmarks import chart
 

@@ -13,6 +13,7 @@ from replaysvc.errors import ReplayError
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec.decode import Record
 from replaysvc.wire.rpc import retry
+from replaysvc.wire.rpc.channel import keep_freed_memory
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import Backoff, WaitReason
 from replaysvc.wire.rpc.shards import Shards
@@ -20,7 +21,6 @@ from replaysvc.wire.sampler import ARRIVING_SLOWLY, POLL_SECONDS, Sampler
 from replaysvc.wire.tables import TableInfo
 
 _WATCH_SECONDS = 0.2
-_HEAP_BYTES = 16 << 20
 
 
 class Source(Protocol):
@@ -39,9 +39,7 @@ class Source(Protocol):
 
 
 def open_source(shards: Shards, table: TableInfo, signature: Nest) -> Source:
-    # Freeing one large block makes glibc keep freed memory, which it would otherwise hand back to
-    # the system after each burst of responses, and then fault in again.
-    np.empty(_HEAP_BYTES, np.uint8)
+    keep_freed_memory()
     if len(shards.connections) == 1:
         return Sampler(shards.connections[0], table, signature)
     return Sharded(shards, table, signature)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 
 from replaysvc.server.state import ServerState
-from replaysvc.wire.rpc.channel import Channel
+from replaysvc.wire.rpc.channel import Call, Channel
 from replaysvc.wire.weights import WeightsTables
 
 
@@ -21,7 +22,8 @@ class WeightsWatcher:
         for name, tables in self._tables.items():
             if not self._has_started:
                 tables.start(channel, timeout)
-            head = tables.fetch_head(channel, timeout)
+            with contextlib.closing(Call(channel, "SampleStream", timeout)) as call:
+                head = tables.fetch_head(call)
             with self._state.edit(announce=False) as status:
                 known = status.weights[name]
                 if known.version != head.version:

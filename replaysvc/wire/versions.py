@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 
@@ -9,7 +10,7 @@ from replaysvc.errors import ReplayError, SpecError
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.messages import likely_fix
 from replaysvc.wire.rpc import retry, watchdog
-from replaysvc.wire.rpc.channel import NO_ANSWER, Channel, Unreachable
+from replaysvc.wire.rpc.channel import NO_ANSWER, Call, Channel, Unreachable
 from replaysvc.wire.rpc.connection import Connection, call_with_retries
 from replaysvc.wire.rpc.retry import Backoff, Wait
 from replaysvc.wire.rpc.shards import Shards
@@ -24,6 +25,7 @@ class Versions:
         self._shards, self._name, self._tables = shards, name, WeightsTables(name)
         # Those known to have these weights. Asking any other would only be refused.
         self._declared: set[Connection] = set()
+        self._calls: dict[Connection, Call] = {}
         # For each missing shard: when to ask it again, and the question that was last put to it.
         self._missing: dict[Connection, tuple[Backoff, Task[int]]] = {}
 
@@ -72,8 +74,16 @@ class Versions:
 
     def _ask(self, connection: Connection) -> int:
         def fetch(channel: Channel) -> int:
+            # Taken out while it is in use, so that a second thread opens another.
+            call, head = self._calls.pop(connection, None), None
             with watchdog.watching(channel, connection.silence_limit):
-                return self._tables.fetch_head(channel).version
+                if call and call.channel is channel:
+                    with contextlib.suppress(Unreachable):  # the server may have restarted since
+                        head = self._tables.fetch_head(call)
+                if call is None or head is None:
+                    head = self._tables.fetch_head(call := Call(channel, "SampleStream"))
+            self._calls[connection] = call
+            return head.version
 
         if connection not in self._declared:
             self._require_declared(connection)

@@ -30,7 +30,7 @@ from replaysvc.wire.generated.reverb_pb2 import (
 from replaysvc.wire.generated.weights_pb2 import WeightsHead
 from replaysvc.wire.inflight import NO_BLOCK, Block
 from replaysvc.wire.rpc import control
-from replaysvc.wire.rpc.channel import Channel, Unreachable, parse_answer
+from replaysvc.wire.rpc.channel import Call, Channel, keep_freed_memory, parse_answer
 
 NEWEST_ONLY = Table(
     signature=control.MESSAGE_SIGNATURE, max_size=1, sampler="max_heap", remover="min_heap"
@@ -52,13 +52,14 @@ class WeightsTables:
         for table in (self.head, self.claim):
             _post(channel, table, WeightsHead(claim=1), timeout)
 
-    def fetch_head(self, channel: Channel, timeout: float | None = None) -> WeightsHead:
-        return parse_answer(WeightsHead, control.fetch(channel, self.head, timeout))
+    def fetch_head(self, call: Call) -> WeightsHead:
+        """On a `SampleStream`. Keeping one open costs half as much as making new ones."""
+        return _head_in(call.ask(_sample(self.head)))
 
     def claim_version(self, channel: Channel, after: int, claim: int) -> int:
         """A version that no other publisher has. Repeating it with the same `claim` is harmless."""
         while True:
-            last = parse_answer(WeightsHead, control.fetch(channel, self.claim, None))
+            last = _head_in(channel.exchange("SampleStream", _sample(self.claim), None))
             if last.claim == claim and last.version > after:
                 return last.version
             head = WeightsHead(version=max(after, last.version) + 1, claim=claim)
@@ -71,21 +72,17 @@ class WeightsTables:
         return body, _block(self.head, [_chunk(head.SerializeToString())], version, body)
 
     def download(self, channel: Channel) -> tuple[int, NDArray[np.uint8]]:
-        request = SampleRequest(table=self.body, num_samples=1)
-        request.rate_limiter_timeout.milliseconds = _SAMPLE_MILLISECONDS
-        places: dict[int, NDArray[np.uint8]] = {}
-        responses = channel.responses("SampleStream", request.SerializeToString(), None)
-        with contextlib.closing(responses):
-            for response in responses:
-                for entry in parse_answer(SampleResponse, response).entries:
-                    if entry.HasField("info"):
-                        version = int(entry.info.item.priority)
-                        content, places = _make_room(entry.info.item.flat_trajectory)
-                    for chunk in entry.data:
-                        _copy(chunk.data.tensors[0].tensor_content, places.pop(chunk.chunk_key))
-                    if entry.end_of_sequence and not places:
-                        return version, content
-        raise Unreachable("the weights stopped coming")
+        keep_freed_memory()
+        with contextlib.closing(Call(channel, "SampleStream")) as call:
+            (entry,) = parse_answer(SampleResponse, call.ask(_sample(self.body))).entries
+            version = int(entry.info.item.priority)
+            content, places = _make_room(entry.info.item.flat_trajectory)
+            while True:
+                for chunk in entry.data:
+                    _copy(chunk.data.tensors[0].tensor_content, places.pop(chunk.chunk_key))
+                if not places:
+                    return version, content
+                (entry,) = parse_answer(SampleResponse, call.receive()).entries
 
 
 # A key, the size of the content, and the encoded chunk.
@@ -141,6 +138,18 @@ def _post(channel: Channel, table: str, head: WeightsHead, timeout: float | None
     chunk = _chunk(head.SerializeToString())
     request = chunk[2] + _item(table, [chunk], head.version, key=head.version + 1)
     channel.exchange("InsertStream", request, timeout)
+
+
+def _sample(table: str) -> bytes:
+    request = SampleRequest(table=table, num_samples=1)
+    request.rate_limiter_timeout.milliseconds = _SAMPLE_MILLISECONDS
+    return request.SerializeToString()
+
+
+def _head_in(response: bytes) -> WeightsHead:
+    (entry,) = parse_answer(SampleResponse, response).entries
+    content = entry.data[0].data.tensors[0].tensor_content
+    return parse_answer(WeightsHead, content[len(encode.literal_prefix(1)) :])
 
 
 def _make_room(item: Trajectory) -> tuple[NDArray[np.uint8], dict[int, NDArray[np.uint8]]]:

@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import pathlib
 import queue
-from collections.abc import Generator, Iterator, Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import grpc
@@ -108,25 +109,8 @@ class Channel:
 
     def exchange(self, method: str, request: bytes, timeout: float | None) -> bytes:
         """Sends one request on a stream and returns the first response."""
-        with contextlib.closing(self.responses(method, request, timeout)) as responses:
-            return next(responses)
-
-    def responses(
-        self, method: str, request: bytes, timeout: float | None
-    ) -> Generator[bytes, None, None]:
-        """Sends one request on a stream, and yields responses until it is closed."""
-        # Reverb drops pending answers when the requests end, so the stream is held open.
-        requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        requests.put(request)
-        call = self.stream(method, iter(requests.get, b""), timeout)
-        try:
-            while True:
-                yield next(call)
-        except (grpc.RpcError, StopIteration) as error:
-            raise self.translate(error) from None
-        finally:
-            requests.put(b"")
-            call.cancel()
+        with contextlib.closing(Call(self, method, timeout)) as call:
+            return call.ask(request)
 
     def translate(self, error: Any) -> ReplayError:
         if self.went_silent:
@@ -141,6 +125,41 @@ class Channel:
     def close(self) -> None:
         if not is_forked():
             self._channel.close()
+
+
+class Call:
+    """A stream for one thread, which reads the responses itself. Dropping it ends it."""
+
+    def __init__(self, channel: Channel, method: str, timeout: float | None = None) -> None:
+        self.channel = channel
+        # Reverb drops pending answers when the requests end, so the stream is held open.
+        self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._call = channel.stream(method, iter(self._requests.get, b""), timeout)
+        weakref.finalize(self, self._requests.put, b"").atexit = False
+
+    def ask(self, request: bytes) -> bytes:
+        self._requests.put(request)
+        return self.receive()
+
+    def receive(self) -> bytes:
+        try:
+            response: bytes = next(self._call)
+        except (grpc.RpcError, StopIteration) as error:
+            raise self.channel.translate(error) from None
+        return response
+
+    def close(self) -> None:
+        self._requests.put(b"")
+        self._call.cancel()
+
+
+def keep_freed_memory() -> None:
+    """For a process that will take in many large responses.
+
+    Freeing one large block makes glibc keep freed memory, which it would otherwise hand back to the
+    system after each burst, and then fault in again.
+    """
+    bytes(16 << 20)
 
 
 def parse_answer(kind: type[_Message], answer: bytes) -> _Message:
