@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import keyword
 import os
 import sys
 
@@ -19,6 +20,8 @@ _COMMANDS = (
     "check",
     "init",
     "inspect",
+    "import",
+    "export",
     "schema",
     "install-engine",
 )
@@ -33,7 +36,8 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_common_options)
     for name in _COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+        file = f"{name}_" if keyword.iskeyword(name) else name.replace("-", "_")
+        module = importlib.import_module(f"{__name__}.{file}")
         app.command(name)(module.command)
     return app
 

@@ -9,22 +9,36 @@ from typing import Annotated
 
 import typer
 
-from replaysvc.cli import output
+from replaysvc.cli import options, output
+from replaysvc.cli.progress import reading_progress
 from replaysvc.errors import SpecError
 
 
 def command(
-    env: Annotated[str, typer.Option(metavar="NAME", help="A Gymnasium id, or module:factory.")],
+    env: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A Gymnasium id, or module:factory.")
+    ] = None,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="NAME", help="minari:ID or rlds:DIR.")
+    ] = None,
+    split: options.Split = None,
     file: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE", help="Where to write. - prints it.")
     ] = "replay.yaml",
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
 ) -> None:
-    """Write a commented replay.yaml for an environment."""
+    """Write a commented replay.yaml for an environment or a dataset."""
+    from replaysvc import formats
     from replaysvc.gym.starter import starter_file
 
     with contextlib.redirect_stdout(sys.stderr):  # Some environments print as they start.
-        text = starter_file(env)
+        if dataset and not env:
+            with reading_progress() as progress:
+                text = formats.starter_file(dataset, split=split, progress=progress)
+        elif env and not (dataset or split):
+            text = starter_file(env)
+        else:
+            raise SpecError("give either --env, or --dataset and perhaps --split")
     if file == "-":
         print(text, end="")
         return

@@ -1,4 +1,4 @@
-"""Arguments of the commands that talk to a server."""
+"""Arguments that several commands share."""
 
 from __future__ import annotations
 
@@ -26,6 +26,11 @@ Timeout = Annotated[
 Ca = Annotated[str | None, typer.Option(metavar="FILE", help="Use TLS and trust this authority.")]
 Cert = Annotated[str | None, typer.Option(metavar="FILE", help="This client's TLS certificate.")]
 Key = Annotated[str | None, typer.Option(metavar="FILE", help="The certificate's private key.")]
+Dataset = Annotated[str, typer.Argument(metavar="DATASET", help="minari:ID or rlds:DIR.")]
+TableName = Annotated[str, typer.Option(metavar="NAME", help="The table.")]
+Split = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Of an RLDS dataset. By default, all.")
+]
 
 
 def tls(ca: str | None, cert: str | None, key: str | None) -> Tls | None:

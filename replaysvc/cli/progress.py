@@ -1,8 +1,9 @@
-"""A progress bar for reading a checkpoint."""
+"""A progress bar for reading a checkpoint or a dataset."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +15,10 @@ _LOG_SECONDS = 5.0
 
 @contextlib.contextmanager
 def reading_progress() -> Iterator[Callable[[Path | str, float], None]]:
-    """Takes what is being read and the part done. With no terminal, logs now and then."""
+    """Takes what is being read and the part done. With no terminal, logs now and then.
+
+    Meanwhile, warnings are printed above the bar.
+    """
     from rich import progress as bars
 
     console = output.console(stderr=True)
@@ -39,8 +43,17 @@ def reading_progress() -> Iterator[Callable[[Path | str, float], None]]:
             last_logged = time.monotonic()
             console.print(f"{label.plain}: {done:.0%}", soft_wrap=True)
 
+    class Warnings(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            console.print(output.text(f"warning: {record.getMessage()}"), soft_wrap=True)
+
+    log, handler = logging.getLogger("replaysvc"), Warnings(logging.WARNING)
+    log.addHandler(handler)
+    log.propagate, propagated = False, log.propagate  # TFDS gives the root logger a handler
     try:
         yield show
     finally:
+        log.removeHandler(handler)
+        log.propagate = propagated
         if console.is_terminal:
             bar.stop()

@@ -1,0 +1,116 @@
+"""What the formats share: their interface, their errors, and how fields are named in them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+import tree
+
+from replaysvc.config.items import Row
+from replaysvc.errors import ReplayError, SpecError
+from replaysvc.specs import nests
+from replaysvc.specs.nests import Leaf, Nest
+from replaysvc.trajectories.windows import Ints
+
+LastStep: TypeAlias = Literal["auto", "keep", "drop"]
+FieldPath: TypeAlias = tuple[str, ...]
+
+FLOAT = Leaf((), np.dtype("float32"))
+_FORMATS = ("minari", "rlds")
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What an import or an export did.
+
+    Attributes:
+        episodes: How many were written.
+        steps: How many actions those have.
+        cut_episodes: In an export, those of which the table holds only a part.
+        notes: Whatever was left out or changed. Each is also logged as a warning.
+    """
+
+    episodes: int
+    steps: int
+    cut_episodes: int = 0
+    notes: tuple[str, ...] = ()
+
+
+class Source(Protocol):
+    """An open dataset."""
+
+    spec: Row
+    lengths: Ints  # the steps of each episode, which may be 0
+    notes: list[str]
+
+    def blocks(self) -> Iterator[tuple[int, Row]]:
+        """Runs of rows as columns, in order, each with its episode's place in `lengths`.
+
+        An episode has one more row than steps. Only the observation of that row counts.
+        """
+
+
+def parse_name(dataset: str) -> tuple[str, str]:
+    """The format, and the id or folder."""
+    kind, _, place = str(dataset).partition(":")
+    if kind.lower() not in _FORMATS or not place:
+        raise SpecError(f"the dataset is {str(dataset)!r}, expected minari:ID or rlds:DIR")
+    return kind.lower(), place
+
+
+@contextlib.contextmanager
+def explained(dataset: str, verb: str) -> Iterator[None]:
+    """The libraries meet a bad file or a full disk with errors of every type."""
+    try:
+        yield
+    except ReplayError:
+        raise
+    except ImportError as error:
+        extra = parse_name(dataset)[0]
+        fix = f'pip install "replaysvc[{extra}]"'
+        raise ReplayError(f"{dataset} needs `{fix}`: {error}") from None
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error)[:500]}"
+        raise ReplayError(f"cannot {verb} {dataset}: {cause}") from error
+
+
+def with_named_extras(row: Row) -> Row:
+    """Both formats keep extras by name. The order of the leaves stays the same."""
+    extras = row.extras
+    if isinstance(extras, Mapping) or nests.is_named_tuple(extras):
+        return row
+    return row._replace(extras={"extras": extras} if nests.leaves(extras) else {})
+
+
+def by_path(row: Row) -> dict[FieldPath, Any]:
+    """The leaves, in order. Where a format has no tuples, a position is the key 0 or _index_0."""
+    return {
+        tuple(str(key).removeprefix("_index_") for key in path): leaf
+        for path, leaf in tree.flatten_with_path(row)
+    }
+
+
+def label(path: FieldPath) -> str:
+    return path[0] + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def plain(nest: Nest, *, tuples: bool) -> Nest:
+    """With dicts for named tuples, and for the other tuples too unless they are wanted."""
+    entries = nests.children(nest)
+    if entries is None:
+        return nest
+    parts = {str(key): plain(child, tuples=tuples) for key, child in entries}
+    is_named = isinstance(nest, Mapping) or nests.is_named_tuple(nest)
+    return tuple(parts.values()) if tuples and not is_named else parts
+
+
+def blank_row(column: Any) -> Any:
+    return np.full_like(column[:1], b"" if column.dtype == nests.STRING else 0)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,243 @@
+"""RLDS datasets, as TFDS stores them. Their steps line up as our rows do."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_datasets as tfds
+from tensorflow_datasets.core.file_adapters import ADAPTER_FOR_FORMAT
+
+from replaysvc.config import chunk_sizes
+from replaysvc.config.items import Row
+from replaysvc.datasets.offline.saved import Progress
+from replaysvc.errors import SpecError
+from replaysvc.formats.common import FLOAT, LastStep, by_path, counted, label, plain
+from replaysvc.specs import nests
+from replaysvc.specs.nests import Leaf, Nest
+
+_FLAGS = ("is_first", "is_last", "is_terminal")
+_STANDARD = (*Row._fields[:4], *_FLAGS)
+_INFO = "dataset_info.json"
+_BLOCK_BYTES, _BLOCK_ROWS = 8 << 20, 1024
+_SHARD_EPISODES = 1000
+
+
+def folder_of(place: str) -> Path:
+    return Path(place).expanduser()
+
+
+class _Ending(NamedTuple):
+    rows: int
+    is_marked: bool  # by `is_last`
+    is_terminal: bool
+    has_action: bool
+    has_reward: bool
+
+
+class RldsSource:
+    """Opening one reads it through once, without its observations, to measure its episodes."""
+
+    def __init__(
+        self, place: str, split: str | None, last_step: LastStep, progress: Progress
+    ) -> None:
+        self._builder = tfds.builder_from_directory(_dataset_folder(folder_of(place)))
+        self._split, info = split or "all", self._builder.info
+        if not isinstance(dict(info.features.items()).get("steps"), tfds.features.Dataset):
+            raise SpecError(f"{place} is not RLDS: its examples have no nested dataset `steps`")
+        self._fields = list(info.features["steps"].feature.keys())
+        for key in ("observation", "is_last"):
+            if key not in self._fields:
+                raise SpecError(f"the steps of {place} have no {key!r}, only {self._fields}")
+        self.notes = []
+        if split is None and len(info.splits) > 1:
+            self.notes.append(f"all the splits are read, {list(info.splits)}: choose with `split`")
+        if metadata := [key for key in info.features if key not in ("steps", "invalid")]:
+            self.notes.append(f"the episodes' own fields are left out: {metadata}")
+        step = nests.leaves_from(self._episodes(self._fields).element_spec["steps"].element_spec)
+        self.spec = _row(step, FLOAT, FLOAT)
+        leaves = nests.leaves(step)
+        block_rows = min(_BLOCK_ROWS, _BLOCK_BYTES // sum(leaf.nbytes for leaf in leaves))
+        self._block_rows = 1 if any(None in x.shape for x in leaves) else max(1, block_rows)
+
+        total, endings = info.splits[self._split].num_examples, []
+        for number, blocks in self._read(["action", "reward", *_FLAGS]):
+            endings.append(_ending(blocks))
+            progress(f"the episodes' lengths in {place}", (number + 1) / total)
+        if total > len(endings):
+            self.notes.append(
+                f"{counted(total - len(endings), 'episode')} left out: invalid or empty"
+            )
+        rows = np.array([each.rows for each in endings], np.int64)
+        self._endings, self.lengths = (
+            endings,
+            rows - 1 + self._choose_last_steps(endings, last_step),
+        )
+
+    def blocks(self) -> Iterator[tuple[int, Row]]:
+        for number, (_, blocks) in enumerate(self._read(self._fields)):
+            final, start = self.lengths[number] - 1, 0  # the last step, and the block's first row
+            for block in blocks:
+                count = len(block["is_last"])
+                rows = _row(block, np.zeros(count, np.float32), np.ones(count, np.float32))
+                if "is_terminal" in block and 0 <= final - start < count:
+                    rows = _ended(rows, final - start, self._endings[number].is_terminal)
+                start += count
+                yield number, rows
+            if start == self.lengths[number]:  # the last row was a step
+                yield number, nests.map_leaves(lambda column: column[-1:], rows)
+
+    def _choose_last_steps(self, endings: list[_Ending], last_step: LastStep) -> Any:
+        """For each episode, whether its last row is a step. RLDS says no, but robots' often are."""
+        marked = [each for each in endings if each.is_marked]
+        has_steps = any(each.has_action or each.has_reward for each in marked)
+        keeps_all = last_step == "keep" or (last_step == "auto" and has_steps)
+        keeps = np.array([keeps_all or not each.is_marked for each in endings], bool)
+        if last_step == "drop":
+            keeps[:] = False
+            if rewards := sum(each.has_reward for each in endings):
+                self.notes.append(f"{counted(rewards, 'reward')} dropped with episodes' last steps")
+        elif keeps.any():
+            self.notes.append(
+                f"in {counted(int(keeps.sum()), 'episode')} the last row is taken as a step, with "
+                "its action and reward, and its observation is repeated as the final one"
+            )
+        return keeps
+
+    def _read(self, fields: Collection[str]) -> Iterator[tuple[int, Iterator[dict[str, Any]]]]:
+        """Each valid episode's number, and its steps in blocks. Images are decoded by the block."""
+
+        def blocks(number: Any, episode: Any) -> Any:
+            return episode["steps"].batch(self._block_rows).map(lambda block: (number, block))
+
+        options = tf.data.Options()
+        options.autotune.enabled = False  # its buffers may take half of the machine's memory
+        episodes = self._episodes(fields).enumerate()
+        valid = episodes.filter(lambda _, episode: tf.logical_not(episode.get("invalid", False)))
+        found = valid.flat_map(blocks).with_options(options).as_numpy_iterator()
+        for number, group in itertools.groupby(found, operator.itemgetter(0)):
+            yield int(number), map(operator.itemgetter(1), group)
+
+    def _episodes(self, fields: Collection[str]) -> Any:
+        features = self._builder.info.features
+        wanted = {key: features["steps"][key] for key in fields if key in self._fields}
+        chosen = {"steps": tfds.features.Dataset(wanted)}
+        chosen |= {"invalid": features["invalid"]} if "invalid" in features else {}
+        return self._records().map(tfds.features.FeaturesDict(chosen).deserialize_example)
+
+    def _records(self) -> Any:
+        """Undecoded, since `as_dataset` cannot leave out a step's images, or read array_record."""
+        info = self._builder.info
+        if info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
+            raw = tfds.decode.DeserializeMethod.RAW_BYTES
+            records = self._builder.as_data_source(self._split, deserialize_method=raw)
+            return tf.data.Dataset.from_generator(
+                lambda: iter(records), output_signature=tf.TensorSpec((), tf.string)
+            )
+        adapter = ADAPTER_FOR_FORMAT[info.file_format]
+        parts = info.splits[self._split].file_instructions
+        counts = np.array([(part.skip, part.take) for part in parts], np.int64)
+        files = tf.data.Dataset.from_tensor_slices(([part.filename for part in parts], counts))
+        return files.flat_map(lambda file, n: adapter.make_tf_data(file).skip(n[0]).take(n[1]))
+
+
+def _dataset_folder(folder: Path) -> Path:
+    """TFDS keeps a dataset in NAME/CONFIG/VERSION. Any of these will do if it leads to just one."""
+    for pattern in (_INFO, f"*/{_INFO}", f"*/*/{_INFO}"):
+        found = sorted(str(file.parent) for file in folder.glob(pattern))
+        if len(found) > 1:
+            raise SpecError(f"{folder} holds several datasets: choose one of {found[:10]}")
+        if found:
+            return Path(found[0])
+    raise SpecError(f"{folder} is not a folder of TFDS's: there is no {_INFO} in it")
+
+
+def _row(step: dict[str, Any], no_reward: Any, no_discount: Any) -> Row:
+    return Row(
+        step["observation"],
+        step.get("action", ()),
+        step.get("reward", no_reward),
+        step.get("discount", no_discount),
+        {key: value for key, value in step.items() if key not in _STANDARD},
+    )
+
+
+def _ended(rows: Row, step: int, is_terminal: bool) -> Row:
+    """Datasets store a discount of 1 throughout, or 0 at any end. So `is_terminal` decides."""
+
+    def decided(discounts: Any) -> Any:
+        discounts = discounts.copy()
+        discounts[step] = 0 if is_terminal else discounts[step] if discounts[step].any() else 1
+        return discounts
+
+    return rows._replace(discount=nests.map_leaves(decided, rows.discount))
+
+
+def _ending(blocks: Iterator[dict[str, Any]]) -> _Ending:
+    rows = 0
+    for block in blocks:
+        rows += len(block["is_last"])
+
+    def is_set(field: str) -> bool:
+        # What has no meaning is written as zeros, or now and then as NaN.
+        values = (np.asarray(column[-1]) for column in nests.leaves(block.get(field, ())))
+        return any(np.count_nonzero(np.nan_to_num(each)) for each in values)
+
+    return _Ending(rows, *map(is_set, ("is_last", "is_terminal", "action", "reward")))
+
+
+def write(folder: Path, place: str, spec: Row, episodes: Iterable[Row]) -> list[str]:
+    """Takes columns with a blank last row, and returns notes, of which there are none."""
+    _require_storable(spec)
+    flags = dict.fromkeys(_FLAGS, tfds.features.Scalar(np.bool_))
+    features = {"steps": tfds.features.Dataset(_step(nests.map_leaves(_feature, spec)) | flags)}
+    identity = tfds.core.DatasetIdentity(
+        name="episodes", version=tfds.core.Version("1.0.0"), data_dir=str(folder), module_name=""
+    )
+    info = tfds.core.DatasetInfo(builder=identity, features=tfds.features.FeaturesDict(features))
+    writer = tfds.core.SequentialWriter(info, _SHARD_EPISODES)
+    writer.initialize_splits(["train"])
+    for rows in episodes:
+        discounts = nests.leaves(rows.discount)
+        t, is_terminal = np.arange(len(discounts[0])), not any(x[-2].any() for x in discounts)
+        is_last = t == t[-1]
+        steps = _step(rows) | dict(
+            zip(_FLAGS, (t == 0, is_last, is_last & is_terminal), strict=True)
+        )
+        writer.add_examples({"train": [{"steps": steps}]})
+    writer.close_all()
+    return []
+
+
+def _step(row: Row) -> dict[str, Nest]:
+    fields = plain(row, tuples=False)
+    extras = fields.pop("extras")
+    return {key: nest for key, nest in (fields | extras).items() if nests.leaves(nest)}
+
+
+def _require_storable(spec: Row) -> None:
+    problems = [
+        f"{label(path)} has the name of one of its own fields"
+        for path in by_path(spec)
+        if path[0] == "extras" and path[1] in _STANDARD
+    ]
+    problems += [
+        f"{label(path)} is {leaf}"
+        for path, leaf in by_path(spec).items()
+        if leaf.dtype.kind not in "biufO"
+    ]
+    if problems:
+        raise SpecError(f"RLDS cannot hold this table: {'; '.join(problems)}")
+
+
+def _feature(leaf: Leaf) -> Any:
+    if leaf.dtype == nests.STRING:
+        return tfds.features.Tensor(shape=leaf.shape, dtype=np.object_)
+    # Unencoded, a byte takes up to ten, and a float64 is rounded to a float32.
+    encoding = "zlib" if chunk_sizes.is_large(leaf) else "bytes" if leaf.dtype == "f8" else "none"
+    return tfds.features.Tensor(shape=leaf.shape, dtype=leaf.dtype, encoding=encoding)

@@ -1,0 +1,30 @@
+"""Opening a dataset of either format."""
+
+from __future__ import annotations
+
+from typing import get_args
+
+from replaysvc.datasets.offline.saved import Progress
+from replaysvc.errors import SpecError
+from replaysvc.formats.common import LastStep, Source, explained, parse_name
+
+
+def open_source(dataset: str, split: str | None, last_step: LastStep, progress: Progress) -> Source:
+    kind, place = parse_name(dataset)
+    if last_step not in get_args(LastStep):
+        raise SpecError(f"last_step is {last_step!r}, expected 'auto', 'keep' or 'drop'")
+    if kind == "minari" and (split is not None or last_step != "auto"):
+        raise SpecError("only an RLDS dataset has splits, or a choice about its last steps")
+    source: Source
+    with explained(dataset, "read"):
+        if kind == "minari":
+            from replaysvc.formats.minari import MinariSource
+
+            source = MinariSource(place)
+        else:
+            from replaysvc.formats.rlds import RldsSource
+
+            source = RldsSource(place, split, last_step, progress)
+    if not source.lengths.any():
+        raise SpecError("; ".join([f"{dataset} holds no steps", *source.notes]))
+    return source

@@ -1,0 +1,84 @@
+"""The commented replay.yaml that `replaysvc init --dataset` writes."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Mapping
+
+from replaysvc.config import memory
+from replaysvc.config.model import Config
+from replaysvc.datasets.offline.saved import Progress
+from replaysvc.errors import SpecError
+from replaysvc.formats.common import by_path, counted, label
+from replaysvc.formats.sources import open_source
+from replaysvc.gym.starter import environment_text, fields_text
+from replaysvc.specs import nests
+from replaysvc.specs.arguments import checks_keywords
+from replaysvc.specs.nests import Nest
+from replaysvc.wire.rpc.retry import log
+
+# More than a segment, to which a step table rounds its size down.
+_SPARE_STEPS = 1000
+
+_TEMPLATE = """\
+# Replay for {name}: {episodes}, {steps}.
+# Run it with `replaysvc serve`, and fill it with `replaysvc import`.
+version: 1
+
+# The types are the dataset's own. An import rounds to narrower ones, such as a float32 reward,
+# and leaves out the extras and the parts of an observation that are not declared.
+environment:
+{environment}
+tables:
+  # Each step once, in up to {gigabytes:.1f} GB. A learner chooses its samples as it reads.
+  demos:
+    steps: {{max_window: 8}}  # the most rows that one sample may span
+    max_size: {max_size:_}
+{extras}
+  # For the agent's own experience. A reader can mix it with `demos`.
+  # online:
+  #   steps: {{max_window: 8}}
+  #   max_size: 1_000_000
+"""
+
+
+@checks_keywords()
+def starter_file(
+    dataset: str, *, split: str | None = None, progress: Progress | None = None
+) -> str:
+    """The text of a replay.yaml whose table `demos` has room for a dataset.
+
+    Args:
+        dataset: As for `import_dataset`, as are `split` and `progress`.
+    """
+    source = open_source(dataset, split, "auto", progress or (lambda subject, done: None))
+    open_sized = [label(path) for path, leaf in by_path(source.spec).items() if None in leaf.shape]
+    if open_sized:
+        log.warning("%s: declare these yourself, as their sizes vary: %s", dataset, open_sized)
+    fields = {name: _fixed(nest) for name, nest in source.spec._asdict().items()}
+    extras, steps = fields.pop("extras"), int(source.lengths.sum())
+    max_size = (math.ceil(steps / _SPARE_STEPS) + 1) * _SPARE_STEPS
+    try:
+        demos = {"steps": {}, "max_size": max_size, "extras": extras}
+        config = Config.model_validate({"environment": fields, "tables": {"demos": demos}})
+    except SpecError as error:
+        raise SpecError(f"no table can hold {dataset}: {error}") from None
+    assert config.environment
+    return _TEMPLATE.format(
+        name=ascii(dataset),
+        episodes=counted(int((source.lengths > 0).sum()), "episode"),
+        steps=counted(steps, "step"),
+        environment=environment_text(config.environment),
+        gigabytes=max(0.1, memory.estimate_bytes(config.tables["demos"]) / 1e9),
+        max_size=max_size,
+        extras=textwrap.indent(fields_text({"extras": extras}), "    ") if extras else "",
+    )
+
+
+def _fixed(nest: Nest) -> Nest:
+    """Without the leaves of open size."""
+    if not isinstance(nest, Mapping):
+        return () if any(None in leaf.shape for leaf in nests.leaves(nest)) else nest
+    parts = {key: _fixed(part) for key, part in nest.items()}
+    return {key: part for key, part in parts.items() if nests.leaves(part)}

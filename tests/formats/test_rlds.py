@@ -1,0 +1,174 @@
+"""RLDS datasets that TFDS wrote, and what TFDS reads of ours."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from replaysvc import ReplayError, SpecError
+from replaysvc.formats import Report, import_dataset, starter_file
+from tests.formats.stored import transitions
+from tests.harness import cli
+
+tfds = pytest.importorskip("tensorflow_datasets")
+rlds = pytest.importorskip("replaysvc.formats.rlds")
+features = tfds.features
+
+FLAGS = dict.fromkeys(("is_first", "is_last", "is_terminal"), np.bool_)
+PLAIN = FLAGS | {
+    "observation": features.Tensor(shape=(2,), dtype=np.float32),
+    "action": np.int64,
+    "reward": np.float32,
+    "discount": np.float32,
+}
+ROBOT = PLAIN | {
+    "observation": {
+        "image": features.Image(shape=(24, 32, 3), encoding_format="png"),
+        "joints": features.Tensor(shape=(2,), dtype=np.float64, encoding="zlib"),
+    },
+    "language_instruction": features.Text(),
+}
+TABLE = {
+    "environment": {
+        "observation": {"shape": [2], "dtype": "float32"},
+        "action": {"dtype": "int64"},
+    },
+    "tables": {"demos": {"steps": {"segment": 4}, "max_size": 1000}},
+}
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    """A builder would look for its dataset in TFDS's bucket."""
+    monkeypatch.setattr("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True)
+
+
+def create(folder, step, episodes, storage="tfrecord", **metadata):
+    """As dataset authors do. `episodes` is a list, or one for each split."""
+    splits = episodes if isinstance(episodes, dict) else {"train": episodes}
+
+    class Robot(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self):
+            fields = features.FeaturesDict({"steps": features.Dataset(step), **metadata})
+            return tfds.core.DatasetInfo(builder=self, features=fields, disable_shuffling=True)
+
+        def _split_generators(self, _):
+            return {name: self._generate_examples(each) for name, each in splits.items()}
+
+        def _generate_examples(self, examples):
+            return enumerate(examples)
+
+    Robot(data_dir=folder, file_format=storage).download_and_prepare()
+    return f"rlds:{folder}"
+
+
+def episode(rows, is_terminal, /, **changes):
+    """By the specification, and with a discount of 1 throughout."""
+    t = np.arange(rows)
+    is_last = t == rows - 1
+    steps = {
+        "observation": np.stack([t, -t], 1).astype(np.float32),
+        "action": (t + 1) * ~is_last,
+        "reward": ((t + 0.5) * ~is_last).astype(np.float32),
+        "discount": np.ones(rows, np.float32),
+        "is_first": t == 0,
+        "is_last": is_last,
+        "is_terminal": is_last & is_terminal,
+    }
+    return {"steps": {key: x for key, x in (steps | changes).items() if x is not None}}
+
+
+def robot_episode(rows, is_terminal):
+    rng = np.random.default_rng(rows)
+    seen = {
+        "image": rng.integers(0, 256, (rows, 24, 32, 3), np.uint8),
+        "joints": rng.random((rows, 2)),
+    }
+    said = np.array([f"lift é {rows}".encode()] * rows, object)
+    return episode(rows, is_terminal, observation=seen, language_instruction=said)
+
+
+def read(folder):
+    found = tfds.builder_from_directory(folder).as_dataset(split="train")
+    return [next(each["steps"].batch(10_000).as_numpy_iterator()) for each in found]
+
+
+def test_a_reward_on_the_last_step_is_kept_or_reported(serve, tmp_path):
+    success = episode(3, True, action=np.array([1, 2, 3]), reward=np.float32([0, 0, 1]))
+    failure = episode(2, False, action=np.array([4, 0]), reward=np.float32([0, 0]))
+    source, replay = create(tmp_path, PLAIN, [failure, success]), serve(**TABLE)
+    done = cli("import", source, replay.server_address, "--table", "demos")
+    assert done.stdout == "Imported 2 episodes, 5 steps, into demos.\n"
+    assert done.stderr.count("in 2 episodes the last row is taken as a step") == 1
+    held = transitions(replay)
+    assert (held.action.tolist(), held.reward.tolist()) == ([4, 0, 1, 2, 3], [0, 0, 0, 0, 1])
+    assert held.discount.tolist() == [1, 1, 1, 1, 0]
+    assert held.next_observation[:, 0].tolist() == [1, 1, 1, 2, 2]
+
+    replay.clear("demos")
+    report = import_dataset(source, replay, "demos", last_step="drop")
+    assert report == Report(2, 3, notes=("1 reward dropped with episodes' last steps",))
+    assert transitions(replay).discount.tolist() == [1, 1, 0]
+
+
+def test_odd_episodes_splits_and_metadata(serve, tmp_path):
+    train = [
+        episode(3, True),
+        episode(9, True) | {"invalid": True},
+        episode(1, False),
+        episode(3, False, discount=np.float32([0.5, 0, 0]), reward=np.float32([1, 2, np.nan])),
+        episode(2, False, is_last=np.zeros(2, bool), reward=np.float32([3, 4])),
+    ]
+    splits = {"train": train, "val": [episode(5, True)]}
+    splits = {
+        name: [{"invalid": False, "id": 7} | x for x in each] for name, each in splits.items()
+    }
+    source = create(tmp_path, PLAIN, splits, invalid=np.bool_, id=np.int64)
+    replay = serve(**TABLE)
+    report = import_dataset(source, replay, "demos", split="train")
+    assert (report.episodes, report.steps) == (3, 6)
+    assert [note[:36] for note in report.notes] == [
+        "the episodes' own fields are left ou",
+        "1 episode left out: invalid or empty",
+        "in 1 episode the last row is taken a",
+        "1 episode left out, with no step",
+    ]
+    held = transitions(replay)
+    assert held.reward.tolist() == [0.5, 1.5, 1, 2, 3, 4]
+    assert held.discount.tolist() == [1, 0, 0.5, 1, 1, 1]
+    report = import_dataset(source, replay, "demos")
+    assert (report.steps, "all the splits are read" in report.notes[0]) == (10, True)
+    assert import_dataset(source, replay, "demos", split="train[:1]").steps == 2
+    with pytest.raises(ReplayError, match="trian"):
+        import_dataset(source, replay, "demos", split="trian")
+
+
+def test_only_the_required_fields_and_some_of_open_size(serve, tmp_path, caplog):
+    step = {key: PLAIN[key] for key in ("observation", "is_first", "is_last")}
+    step |= {"tokens": features.Tensor(shape=(None,), dtype=np.int32, encoding="bytes")}
+    step |= {"words": features.Sequence(np.int32)}
+    lists = [np.arange(count, dtype=np.int32) for count in (1, 3, 2)]
+    absent = dict.fromkeys(("action", "reward", "discount", "is_terminal"))
+    source = create(tmp_path, step, [episode(3, False, tokens=lists, words=lists, **absent)])
+    replay = serve(starter_file(source))
+    assert "extras['tokens']" in caplog.text
+    assert import_dataset(source, replay, "demos").steps == 2
+    held = transitions(replay)
+    assert (held.reward.tolist(), held.discount.tolist(), held.action) == ([0, 0], [1, 1], ())
+
+
+def test_bad_folders_and_files(tmp_path):
+    with pytest.raises(SpecError, match=r"there is no dataset_info\.json"):
+        starter_file(f"rlds:{tmp_path}/absent")
+    create(tmp_path / "all", PLAIN, [episode(300, True)])
+    (record,) = tmp_path.rglob("*.tfrecord*")
+    record.write_bytes(record.read_bytes()[:-99])
+    with pytest.raises(ReplayError, match=r"cannot read rlds:.*DataLossError"):
+        starter_file(f"rlds:{tmp_path}/all/robot/1.0.0")
+    shutil.copytree(record.parent, record.parent.with_name("2.0.0"))
+    with pytest.raises(SpecError, match=r"several datasets: choose one of .*1\.0\.0.*2\.0\.0"):
+        starter_file(f"rlds:{tmp_path}/all")
+    with pytest.raises(SpecError, match="have no 'observation'"):
+        starter_file(create(tmp_path / "flags", FLAGS, [{"steps": [dict.fromkeys(FLAGS, True)]}]))
