@@ -8,6 +8,7 @@ from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
 
 if TYPE_CHECKING:
     from replaysvc import adders, datasets, views
+    from replaysvc import formats as formats
     from replaysvc import gym as gym
     from replaysvc import testing as testing
     from replaysvc.client import Client, connect
@@ -67,6 +68,7 @@ _ON_USE = {
     "connect": "client:connect",
     "datasets": "datasets",
     "dump_config": "config.loading:dump",
+    "formats": "formats",
     "gym": "gym",
     "load_config": "config.loading:load",
     "open_checkpoint": "datasets.offline.saved:open_checkpoint",

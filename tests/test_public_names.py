@@ -27,6 +27,9 @@ PUBLIC = {
     "replaysvc.gym": """
         autoreset_mode record spec_from_space
     """,
+    "replaysvc.formats": """
+        Report export_dataset import_dataset starter_file
+    """,
     "replaysvc.testing": """
         assert_matches fake_batches fake_dataset
     """,
@@ -48,4 +51,4 @@ def test_no_public_name_loads_a_framework():
 
 def test_the_public_modules_need_no_import_of_their_own():
     code = f"import replaysvc; print(len([{', '.join(PUBLIC)}]))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "6\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{len(PUBLIC)}\n"
