@@ -18,13 +18,14 @@ if TYPE_CHECKING:
     from replaysvc.datasets.offline.saved import SavedReplay, SavedTable, open_checkpoint
     from replaysvc.server.embedded import RunningServer, Server, serve
     from replaysvc.server.reverb_tables import config_from_tables
-    from replaysvc.specs.samples import ReplaySample, SampleInfo, Step, Transition
+    from replaysvc.specs.samples import Ragged, ReplaySample, SampleInfo, Step, Transition
     from replaysvc.weights import Weights
     from replaysvc.wire.tables import TableInfo
 
 __all__ = [
     "Client",
     "Config",
+    "Ragged",
     "ReplayError",
     "ReplaySample",
     "ReplayTimeout",
@@ -53,6 +54,7 @@ __all__ = [
 _ON_USE = {
     "Client": "client:Client",
     "Config": "config.model:Config",
+    "Ragged": "specs.samples:Ragged",
     "ReplaySample": "specs.samples:ReplaySample",
     "RunningServer": "server.embedded:RunningServer",
     "SampleInfo": "specs.samples:SampleInfo",

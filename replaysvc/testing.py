@@ -1,7 +1,7 @@
 """For your own tests: an assertion on types, and fake data that needs no server.
 
 Each function takes the path of a replay.yaml or a `Config`, a table's name and a batch size.
-`view`, `reuse`, `pad_to` and `mask` are those of `replay.batches`.
+`view`, `reuse`, `pad_to`, `mask` and `pad_lists` are those of `replay.batches`.
 """
 
 from __future__ import annotations
@@ -46,13 +46,14 @@ def assert_matches(
     reuse: int | None = None,
     pad_to: int | None = None,
     mask: bool = False,
+    pad_lists: bool = False,
 ) -> None:
     """Asserts that a tf.data dataset or a batch has the table's structure, shapes and dtypes.
 
     Takes whole samples or only their `data`. Nothing is read from a dataset.
     """
     __tracebackhide__ = True
-    _, spec = _batch_spec(config, table, batch_size, view, reuse, pad_to, mask)
+    _, spec = _batch_spec(config, table, batch_size, view, reuse, pad_to, mask, pad_lists)
     found = getattr(data, "element_spec", data)
     is_whole = getattr(found, "_fields", None) == ReplaySample._fields
     expected = spec if is_whole else spec.data
@@ -76,9 +77,10 @@ def fake_batches(
     reuse: int | None = None,
     pad_to: int | None = None,
     mask: bool = False,
+    pad_lists: bool = False,
 ) -> Iterator[ReplaySample]:
     """Endless random batches, within bounds, of the types that `replay.batches` gives."""
-    declared, spec = _batch_spec(config, table, batch_size, view, reuse, pad_to, mask)
+    declared, spec = _batch_spec(config, table, batch_size, view, reuse, pad_to, mask, pad_lists)
     return _fakes(declared, spec, seed)
 
 
@@ -93,11 +95,12 @@ def fake_dataset(
     reuse: int | None = None,
     pad_to: int | None = None,
     mask: bool = False,
+    pad_lists: bool = False,
 ) -> tf.data.Dataset:
     """`fake_batches` as a tf.data.Dataset with the `element_spec` of `replay.dataset`."""
     from replaysvc.datasets.tf.dataset import to_dataset
 
-    declared, spec = _batch_spec(config, table, batch_size, view, reuse, pad_to, mask)
+    declared, spec = _batch_spec(config, table, batch_size, view, reuse, pad_to, mask, pad_lists)
     return to_dataset(functools.partial(_fakes, declared, spec, seed), spec)
 
 
@@ -114,6 +117,7 @@ def _batch_spec(
     reuse: int | None,
     pad_to: int | None,
     mask: bool,
+    pad_lists: bool,
 ) -> tuple[Table, ReplaySample]:
     tables = loading.config_from(config).tables
     if table not in tables:
@@ -130,7 +134,7 @@ def _batch_spec(
             ending: EndOfEpisode = "zero_pad" if view.end_of_episode == "zero_pad" else "write"
             windows = Sequence(length=view.length, period=1, end_of_episode=ending)
         declared = declared.model_copy(update={"sequence": windows, "episode": None})
-    return declared, Batcher(spec, pad_to=pad_to, mask=mask).spec(batch_size)
+    return declared, Batcher(spec, pad_to=pad_to, mask=mask, pad_lists=pad_lists).spec(batch_size)
 
 
 def _comparable(found: Nest, expected: dict[str, Leaf]) -> Nest:

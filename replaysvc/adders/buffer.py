@@ -19,6 +19,8 @@ from replaysvc.trajectories.windows import Flags, Ints
 
 # Values of `Cursor.t` between episodes: `add_first` starts the next one, or else the next `add`.
 ENDED, RESTARTING = -1, -2
+# Strings may be far larger than estimated, so a block also ends after this many bytes of them.
+_BLOCK_STRING_BYTES = 8 << 20
 
 
 class Cursor(NamedTuple):
@@ -49,7 +51,7 @@ class StepBuffer:
     """One thread at a time may stage and commit. Others read `cursor` first, and then `ring`."""
 
     def __init__(self, spec: Row, batch: tuple[int, ...], strict: bool) -> None:
-        self.ring = Ring(spec, batch, strict)
+        self.ring = Ring(spec, batch, strict, on_strings=self._count_strings)
         self.num_envs = math.prod(batch)
         self.cursor = Cursor(FIRST_INDEX - 1, ENDED, FIRST_INDEX)
         if batch:
@@ -57,13 +59,23 @@ class StepBuffer:
             self.cursor = Cursor(first - 1, np.full(batch, ENDED), first)
         # `reserve` is due when the clock reaches this.
         self.reserved_until = 0
+        self._string_bytes = 0  # since old ones were last dropped
 
     def reserve(self, older_rows: int, new_rows: int) -> None:
         """Makes room for `new_rows` an environment, which must not overwrite its `older_rows`."""
         # One call can add two rows, and stage one more.
         if (needed := older_rows + new_rows + 3) > self.ring.capacity:
             self.ring = self.ring.grown(needed, np.atleast_1d(self.cursor.newest))
+        if self._string_bytes > _BLOCK_STRING_BYTES:
+            self.ring.drop_strings(older_rows + 1, np.atleast_1d(self.cursor.newest))
+            self._string_bytes = 0
         self.reserved_until = self.cursor.clock + new_rows
+
+    def _count_strings(self, size: int) -> None:
+        self._string_bytes += size
+        self.ring.stored_row_bytes = max(self.ring.stored_row_bytes, size // self.num_envs)
+        if self._string_bytes > _BLOCK_STRING_BYTES:
+            self.reserved_until = 0
 
     def stage_first(self, observation: Any, rows: Any) -> None:
         self.ring.store.observation(observation, rows)

@@ -136,7 +136,7 @@ def most_items_a_chunk(columns: Sequence[Inline | Shared]) -> int:
     inline = [column for column in columns if isinstance(column, Inline)]
     if any(column.lengths is not None for column in inline):
         return 1
-    size = sum(column.values[0].nbytes for column in inline)
+    size = sum(encode.stored_bytes(column.values) // len(column.values) for column in inline)
     rows = max((column.values.shape[1] for column in inline), default=1)
     return chunk_sizes.inline_items(size, rows)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 from replaysvc.adders import validation
 from replaysvc.adders.chunking import items_in_each_chunk, most_items_a_chunk
 from replaysvc.adders.origins import Origin
-from replaysvc.config import chunk_sizes, items
+from replaysvc.columns import column_for
+from replaysvc.config import chunk_sizes, items, limits
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arrays import as_array
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Step, Transition
-from replaysvc.trajectories import frames
+from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.codec import encode
-from replaysvc.wire.codec.encode import Inline, Items, Keys
+from replaysvc.wire.codec.encode import Inline, Items, Keys, stored_bytes
 from replaysvc.wire.inflight import NO_BLOCK, Block
 from replaysvc.wire.priorities import checked_priorities, largest_priority
 from replaysvc.wire.rpc.shards import Shards
@@ -41,6 +42,7 @@ def insert(shards: Shards, name: str, batch: Nest, priorities: Any) -> None:
             origin.weights = table.declaration.origin
             batch = origin.stamp_items(batch, table.spec)
         columns = _columns(table.spec, batch)
+        parts = list(_blocks_of(columns))
     except SpecError as error:
         raise SpecError(f"table {name!r}: {error}") from None
     count = len(columns[0].values)
@@ -53,18 +55,30 @@ def insert(shards: Shards, name: str, batch: Nest, priorities: Any) -> None:
     checked = checked_priorities(np.broadcast_to(given, (count,)), table)
     if not count:
         return
-    step = max(1, _BLOCK_BYTES // max(1, sum(column.values[0].nbytes for column in columns)))
     keys, block = Keys(), NO_BLOCK
     with contextlib.closing(Writer(shards, [table], shards.next_home())) as writer:
         in_flight = writer.in_flight
-        for start in range(0, count, step):
-            part = slice(start, start + step)
+        for part in parts:
             block = _block(name, [_part_of(c, part) for c in columns], checked[part], keys, block)
             writer.send(block)
-            advice = f". The first {start} items are in; some more may follow."
+            advice = f". The first {part.start} items are in; some more may follow."
             writer.wait_until(
                 lambda: in_flight.acknowledged == in_flight.total_items, shards.timeout, advice
             )
+
+
+def _blocks_of(columns: list[Inline]) -> Iterator[slice]:
+    """The items of each request."""
+    sizes = np.zeros(len(columns[0].values), np.int64)
+    for values, _, _ in columns:
+        is_uniform = not values.dtype.hasobject
+        sizes += values[:1].nbytes if is_uniform else np.fromiter(map(stored_bytes, values), int)
+    if sizes.max(initial=0) > limits.MAX_ITEM_BYTES:
+        raise SpecError(f"item {sizes.argmax()} has {sizes.max():,} bytes: the limit is 1 GiB")
+    ends, start = sizes.cumsum(), 0
+    while start < len(sizes):
+        stop = ends.searchsorted(ends[start] - sizes[start] + _BLOCK_BYTES, "right")
+        yield slice(start, start := max(start + 1, int(stop)))
 
 
 def _block(
@@ -86,55 +100,86 @@ def _part_of(column: Inline, part: slice) -> Inline:
 
 def _columns(spec: Nest, batch: Nest) -> list[Inline]:
     """Checks a batch, and takes off the padding of open items where a mask shows it."""
-    mask = None
-    if isinstance(spec, Step) and isinstance(getattr(batch, "extras", None), Mapping):
-        mask = batch.extras.get("mask")
-        declared = spec.extras if isinstance(spec.extras, Mapping) else {}
-        # A mask that the reader added is not stored.
-        extras = {
-            k: v for k, v in batch.extras.items() if k in declared or k not in items.MASK_KEYS
-        }
-        batch = batch._replace(extras=extras)
-    lengths = None if mask is None else np.count_nonzero(as_array(mask, "mask"), axis=1)
-    arrays: dict[str, NDArray[Any]] = {}
-
-    def keep(_: Leaf, label: str) -> validation.Store:
-        return lambda value, _: arrays.update({label: as_array(value, label or "the batch")})
-
-    validation.nest_store(spec, "", keep)(batch, None)
-    expected = dict(nests.labelled_leaves(spec))
-    count = next(iter(arrays.values())).shape[:1] or (1,)
+    batch, mask = _without_added_mask(spec, batch)
+    values = _encoded(spec, batch)
+    leaves = dict(nests.labelled_leaves(spec))
+    is_step = isinstance(spec, Step)
+    open_values = {label: values[label] for label, leaf in leaves.items() if leaf.is_open}
+    if mask is None and is_step:
+        mask = values.get("extras['mask']")
+    lengths = None
+    if mask is not None and open_values:
+        lengths = _masked_lengths(as_array(mask, "mask"), open_values)
+    elif own_mask := open_values.keys() & {"['mask']", "extras['mask']"}:
+        lengths = _lengths_without_zeros(open_values[own_mask.pop()], open_values)
+    starts = values["start_of_episode"] if is_step else None
     columns = []
-    for label, leaf in expected.items():
-        is_open = leaf.shape[:1] == (None,)
-        shape = (*arrays[label].shape[1:2], *leaf.shape[1:]) if is_open else leaf.shape
-        values = validation.cast(arrays[label], leaf.dtype, (*count, *shape), label)
-        if isinstance(spec, Step | Transition) and validation.must_be_finite(label):
-            validation.require_finite(values, label)
-        if leaf.frame_stack_axis is not None:
-            starts = arrays.get("start_of_episode") if isinstance(spec, Step) else None
-            columns.append(_frames(values, leaf, starts, lengths, label))
-        elif is_open or (isinstance(spec, Step) and leaf.shape[:1] == spec.start_of_episode.shape):
-            columns.append(Inline(values, False, lengths if is_open else None))
-        else:
-            columns.append(Inline(values[:, None], True))
+    for label, leaf in leaves.items():
+        has_time = is_step and leaf.encoded.shape[:1] == spec.start_of_episode.shape
+        columns.append(column_for(leaf, label).inline(values[label], has_time, starts, lengths))
     return columns
 
 
-def _frames(stacks: NDArray[Any], leaf: Leaf, starts: Any, lengths: Any, label: str) -> Inline:
-    assert leaf.frame_stack_axis is not None
-    stacks = np.moveaxis(stacks, leaf.frame_stack_axis + 1, 1 if starts is None else 2)
-    if starts is None:
-        return Inline(stacks, False)
-    runs = []
-    for index, item in enumerate(stacks):
-        rows = item if lengths is None else item[: lengths[index]]
-        run = frames.frames_of(rows, starts[index])
-        if run is None:
-            raise SpecError(f"{label} of item {index} is not a stack of the last frames")
-        runs.append(run)
-    sizes = np.array([len(run) for run in runs], np.int64)
-    padded = np.zeros((len(runs), max(sizes, default=0), *stacks.shape[3:]), leaf.dtype)
-    for row, run in zip(padded, runs, strict=True):
-        row[: len(run)] = run
-    return Inline(padded, False, sizes)
+def _without_added_mask(spec: Nest, batch: Nest) -> tuple[Nest, Any]:
+    """Takes out the flags that a reader added, where it put them. They are not stored."""
+    has_extras = hasattr(spec, "extras")
+    declared, given = (spec.extras, getattr(batch, "extras", ())) if has_extras else (spec, batch)
+    if not isinstance(given, Mapping):
+        return batch, None
+    keys = items.MASK_KEYS if isinstance(spec, Step) else ("mask",)
+    added = {*keys} - {key for key, _ in nests.children(declared) or ()}
+    if not (added := added & {*given.keys()}):
+        return batch, None
+    if not (isinstance(spec, Step) or any(leaf.is_open for leaf in nests.leaves(spec))):
+        return batch, None  # no reader adds one to these, so it is refused as undeclared
+    rest = {key: value for key, value in given.items() if key not in added}
+    mask = given["mask"] if "mask" in added else None
+    return batch._replace(extras=rest) if has_extras else rest, mask
+
+
+def _encoded(spec: Nest, batch: Nest) -> dict[str, NDArray[Any]]:
+    """Each leaf's checked values, by its label."""
+    values: dict[str, NDArray[Any]] = {}
+
+    def store_for(leaf: Leaf, label: str) -> validation.Store:
+        if None in leaf.encoded.shape[1:]:
+            raise SpecError(f"{label} is {leaf}: only a first dimension may be open")
+        needs_finite = isinstance(spec, Step | Transition) and validation.must_be_finite(label)
+        check = validation.leaf_check(leaf, needs_finite, strict=False)
+
+        def store(value: Any, _: Any) -> None:
+            count = next(map(len, values.values()), None)
+            values[label] = column_for(leaf, label or "the batch").encode(value, (count,), check)
+
+        return store
+
+    validation.nest_store(spec, "", store_for)(batch, None)
+    return values
+
+
+def _masked_lengths(mask: NDArray[Any], open_values: Mapping[str, NDArray[Any]]) -> Ints:
+    for label, values in open_values.items():
+        if values.shape[:2] != mask.shape:
+            raise SpecError(f"mask has shape {mask.shape}, but {label} has {values.shape[:2]}")
+    lengths: Ints = np.count_nonzero(mask, axis=1)
+    is_wrong = (mask != 0) != (np.arange(mask.shape[1]) < np.maximum(lengths, 1)[:, None])
+    if is_wrong.any():
+        raise SpecError(
+            f"the mask of item {is_wrong.any(axis=1).argmax()} does not show padding: it must be "
+            "true for one or more rows, and then false"
+        )
+    return lengths
+
+
+def _lengths_without_zeros(
+    mask: NDArray[Any], open_values: Mapping[str, NDArray[Any]]
+) -> Ints | None:
+    """A signature's own mask may mean anything, so only last rows with nothing but zeros go."""
+    if not mask.size or any(values.shape[:2] != mask.shape for values in open_values.values()):
+        return None
+    is_used = np.zeros(mask.shape, bool)
+    is_used[:, 0] = True
+    for values in open_values.values():
+        is_used |= np.any(values != nests.zero_of(values.dtype), tuple(range(2, values.ndim)))
+    lengths: Ints = mask.shape[1] - is_used[:, ::-1].argmax(axis=1)
+    return lengths

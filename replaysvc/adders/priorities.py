@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.adders.ring import ENV_SHIFT
+from replaysvc.columns import NestDecoder
 from replaysvc.errors import SpecError
 from replaysvc.specs.arrays import as_array
 from replaysvc.specs.nests import Nest
@@ -66,6 +67,7 @@ class Prioritizer:
         self.block_function = priority.function if isinstance(priority, BlockPriority) else None
         self.follows_max = isinstance(priority, str)
         self._largest = largest
+        self._decode = NestDecoder(() if table.spec is None else table.spec)
         self._constant: float | None = None
         if not (self.item_function or self.block_function or self.follows_max):
             self._constant = float(checked_priorities(1.0 if priority is None else priority, table))
@@ -81,7 +83,7 @@ class Prioritizer:
             self._most_staged = 2 * len(self._staged) + 1024
         results = collections.defaultdict(list)
         for step, item in zip(steps.tolist(), items, strict=True):
-            results[step].append(float(self._checked(self.item_function(item), 1)[0]))
+            results[step].append(float(self._checked(self.item_function(self._decode(item)), 1)[0]))
         self._staged.update(results)
 
     def of_items(self, steps: Ints) -> NDArray[np.float64]:
@@ -92,7 +94,7 @@ class Prioritizer:
 
     def of_block(self, items: Nest, count: int) -> NDArray[np.float64]:
         assert self.block_function
-        return self._checked(self.block_function(items), count)
+        return self._checked(self.block_function(self._decode(items)), count)
 
     def _checked(self, result: Any, count: int) -> NDArray[np.float64]:
         label = f"table {self.table.name!r}: the priority function's result"

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,41 +36,59 @@ class Ring:
     """`capacity` rows for each environment, then a row of zeros, and one for ignored values.
 
     The environments' rows of one moment lie together, so that one call writes one piece of memory.
+    Lists and images are held encoded, and `leaves` has those types.
     """
 
-    def __init__(self, spec: Row, batch: tuple[int, ...], strict: bool, capacity: int = 1) -> None:
+    def __init__(
+        self,
+        spec: Row,
+        batch: tuple[int, ...],
+        strict: bool,
+        capacity: int = 1,
+        on_strings: Callable[[int], None] | None = None,
+    ) -> None:
         self.spec, self.batch, self.capacity = spec, batch, capacity
-        self.leaves: list[Leaf] = nests.leaves(spec)
+        self.leaves: list[Leaf] = [leaf.encoded for leaf in nests.leaves(spec)]
         self.num_envs = math.prod(batch)
         self.zero_row = self.num_envs * capacity
         self.scrap_row = self.zero_row + 1
         rows = self.scrap_row + 1
-        self.columns = [np.zeros((rows, *leaf.fixed_shape), leaf.dtype) for leaf in self.leaves]
+        self.columns = [nests.zeros((rows, *leaf.fixed_shape), leaf.dtype) for leaf in self.leaves]
         # Each row's position in its episode, and whether it ends the episode.
         self.t = np.full(rows, -1, np.int64)
         self.is_last = np.zeros(rows, bool)
         # The buffer's clock when a row completed items that are to be sent; 0 if it did not.
         self.completed_at = np.zeros(rows, np.int64)
         # For each part of a row, a function that checks a value and copies it in.
-        self.store = row_stores(spec, self.columns, Rules(batch, strict, self.scrap_row))
-        self.store_one = row_stores(spec, self.columns, Rules((), strict)) if batch else self.store
+        self._rules = Rules(batch, strict, self.scrap_row, on_strings)
+        self.store = self.store_one = row_stores(spec, self.columns, self._rules)
+        if batch:
+            self.store_one = row_stores(spec, self.columns, self._rules._replace(batch=()))
         self.stacks = [
             (column, label)
             for column, (label, leaf) in enumerate(nests.labelled_leaves(spec))
             if leaf.frame_stack_axis is not None and leaf.nbytes
         ]
         self._after_observation = self.columns[len(nests.leaves(spec.observation)) :]
-        self._strict, self._record_type = strict, segments.record_type(spec)
+        self._record_type = segments.record_type(spec)
         self.stored_row_bytes = sum(leaf.frame.nbytes for leaf in self.leaves) + 2
 
     def grown(self, rows: int, newest: Ints) -> Ring:
         """A copy with room for this many rows an environment."""
-        ring = Ring(self.spec, self.batch, self._strict, 1 << math.ceil(math.log2(rows)))
+        capacity = 1 << math.ceil(math.log2(rows))
+        ring = Ring(self.spec, self.batch, self._rules.strict, capacity, self._rules.on_strings)
         kept = (newest[:, None] - np.arange(self.capacity)).ravel()
         old_rows, new_rows = self.rows(kept), ring.rows(kept)
         for old, new in zip(self._arrays(), ring._arrays(), strict=True):
             new[new_rows] = old[old_rows]
         return ring
+
+    def drop_strings(self, kept: int, newest: Ints) -> None:
+        """Frees the strings of all but each environment's newest rows."""
+        rows = self.rows(newest[:, None] - np.arange(kept, self.capacity))
+        for column in self.columns:
+            if column.dtype.hasobject:
+                column[rows] = b""
 
     def rows(self, indices: Any) -> Any:
         return (indices & (self.capacity - 1)) * self.num_envs + (indices >> ENV_SHIFT)
@@ -91,7 +110,7 @@ class Ring:
         """Makes these rows the last of their episodes, which hold nothing but an observation."""
         self.is_last[rows] = True
         for column in self._after_observation:
-            column[rows] = 0
+            column[rows] = nests.zero_of(column.dtype)
 
     def require_shifted_stacks(self, rows: Any, next_rows: Any) -> None:
         """Each frame stack must be the one before it, less its oldest frame, plus a new one."""

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.adders.ring import ENV_SHIFT, RECORD, Ring
+from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories import frames
 from replaysvc.trajectories.windows import Ints
@@ -83,7 +84,7 @@ class SharedColumn:
     def padding(self, count: int, value: NDArray[Any] | None, episode: int) -> list[Slice]:
         """Slices of `count` rows of padding."""
         rows, key = min(count, self.chunk_rows), self._keys.one()
-        block = np.zeros((rows, *self._leaf.fixed_shape), self._leaf.dtype)
+        block = nests.zeros((rows, *self._leaf.fixed_shape), self._leaf.dtype)
         if value is not None:
             block[:] = value
         self._used.add(key)

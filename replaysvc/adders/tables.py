@@ -138,6 +138,9 @@ def _spec_of_values(values: Any, name: str) -> Nest:
         return ()
     leaves = []
     for label, value in nests.labelled_leaves(values, name):
+        if isinstance(value, str | bytes):
+            leaves.append(Leaf((), nests.STRING))
+            continue
         # A first reward of 0 must not make the column an integer one.
         is_plain = name in ("reward", "discount") and type(value) is int
         array = as_array(float(value) if is_plain else value, label)

@@ -12,12 +12,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.columns import Check, column_for
+from replaysvc.columns.text import encode_chosen
 from replaysvc.config import chunk_sizes
 from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arrays import as_array
 from replaysvc.specs.nests import Leaf, Nest
+from replaysvc.wire.codec.encode import stored_bytes
 
 # Takes a value and the row, or the rows, that it goes to.
 Store: TypeAlias = Callable[[Any, Any], None]
@@ -27,6 +30,8 @@ class Rules(NamedTuple):
     batch: tuple[int, ...] = ()  # the leading dimension of a vector of environments
     strict: bool = False
     scrap_row: int = -1  # values bound for this row are ignored, and may be anything
+    # Is told the size of the strings that each call stores, which no spec says.
+    on_strings: Callable[[int], None] | None = None
 
 
 def row_stores(spec: Row, columns: Sequence[NDArray[Any]], rules: Rules) -> Row:
@@ -115,21 +120,47 @@ def _describe(value: Any) -> str:
     return f"a {type(value).__name__} of {len(entries)}" if entries else "empty"
 
 
-def _leaf_store(leaf: Leaf, label: str, column: NDArray[Any], rules: Rules) -> Store:
-    dtype, shape = leaf.dtype, (*rules.batch, *leaf.shape)
-    needs_finite = must_be_finite(label) and dtype.kind not in "biu"
+def leaf_check(leaf: Leaf, needs_finite: bool, strict: bool) -> Check:
+    dtype = leaf.dtype
 
-    def checked(value: Any) -> NDArray[Any]:
+    def checked(value: Any, shape: tuple[int | None, ...], label: str) -> NDArray[Any]:
         array = cast(value, dtype, shape, label)
         if needs_finite:
             require_finite(array, label)
-        if rules.strict:
+        if strict:
             require_within_bounds(array, leaf, label)
         return array
 
+    return checked
+
+
+def _string_store(leaf: Leaf, label: str, column: NDArray[Any], rules: Rules) -> Store:
+    """For text, lists and images, which are encoded as they come, and so only once."""
+    kind, check = column_for(leaf, label), leaf_check(leaf, False, rules.strict)
+
+    def store(value: Any, row: Any) -> None:
+        is_kept = row != rules.scrap_row
+        if np.all(is_kept):
+            strings = kind.encode(value, rules.batch, check)
+        else:
+            strings = encode_chosen(kind, value, is_kept, check)
+        column[row] = strings[()]
+        if rules.on_strings:
+            rules.on_strings(stored_bytes(strings))
+
+    return store
+
+
+def _leaf_store(leaf: Leaf, label: str, column: NDArray[Any], rules: Rules) -> Store:
+    if column.dtype.hasobject:
+        return _string_store(leaf, label, column, rules)
+    dtype, shape = leaf.dtype, (*rules.batch, *leaf.shape)
+    needs_finite = must_be_finite(label) and dtype.kind not in "biu"
+    checked = leaf_check(leaf, needs_finite, rules.strict)
+
     def store_anything(value: Any, row: Any) -> None:
         try:
-            column[row] = checked(value)
+            column[row] = checked(value, shape, label)
         except SpecError:
             is_ignored = row == rules.scrap_row
             if not np.any(is_ignored) or (array := as_array(value, label)).shape != shape:
@@ -137,7 +168,7 @@ def _leaf_store(leaf: Leaf, label: str, column: NDArray[Any], rules: Rules) -> S
             array = array.copy()
             low, high = leaf.minimum, leaf.maximum
             array[is_ignored] = np.clip(0, -np.inf if low is None else low, high)
-            column[row] = checked(array)
+            column[row] = checked(array, shape, label)
 
     def store_array(value: Any, row: Any) -> None:
         if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
@@ -197,8 +228,14 @@ def _scalar_rule(dtype: np.dtype[Any]) -> tuple[float, float, dict[type, Callabl
 
 
 def cast(value: Any, dtype: np.dtype[Any], shape: tuple[Any, ...], label: str) -> NDArray[Any]:
-    """Casts where no meaning is lost. Only rounding to a narrower float changes a value."""
+    """Casts where no meaning is lost. Only rounding to a narrower float changes a value.
+
+    None in `shape` stands for any size.
+    """
     array = as_array(value, label)
+    if array.shape != shape and None in shape:
+        sizes = zip(shape, (*array.shape, *shape), strict=False)
+        shape = tuple(found if size is None else size for size, found in sizes)
     if array.shape != shape:
         raise SpecError(f"{label} has shape {array.shape}, expected {shape}")
     if array.dtype == dtype:

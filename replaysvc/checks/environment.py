@@ -106,7 +106,8 @@ class _Rehearsal:
         self._name = name
         self._declared = table.environment
         self._of_specs = list(_spec_findings(name, self._declared, actual))
-        self._action_fits = not any(nest_differences(self._declared.action, actual.action))
+        fields = (x.field or "" for x in _differences(name, self._declared, actual))
+        self._action_fits = not any(field.startswith("action") for field in fields)
         self._extras = random_nest(table.extras, np.random.default_rng(seed))
         self._first_seen: dict[tuple[str, str], tuple[Finding, str]] = {}
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
@@ -153,22 +154,30 @@ class _Rehearsal:
         self._counts[kind] += 1
 
 
-def _spec_findings(table: str, declared: Environment, actual: Environment) -> Iterator[Finding]:
+def _differences(table: str, declared: Environment, actual: Environment) -> Iterator[Finding]:
     for key, expected in declared:
         own_leaves = dict(nests.labelled_leaves(expected, key))
-        labelled = list(nests.labelled_leaves(getattr(actual, key), key))
+        labelled = nests.labelled_leaves(getattr(actual, key), key)
         comparable = [_as_declared(leaf, own_leaves.get(label), key) for label, leaf in labelled]
         found = nests.builder(getattr(actual, key))(comparable)
         for mismatch in nest_differences(expected, found, key):
             yield difference(table, *mismatch)
-        for label, leaf in labelled:
+
+
+def _spec_findings(table: str, declared: Environment, actual: Environment) -> Iterator[Finding]:
+    yield from _differences(table, declared, actual)
+    for key, expected in declared:
+        own_leaves = dict(nests.labelled_leaves(expected, key))
+        for label, leaf in nests.labelled_leaves(getattr(actual, key), key):
             if label in own_leaves and own_leaves[label].shape == leaf.shape:
                 yield from _bound_findings(table, label, own_leaves[label], leaf)
 
 
 def _as_declared(leaf: Leaf, declared: Leaf | None, key: str) -> Leaf:
     """Takes over what an environment cannot say, or says only by default."""
-    if declared is None or declared.shape != leaf.shape:
+    if declared is None or len(declared.shape) != len(leaf.shape):
+        return leaf
+    if any(own not in (None, size) for own, size in zip(declared.shape, leaf.shape, strict=True)):
         return leaf
     is_cast = key in ("reward", "discount") and timesteps.holds_kind(declared.dtype, leaf.dtype)
     return dataclasses.replace(declared, dtype=declared.dtype if is_cast else leaf.dtype)

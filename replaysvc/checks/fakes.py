@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import tree
 
-from replaysvc.checks.random_values import random_nest
+from replaysvc.checks.random_values import random_array
 from replaysvc.config.items import row_of
 from replaysvc.config.model import Episode, Table
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
-from replaysvc.specs.samples import ReplaySample, SampleInfo, Step
+from replaysvc.specs.samples import Ragged, ReplaySample, SampleInfo, Step
 
 # An open dimension is no longer than this, so that a table of long episodes gives small batches.
 _LONGEST_OPEN = 32
@@ -25,7 +26,7 @@ def fake_sample(spec: ReplaySample, table: Table, generator: np.random.Generator
     data_spec, lengths = spec.data, _lengths(spec.data, table, batch_size, generator)
     if table.environment:
         data_spec = data_spec._replace(discount=nests.map_leaves(_as_discount, data_spec.discount))
-    data = random_nest(_closed(data_spec, int(lengths.max())), generator)
+    data = _random_data(data_spec, int(lengths.max()), generator)
     if table.environment and isinstance(data, Step):
         data = _with_episodes(data, table, lengths, generator)
     info = SampleInfo(
@@ -59,12 +60,33 @@ def _as_discount(leaf: Leaf) -> Leaf:
     )
 
 
-def _closed(spec: Nest, length: int) -> Nest:
-    def closed(leaf: Leaf) -> Leaf:
-        shape = tuple(length if size is None else size for size in leaf.shape)
-        return dataclasses.replace(leaf, shape=shape)
+def _random_data(spec: Nest, rows: int, generator: np.random.Generator) -> Nest:
+    """Open items get this many rows."""
 
-    return nests.map_leaves(closed, spec)
+    def random(node: Nest) -> Any:
+        if isinstance(node, Ragged):
+            return _random_lists(node, rows, generator)
+        return random_array(_closed(node, rows), generator) if isinstance(node, Leaf) else None
+
+    return tree.traverse(random, spec)
+
+
+def _random_lists(spec: Ragged, rows: int, generator: np.random.Generator) -> Ragged:
+    outer = _closed(spec.lengths, rows).fixed_shape
+    width, *entry = spec.values.shape[len(outer) :]
+    longest = width or min(spec.lengths.maximum, _LONGEST_OPEN)
+    lengths = generator.integers(1, longest, outer, spec.lengths.dtype, endpoint=True)
+    width = width or int(lengths.max())
+    values = random_array(
+        dataclasses.replace(spec.values, shape=(*outer, width, *entry)), generator
+    )
+    values[np.arange(width) >= lengths[..., None]] = nests.zero_of(values.dtype)
+    return Ragged(values, lengths)
+
+
+def _closed(leaf: Leaf, rows: int) -> Leaf:
+    shape = tuple(rows if size is None else size for size in leaf.shape)
+    return dataclasses.replace(leaf, shape=shape)
 
 
 def _with_episodes(data: Step, table: Table, lengths: Any, generator: np.random.Generator) -> Step:

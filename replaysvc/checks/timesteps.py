@@ -7,7 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from replaysvc.adders.validation import leaf_check
+from replaysvc.columns import column_for
 from replaysvc.config.model import Environment
+from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.differences import describe
 from replaysvc.specs.nests import Leaf, Nest
@@ -48,6 +51,9 @@ def _nest_flaws(spec: Nest, value: Any, label: str) -> Iterator[Flaw]:
 
 
 def _leaf_flaws(leaf: Leaf, value: Any, label: str) -> Iterator[Flaw]:
+    if leaf.max_length or leaf.dtype == nests.STRING:
+        yield from _text_or_list_flaws(leaf, value, label)
+        return
     array = _as_numbers(value)
     if array is None:
         yield Flaw(
@@ -66,6 +72,14 @@ def _leaf_flaws(leaf: Leaf, value: Any, label: str) -> Iterator[Flaw]:
         yield Flaw(label, "finite", "a finite number", _first(array, ~finite))
     if array.dtype.kind != "c":
         yield from _bound_flaws(leaf, array, finite, label)
+
+
+def _text_or_list_flaws(leaf: Leaf, value: Any, label: str) -> Iterator[Flaw]:
+    """Lists have no dtype or shape of their own, so these are held to what a strict adder takes."""
+    try:
+        column_for(leaf, "it").encode(value, (), leaf_check(leaf, needs_finite=True, strict=True))
+    except SpecError as error:
+        yield Flaw(label, "form", str(leaf), f"refused ({error})")
 
 
 def holds_kind(declared: np.dtype[Any], given: np.dtype[Any]) -> bool:

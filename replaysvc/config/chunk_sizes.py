@@ -14,7 +14,9 @@ _INLINE_CHUNK_ROWS = 128
 
 
 def is_large(leaf: Leaf) -> bool:
-    return leaf.frame_stack_axis is not None or leaf.nbytes >= LARGE_ROW_BYTES
+    """Whether the column is stored apart. Strings always are, since they may have any size."""
+    has_strings = leaf.encoded.dtype.hasobject
+    return has_strings or leaf.frame_stack_axis is not None or leaf.nbytes >= LARGE_ROW_BYTES
 
 
 def inline_items(item_bytes: int, rows: int) -> int:

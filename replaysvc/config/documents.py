@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import re
 from collections.abc import Mapping
@@ -13,10 +14,11 @@ import numpy as np
 from replaysvc.config import limits, values
 from replaysvc.specs import nests
 from replaysvc.specs.messages import Faults, FieldError, closest, shown, unknown_key
-from replaysvc.specs.nests import Leaf, Nest
+from replaysvc.specs.nests import Jpeg, Leaf, Nest
 from replaysvc.specs.samples import named_tuple_class
 
-LEAF_KEYS = ("shape", "dtype", "minimum", "maximum", "frame_stack_axis")
+LEAF_KEYS = ("shape", "dtype", "minimum", "maximum", "frame_stack_axis", "max_length", "codec")
+JPEG_QUALITY = 90
 _LIBRARY_PREFIX = re.compile(r"^(np|numpy|tf|jnp|torch)\.")
 _VAGUE_DTYPES = {"float": "float32 or float64", "int": "int32 or int64", "double": "float64"}
 
@@ -24,8 +26,7 @@ _VAGUE_DTYPES = {"float": "float32 or float64", "int": "int32 or int64", "double
 def nest_from_document(document: Any, *, open_sizes: bool = False, stacks: bool = False) -> Nest:
     """Reads a nest. Leaves, dm_env specs and named tuples may stand anywhere in it.
 
-    `open_sizes` admits what only other writers store: open dimensions and strings. `stacks` admits
-    `frame_stack_axis`.
+    `open_sizes` admits open dimensions with no `max_length`. `stacks` admits `frame_stack_axis`.
     """
     leaves_read = 0
 
@@ -114,27 +115,70 @@ def _read_leaf(document: Mapping[str, Any], open_sizes: bool, stacks: bool) -> L
     for key in unknown:
         faults.add(unknown_key(key, LEAF_KEYS), key)
     with faults.under("shape"):
-        shape = _read_shape(document.get("shape", ()), open_sizes)
+        shape = _read_shape(document.get("shape", ()), open_sizes or "max_length" in document)
     if "dtype" in document:
         with faults.under("dtype"):
-            dtype = _read_dtype(document["dtype"], open_sizes)
+            dtype = _read_dtype(document["dtype"])
     elif not unknown:
         faults.add("needs a dtype, such as float32")
     faults.raise_any()
 
     leaf = Leaf(shape, dtype)
-    if math.prod(size or 1 for size in shape) * dtype.itemsize > limits.MAX_ITEM_BYTES:
+    with faults.under("max_length"):
+        if "max_length" in document:
+            leaf = _with_max_length(document["max_length"], leaf)
+    with faults.under("codec"):
+        leaf = dataclasses.replace(leaf, codec=_read_codec(document.get("codec"), leaf))
+    faults.raise_any()
+    elements = math.prod(size or 1 for size in shape) * (leaf.max_length or 1)
+    if elements * dtype.itemsize > limits.MAX_ITEM_BYTES:
         raise FieldError(f"{leaf} is over the limit of 1 GiB an item", ("shape",))
+    # Each entry of a list has the same bounds.
+    bounded = Leaf(shape[shape.index(None) + 1 :], dtype) if leaf.max_length else leaf
     with faults.under("minimum"):
-        minimum = _read_bound(document.get("minimum"), leaf, -math.inf)
+        minimum = _read_bound(document.get("minimum"), bounded, -math.inf)
     with faults.under("maximum"):
-        maximum = _read_bound(document.get("maximum"), leaf, math.inf)
+        maximum = _read_bound(document.get("maximum"), bounded, math.inf)
     with faults.under("frame_stack_axis"):
         axis = _read_axis(document.get("frame_stack_axis"), leaf, stacks)
     faults.raise_any()
     if None not in (minimum, maximum) and np.any(np.array(minimum) > np.array(maximum)):
         raise FieldError("is above the maximum: swap the two", ("minimum",))
-    return Leaf(shape, dtype, minimum, maximum, axis)
+    return dataclasses.replace(leaf, minimum=minimum, maximum=maximum, frame_stack_axis=axis)
+
+
+def _with_max_length(value: Any, leaf: Leaf) -> Leaf:
+    if leaf.shape.count(None) != 1:
+        raise FieldError("is for a shape with exactly one null, such as [8, null]")
+    if 0 in leaf.shape:
+        raise FieldError("is for lists that can hold something, but the shape has a size of 0")
+    return dataclasses.replace(leaf, max_length=values.whole(value, 1, limits.MAX_INT32))
+
+
+def _read_codec(value: Any, leaf: Leaf) -> Jpeg | None:
+    if value is None:
+        return None
+    quality = JPEG_QUALITY
+    if isinstance(value, Mapping) and len(value) == 1:
+        ((value, quality),) = value.items()
+    elif isinstance(value, Mapping):
+        raise FieldError("write jpeg, or a quality from 1 to 100 as in {jpeg: 90}")
+    values.choice(value, ["jpeg"])
+    quality = values.whole(quality, 1, 100)
+    if leaf.dtype != np.uint8 or leaf.max_length:
+        raise FieldError(f"jpeg is for uint8 images of one size, not {leaf}")
+    shape, channels = leaf.shape, (1, 3)
+    if len(shape) >= 3 and shape[-1] in channels:
+        codec, sides = Jpeg(quality, "hwc"), shape[-3:-1]
+    elif len(shape) >= 3 and shape[-3] in channels:
+        codec, sides = Jpeg(quality, "chw"), shape[-2:]
+    elif len(shape) == 2 or (len(shape) > 2 and shape[-1] not in (2, 4)):
+        codec, sides = Jpeg(quality, "hw"), shape[-2:]
+    else:
+        raise FieldError(f"jpeg is for [H, W], [H, W, C] or [C, H, W] with C 1 or 3, not {leaf}")
+    if not all(side and side <= limits.MAX_IMAGE_SIDE for side in sides):
+        raise FieldError(f"jpeg needs a height and a width from 1 to {limits.MAX_IMAGE_SIDE:,}")
+    return codec
 
 
 def _read_shape(sizes: Any, open_sizes: bool) -> tuple[int | None, ...]:
@@ -146,11 +190,11 @@ def _read_shape(sizes: Any, open_sizes: bool) -> tuple[int | None, ...]:
     if len(sizes) > limits.MAX_DIMENSIONS:
         raise FieldError(f"has more than {limits.MAX_DIMENSIONS} dimensions")
     if not open_sizes and any(size is None for size in sizes):
-        raise FieldError("give every size: only a table's `signature` may leave one open")
+        raise FieldError("give every size, or add a `max_length` for lists of any length")
     return tuple(None if x is None else values.whole(x, 0, limits.MAX_INT32) for x in sizes)
 
 
-def _read_dtype(value: Any, strings: bool) -> np.dtype[Any]:
+def _read_dtype(value: Any) -> np.dtype[Any]:
     if isinstance(value, type | np.dtype):
         with contextlib.suppress(TypeError):
             value = nests.dtype_name(np.dtype(value))
@@ -158,8 +202,8 @@ def _read_dtype(value: Any, strings: bool) -> np.dtype[Any]:
         value = _LIBRARY_PREFIX.sub("", value.lower()).replace("boolean", "bool")
         if value in _VAGUE_DTYPES:
             raise FieldError(f"give the width: {_VAGUE_DTYPES[value]}")
-    known = (*nests.DTYPE_NAMES, "string") if strings else nests.DTYPE_NAMES
-    return nests.dtype_named(values.choice(value, known))
+        value = "string" if value in ("str", "bytes", "text") else value
+    return nests.dtype_named(values.choice(value, (*nests.DTYPE_NAMES, "string")))
 
 
 def _read_bound(value: Any, leaf: Leaf, unbounded: float) -> Any:
@@ -196,6 +240,8 @@ def _read_axis(value: Any, leaf: Leaf, stacks: bool) -> int | None:
         return None
     if not stacks:
         raise FieldError("only an observation can be a frame stack: remove this")
+    if leaf.encoded.dtype.hasobject:
+        raise FieldError("text, lists and JPEG cannot be a frame stack: read a Window of them")
     rank, axis = len(leaf.shape), values.number(value)
     if axis not in range(-rank, rank) or not leaf.shape[int(axis)]:
         raise FieldError(f"{shown(axis)} is not an axis of {list(leaf.shape)}: the last is -1")
@@ -210,6 +256,8 @@ def nest_to_document(nest: Nest) -> Any:
             "minimum": plain_numbers(nest.minimum),
             "maximum": plain_numbers(nest.maximum),
             "frame_stack_axis": nest.frame_stack_axis,
+            "max_length": nest.max_length,
+            "codec": nest.codec and {"jpeg": nest.codec.quality},
         }
         return {key: value for key, value in settings.items() if value is not None}
     documents = {key: nest_to_document(child) for key, child in nests.children(nest) or ()}

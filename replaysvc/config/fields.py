@@ -14,6 +14,7 @@ from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WithJsonS
 
 from replaysvc.config import documents, limits, values
 from replaysvc.specs import nests
+from replaysvc.specs.differences import describe
 from replaysvc.specs.messages import Fault, FieldError, closest, shown, unknown_key
 
 if TYPE_CHECKING:
@@ -146,6 +147,14 @@ def _write_signature(nest: nests.Nest) -> Any:
     return nest if nest == "unchecked" else documents.nest_to_document(nest)
 
 
+def _read_numbers(document: Any) -> nests.Nest:
+    nest = documents.nest_from_document(document)
+    for leaf in nests.leaves(nest):
+        if leaf.encoded.dtype.hasobject:
+            raise FieldError(f"returns are computed from it, so keep {describe(leaf)} in extras")
+    return nest
+
+
 def _reader(**options: bool) -> PlainValidator:
     return PlainValidator(lambda document: documents.nest_from_document(document, **options))
 
@@ -168,6 +177,7 @@ Discount = Annotated[
 
 _NEST_WRITER = PlainSerializer(documents.nest_to_document)
 Arrays = Annotated[Any, _reader(), _NEST_WRITER, described("Nest")]
+Numbers = Annotated[Any, PlainValidator(_read_numbers), _NEST_WRITER, described("Nest")]
 Observation = Annotated[Any, _reader(stacks=True), _NEST_WRITER, described("Nest")]
 Extras = Annotated[
     Arrays, BeforeValidator(lambda value: () if value is None else value), described("Extras")

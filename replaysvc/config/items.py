@@ -145,13 +145,13 @@ def stored_spec(item: Nest) -> Nest:
     """An item as Reverb holds it, which is the table's signature.
 
     A frame stack is stored as its frames: k of them in a transition, and in a sequence as many as
-    its rows need.
+    its rows need. A list or a JPEG is stored as one string.
     """
 
     def stored(leaf: Leaf) -> Leaf:
         axis = leaf.frame_stack_axis
         if axis is None:
-            return Leaf(leaf.shape, leaf.dtype)
+            return Leaf(leaf.encoded.shape, leaf.encoded.dtype)
         frame = leaf.shape[:axis] + leaf.shape[axis + 1 :]
         shape = (None, *frame[1:]) if isinstance(item, Step) else (leaf.shape[axis], *frame)
         return Leaf(shape, leaf.dtype)
@@ -176,7 +176,7 @@ def checked_leaf_count(table: Table) -> int:
     if len(leaves) > limits.MAX_LEAVES:
         faults.add(f"an item has more than {limits.MAX_LEAVES} leaves: join some into one array")
     rows = table.sequence.length if table.sequence else 1
-    size = sum(leaf.nbytes * (rows if None in leaf.shape else 1) for leaf in leaves)
+    size = sum(leaf.nbytes * (rows if leaf.is_open else 1) for leaf in leaves)
     if table.steps:
         # In a segment of one-step episodes, every step has a last row after it.
         rows = 2 * table.steps.size + table.steps.max_window

@@ -8,11 +8,13 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import tree
+
 from replaysvc.config import limits
 from replaysvc.config.model import Config
 from replaysvc.errors import SpecError
-from replaysvc.specs.messages import FieldError, listed
-from replaysvc.specs.nests import Path
+from replaysvc.specs.messages import Fault, FieldError, listed
+from replaysvc.specs.nests import Leaf, Path
 
 if TYPE_CHECKING:
     from replaysvc.config.yaml_text import Node
@@ -76,7 +78,15 @@ def load(path: str | os.PathLike[str]) -> Config:
 
 def config_from(source: ConfigSource) -> Config:
     """Takes a Config, the path of a replay.yaml, or what one holds."""
-    return load(source) if isinstance(source, str | os.PathLike) else Config.model_validate(source)
+    if isinstance(source, str | os.PathLike):
+        return load(source)
+    config = Config.model_validate(source)
+    mistakes, warnings = _unreadable_leaves(config)
+    if mistakes and config is not source:
+        raise FieldError.of(mistakes)
+    for warning in mistakes + warnings:
+        logging.getLogger("replaysvc").warning("%s", warning)
+    return config
 
 
 def load_file(path: str | os.PathLike[str]) -> LoadedFile:
@@ -89,8 +99,11 @@ def load_file(path: str | os.PathLike[str]) -> LoadedFile:
         raise FileError([FileMistake(file, *error.mistake)]) from None
     try:
         config = Config.model_validate(_settings(document.value))
+        faults, doubts = _unreadable_leaves(config)
     except FieldError as error:
-        mistakes += [yaml_text.Mistake(document.line_of(x.path), str(x)) for x in error.faults]
+        faults, doubts = error.faults, []
+    mistakes += [yaml_text.Mistake(document.line_of(x.path), str(x)) for x in faults]
+    warnings += [yaml_text.Mistake(document.line_of(x.path), str(x)) for x in doubts]
     if mistakes:
         raise FileError([FileMistake(file, *mistake) for mistake in sorted(mistakes)])
     return LoadedFile(config, document, [FileMistake(file, *warning) for warning in warnings])
@@ -108,6 +121,23 @@ def dump(config: Config) -> str:
             if key in table and repr(table[key]) == repr(value):
                 del table[key]
     return yaml_text.write(document)
+
+
+def _unreadable_leaves(config: Config) -> tuple[list[Fault], list[Fault]]:
+    """Leaves that our clients cannot use: lists with no `max_length`, and then any others.
+
+    `Config` itself admits both, since stock Reverb's tables and older checkpoints may have them.
+    """
+    lists, others = [], []
+    for name, table in config.tables.items():
+        for path, leaf in tree.flatten_with_path(table.signature):
+            if isinstance(leaf, Leaf) and None in leaf.encoded.shape[1:]:
+                path = ("tables", name, "signature", *path)
+                if leaf.shape.count(None) == 1:
+                    lists.append(Fault(path, f"{leaf} needs a `max_length`, such as 4096"))
+                else:
+                    others.append(Fault(path, f"only stock Reverb can write or read {leaf}"))
+    return lists, others
 
 
 def _read(file: str) -> bytes:

@@ -17,10 +17,12 @@ _TENSOR_OVERHEAD = 550
 def estimate_bytes(table: Table) -> int:
     """For a full table. Large columns are compressed, so images usually take far less.
 
-    Episodes count at their longest. An open dimension of a `signature` counts as 1, and an
-    unchecked table counts only Reverb's overhead.
+    Episodes and lists count at their longest, and strings and JPEGs at a usual size. Any other
+    open dimension of a `signature` counts as 1, and an unchecked table counts only Reverb's
+    overhead.
     """
     spec, kind = items.item_spec(table), table.kind
+    spec = None if spec is None else nests.map_leaves(lambda leaf: leaf.encoded, spec)
     if isinstance(kind, Steps):
         item = _segment_bytes(items.row_of(table), kind)
     elif kind is None:

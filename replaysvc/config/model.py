@@ -28,8 +28,8 @@ class Environment(Model):
 
     observation: fields.Observation
     action: fields.Arrays
-    reward: fields.Arrays = _FLOAT_SCALAR
-    discount: fields.Arrays = _FLOAT_SCALAR
+    reward: fields.Numbers = _FLOAT_SCALAR
+    discount: fields.Numbers = _FLOAT_SCALAR
 
     @classmethod
     def from_specs(cls, source: Any) -> Environment:

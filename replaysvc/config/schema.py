@@ -93,12 +93,15 @@ def _value_definitions() -> dict[str, Any]:
 
 def _nest_definitions() -> dict[str, Any]:
     size = _any_of(_use("Whole"), {"type": "null"})
+    quality = {"allOf": [_use("Whole")], "minimum": 1, "maximum": 100}
     leaf = {
         "shape": _any_of(_use("Whole"), _list_of(size)),
         "dtype": fields.choice_schema([*nests.DTYPE_NAMES, "string"]),
         "minimum": _use("Numbers"),
         "maximum": _use("Numbers"),
         "frame_stack_axis": _use("Whole"),
+        "max_length": _use("Whole"),
+        "codec": _any_of(fields.choice_schema(["jpeg"]), _exactly({"jpeg": quality}, "jpeg")),
     }
     named_tuple = {"namedtuple": {"type": "string"}, "fields": _mapping_of(_use("Nest"))}
     return {

@@ -3,7 +3,7 @@
 A segment holds `segment` steps of one environment, across episodes, and then `max_window - 1` more
 rows, so that a window can start at any of its steps. It is stored as
 
-    large   for each column of 1 KiB a step or more, its rows; of a frame stack, its frames
+    large   for each column of strings or of 1 KiB a step, its rows; of a frame stack, its frames
     rows    for each row, the other columns and two flags, packed as the bytes of one record
     steps   how many of its steps are its own. Only `flush` and `close` make that fewer
 
@@ -41,7 +41,9 @@ def default_steps(row: Row, max_window: int, max_size: int) -> int:
     """Longer segments would repeat fewer rows, but a fetch would ship more than its draws use."""
     usual = min(_MOST_STEPS, max(2 * MOST_REUSE, 8 * max_window))
     step_bytes = sum(leaf.frame.nbytes for leaf in nests.leaves(row))
-    return max(1, min(usual, _USUAL_BYTES // max(1, step_bytes), max_size))
+    # A fetch also ships `max_window - 1` rows of the next segment, which must not be most of it.
+    fewest = max_window if any(leaf.encoded is not leaf for leaf in nests.leaves(row)) else 1
+    return min(usual, max(fewest, _USUAL_BYTES // max(1, step_bytes)), max_size)
 
 
 def large_columns(row: Row) -> list[int]:

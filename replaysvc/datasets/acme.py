@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from replaysvc.datasets.reading import ReadOptions, Tables, plan_reading, shares_of
+from replaysvc.datasets.reading import Part, ReadOptions, Tables, plan_reading, shares_of
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import checks_keywords
-from replaysvc.specs.samples import ReplaySample
+from replaysvc.specs.nests import Leaf
+from replaysvc.specs.samples import Ragged, ReplaySample
 from replaysvc.views import View
 from replaysvc.wire.rpc.shards import Server, shards_of
 
@@ -77,7 +78,8 @@ def make_reverb_dataset(
     if by_item:
         dataset = dataset.unbatch()
         if reading.parts[0].batcher.is_open:
-            dataset = dataset.map(tf.autograph.experimental.do_not_convert(_unpadded))
+            as_written = tf.autograph.experimental.do_not_convert
+            dataset = dataset.map(as_written(lambda sample: _unpadded(reading.parts[0], sample)))
         if postprocess:
             dataset = dataset.map(postprocess)
         if batch_size:
@@ -88,11 +90,24 @@ def make_reverb_dataset(
     return explaining_timeouts(dataset.prefetch(prefetch_size) if prefetch_size else dataset)
 
 
-def _unpadded(sample: ReplaySample) -> ReplaySample:
-    info, (data, lengths) = sample
+def _unpadded(part: Part, sample: ReplaySample) -> ReplaySample:
+    import tensorflow as tf
+
+    item = part.choose_extras.item
+    data, lengths = sample.data if part.batcher.with_lengths else (sample.data, ())
     remaining = iter(lengths)
 
-    def trimmed(column: Any) -> Any:
-        return column[: next(remaining)] if column.shape[:1].as_list() == [None] else column
+    def trimmed(leaf: Leaf, column: Any) -> Any:
+        if leaf.is_open:
+            rows = next(remaining)
+            column = nests.map_leaves(lambda array: array[:rows], column)
+        if leaf.max_length:
+            entries = (
+                *[slice(None)] * len(leaf.encoded.shape),
+                slice(tf.reduce_max(column.lengths)),
+            )
+            column = Ragged(column.values[entries], column.lengths)
+        return column
 
-    return ReplaySample(info, nests.map_leaves(trimmed, data))
+    columns = map(trimmed, nests.leaves(item), nests.parts_at_leaves(item, data))
+    return ReplaySample(sample.info, nests.builder(item)(list(columns)))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from replaysvc.errors import SpecError
+from replaysvc.specs.arrays import as_array
 
 _Result = TypeVar("_Result")
 
@@ -39,6 +40,16 @@ class Arrays:
 
     def take_rows(self, array: Any, rows: Any) -> Any:
         return array[self._module.arange(len(array))[:, None], rows]
+
+
+class _HostStrings(Arrays):
+    """The strings of a batch, which are NumPy's even where its numbers are on a device."""
+
+    def is_zero(self, array: Any) -> Any:
+        return super().is_zero(array != b"")
+
+    def take_rows(self, array: Any, rows: Any) -> Any:
+        return super().take_rows(array, as_array(rows, "rows"))
 
 
 class _JaxArrays(Arrays):
@@ -92,7 +103,7 @@ class _TorchArrays(Arrays):
 def arrays_for(array: Any) -> Arrays:
     """The operations of the library that made `array`, which is therefore imported already."""
     if isinstance(array, np.ndarray):
-        return Arrays(np)
+        return _HostStrings(np) if array.dtype.hasobject else Arrays(np)
     tf, jax = sys.modules.get("tensorflow"), sys.modules.get("jax")
     if tf is not None and tf.is_tensor(array):
         return _TensorFlowArrays(tf)

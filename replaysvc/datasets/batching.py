@@ -4,68 +4,100 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.columns import NestDecoder, column_for
+from replaysvc.columns.buffers import Buffers
 from replaysvc.config import items
-from replaysvc.datasets.filling import Buffers, ItemError, Work
+from replaysvc.datasets.filling import ItemError, Work, decoded
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import INFO_SPEC, ReplaySample, SampleInfo
-from replaysvc.trajectories import frames
-from replaysvc.wire.codec.compression import CompressedColumn
 from replaysvc.wire.codec.decode import Decoder, Raw, Record
+
+
+class _Assembly(Work):
+    """One batch in the making. Implements `columns.Assembly`."""
+
+    def __init__(
+        self,
+        keys: Sequence[int],
+        buffers: Buffers,
+        starts: Sequence[Raw] | None,
+        pad_to: int | None,
+    ) -> None:
+        super().__init__(keys)
+        self.buffers, self.starts, self._pad_to = buffers, starts, pad_to
+
+    def width(self, label: str, lengths: list[int]) -> int:
+        longest = max(lengths)
+        if self._pad_to is not None and longest > self._pad_to:
+            problem = f"its {label} has {longest} rows, but pad_to is {self._pad_to}"
+            raise ItemError(self.keys[lengths.index(longest)], problem)
+        return self._pad_to or longest
 
 
 class Batcher:
     """Pads columns of open length with zeros, to `pad_to` or else to the batch's longest.
 
     `mask` adds a mask to items that store none. `with_lengths` makes open items a pair: the
-    items, and for each open column every item's length.
+    items, and for each open column every item's length. `pad_lists` pads lists to `max_length`.
     """
 
     def __init__(
-        self, item: Nest, pad_to: int | None = None, mask: bool = False, with_lengths: bool = False
+        self,
+        item: Nest,
+        pad_to: int | None = None,
+        mask: bool = False,
+        with_lengths: bool = False,
+        pad_lists: bool = False,
     ) -> None:
         self.signature = items.stored_spec(item)
-        self.item, self._pad_to = item, pad_to
-        self._columns: list[tuple[str, Leaf]] = list(nests.labelled_leaves(item))
+        self.item, self._pad_to, self._pad_lists = item, pad_to, pad_lists
+        self._columns = [column_for(leaf, label) for label, leaf in nests.labelled_leaves(item)]
         Decoder(self.signature)  # refuses a type that cannot be decoded
         self._buffers = Buffers()
-        self.build = nests.builder(item)
-        labels = [label for label, _ in self._columns]
-        self._open = [i for i, (_, leaf) in enumerate(self._columns) if _is_open(leaf)]
-        self._with_lengths = with_lengths and self.is_open
+        self._decode = NestDecoder(item, pad_lists)
+        self._build_encoded, self.build = nests.builder(item), self._decode.build
+        labels = [column.label for column in self._columns]
+        self._open = [i for i, column in enumerate(self._columns) if column.leaf.is_open]
+        self.with_lengths = with_lengths and bool(self._open)
         self._starts = labels.index("start_of_episode") if "start_of_episode" in labels else None
-        self._adds_mask = mask and "extras['mask']" not in labels
+        self._adds_mask = mask and not {"extras['mask']", "['mask']"} & {*labels}
+        for_lists = ". Lists take pad_lists=True" * any(
+            x.max_length is not None for x in nests.leaves(item)
+        )
         if pad_to is not None and not self._open:
-            raise SpecError("pad_to is for items of open length, and these have a fixed one")
+            raise SpecError(
+                f"pad_to is for items of open length, and these have a fixed one{for_lists}"
+            )
         if self._adds_mask:
             if not self._open:
                 raise SpecError(
                     "a mask can be added only to items of open length. For padded sequences, "
-                    "declare `mask: true` on the table."
+                    "declare `mask: true` on the table. Lists come with their lengths."
                 )
             _with_mask(item, None)
 
     @property
     def is_open(self) -> bool:
-        return bool(self._open)
+        """Whether batches may differ in shape."""
+        return bool(self._open) or self._decode.has_open_lists
 
     def spec(self, batch_size: int | None) -> ReplaySample:
         def padded(leaf: Leaf) -> Leaf:
-            shape = (self._pad_to, *leaf.shape[1:]) if _is_open(leaf) else leaf.shape
+            shape = (self._pad_to, *leaf.shape[1:]) if leaf.is_open else leaf.shape
             return dataclasses.replace(leaf, shape=shape)
 
-        data = nests.map_leaves(padded, self.item)
+        data = NestDecoder(nests.map_leaves(padded, self.item), self._pad_lists).spec
         if self._adds_mask:
             data = _with_mask(data, items.FLAG.with_leading(self._pad_to))
-        if self._with_lengths:
+        if self.with_lengths:
             data = data, tuple(Leaf((), np.dtype("int64")) for _ in self._open)
         sample: ReplaySample = nests.map_leaves(
             lambda leaf: leaf.with_leading(batch_size), ReplaySample(INFO_SPEC, data)
@@ -74,104 +106,36 @@ class Batcher:
 
     def assemble(self, records: Sequence[Record]) -> ReplaySample:
         """Raises ItemError if one of the items cannot be part of a batch."""
-        *info, raws = zip(*records, strict=True)
-        keys, columns = info[0], list(zip(*raws, strict=True))
-        arrays: list[Any] = []
-        lengths: dict[int, list[int]] = {}
-        work = Work(keys)
-        for index, ((label, leaf), column) in enumerate(zip(self._columns, columns, strict=True)):
-            if leaf.frame_stack_axis is not None and self._starts is not None:
-                starts = columns[self._starts]
-                array, lengths[index] = self._stack_sequences(leaf, label, column, starts, work)
-            elif leaf.frame_stack_axis is not None:
-                array = self._stacks(leaf, column, work)
-            elif _is_open(leaf):
-                array, lengths[index] = self._padded(leaf, label, column, work)
-            else:
-                array = self._fixed(leaf, column, work)
-            arrays.append(array)
-        work.run()
-        data = self.build(arrays)
+        *info, by_item = zip(*records, strict=True)
+        keys, raws = info[0], list(zip(*by_item, strict=True))
+        starts = None if self._starts is None else raws[self._starts]
+        assembly = _Assembly(keys, self._buffers, starts, self._pad_to)
+        stacked = [x.stack(raw, assembly) for x, raw in zip(self._columns, raws, strict=True)]
+        arrays, lengths = zip(*stacked, strict=True)
+        assembly.run()
+        data = decoded(self._decode, self._build_encoded(arrays), keys)
         if self._adds_mask:
-            model = self._starts if self._starts in self._open else self._open[0]
-            assert model is not None
-            rows = np.arange(arrays[model].shape[1])
-            data = _with_mask(data, rows < np.array(lengths[model])[:, None])
-        if self._with_lengths:
+            data = _with_mask(data, self._mask(arrays, lengths, keys))
+        if self.with_lengths:
             data = data, tuple(np.array(lengths[index], np.int64) for index in self._open)
         typed = (np.array(values, leaf.dtype) for values, leaf in zip(info, INFO_SPEC, strict=True))
         return ReplaySample(SampleInfo(*typed), data)
 
-    def _fixed(self, leaf: Leaf, column: Sequence[Raw], work: Work) -> NDArray[Any]:
-        shape = (len(column), *leaf.fixed_shape)
-        if leaf.dtype.hasobject:
-            return np.array([string for raw in column for string in raw], object).reshape(shape)
-        if CompressedColumn not in map(type, column):
-            return np.frombuffer(bytearray().join(column), leaf.dtype).reshape(shape)
-        batch = self._buffers.empty(shape, leaf.dtype)
-        work.copy(column, batch)
-        return batch
-
-    def _padded(
-        self, leaf: Leaf, label: str, column: Sequence[Raw], work: Work
-    ) -> tuple[NDArray[Any], list[int]]:
-        row_shape = leaf.fixed_shape[1:]
-        row_size = math.prod(row_shape) if leaf.dtype.hasobject else leaf.nbytes
-        lengths = [len(raw) // max(1, row_size) for raw in column]
-        shape = (len(column), self._width(label, lengths, work), *row_shape)
-        if leaf.dtype.hasobject:
-            batch = np.full(shape, b"", object)
-            for strings, raw in zip(batch.reshape(len(batch), -1), column, strict=True):
-                strings[: len(raw)] = raw
-        else:
-            batch = np.zeros(shape, leaf.dtype)
-            work.copy(column, batch)
-        return batch, lengths
-
-    def _stacks(self, leaf: Leaf, column: Sequence[Raw], work: Work) -> NDArray[Any]:
-        axis, shape = leaf.frame_stack_axis or 0, leaf.fixed_shape
-        run_shape = (shape[axis], *shape[:axis], *shape[axis + 1 :])
-        runs = self._buffers.empty((len(column), *run_shape), leaf.dtype)
-        batch = self._buffers.empty((len(column), *shape), leaf.dtype)
-
-        def stack(items: range) -> None:
-            part = slice(items.start, items.stop)
-            frames.fill_layers(batch[part], runs[part].swapaxes(0, 1), axis + 1)
-
-        work.copy(column, runs)
-        work.then(stack)
-        return batch
-
-    def _stack_sequences(
-        self, leaf: Leaf, label: str, column: Sequence[Raw], starts: Sequence[Raw], work: Work
-    ) -> tuple[NDArray[Any], list[int]]:
-        axis, shape = leaf.frame_stack_axis or 0, leaf.fixed_shape
-        frame = Leaf(shape[1:axis] + shape[axis + 1 :], leaf.dtype)
-        counts = [len(raw) // max(1, frame.nbytes) for raw in column]
-        oldest_of = [
-            frames.oldest_frames(np.frombuffer(bytes(flags), bool), shape[axis], count)
-            for flags, count in zip(starts, counts, strict=True)
-        ]
-        lengths = [len(oldest) for oldest in oldest_of]
-        width = leaf.shape[0] or self._width(label, lengths, work)
-        runs = self._buffers.empty((len(column), max(counts), *frame.fixed_shape), leaf.dtype)
-        batch = self._buffers.empty((len(column), width, *shape[1:]), leaf.dtype)
-
-        def stack(items: range) -> None:
-            for i in items:
-                frames.fill_stacks(batch[i, : lengths[i]], runs[i], oldest_of[i], axis)
-                batch[i, lengths[i] :] = 0
-
-        work.copy(column, runs)
-        work.then(stack)
-        return batch, lengths
-
-    def _width(self, label: str, lengths: list[int], work: Work) -> int:
-        longest = max(lengths)
-        if self._pad_to is not None and longest > self._pad_to:
-            problem = f"its {label} has {longest} rows, but pad_to is {self._pad_to}"
-            raise ItemError(work.keys[lengths.index(longest)], problem)
-        return self._pad_to or longest
+    def _mask(
+        self, arrays: Sequence[NDArray[Any]], lengths: Sequence[list[int]], keys: Sequence[int]
+    ) -> NDArray[np.bool_]:
+        """That of a `Step` is for its rows. Any other must fit all the open columns."""
+        first, *others = [i for i in self._open if i == self._starts] or self._open
+        for other in others:
+            for key, ours, theirs in zip(keys, lengths[first], lengths[other], strict=True):
+                if ours != theirs:
+                    raise ItemError(
+                        key,
+                        f"no one mask fits its {self._columns[first].label} of {ours} rows and its "
+                        f"{self._columns[other].label} of {theirs}. Read without a mask, or give "
+                        "each a `max_length`, so that it comes with its own lengths",
+                    )
+        return np.arange(arrays[first].shape[1]) < np.array(lengths[first])[:, None]
 
 
 def split(sample: ReplaySample, parts: int, build: Callable[[Any], Nest]) -> list[ReplaySample]:
@@ -209,20 +173,16 @@ def _joined(parts: Sequence[ReplaySample], positions: NDArray[Any] | None) -> Re
 
     def join(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
         shapes = {array.shape[1:] for array in arrays}
-        whole = np.empty((ends[-1], *max(shapes)), arrays[0].dtype)
+        whole = np.empty((ends[-1], *map(max, zip(*shapes, strict=True))), arrays[0].dtype)
         if len(shapes) > 1:
-            whole[...] = b"" if whole.dtype.hasobject else 0
+            whole[...] = nests.zero_of(whole.dtype)
         for own, array in zip(rows, arrays, strict=True):
-            whole[(own, *map(slice, array.shape[1:2]))] = array
+            whole[(own, *map(slice, array.shape[1:]))] = array
         return whole
 
     leaves = zip(*map(nests.leaves, parts), strict=True)
     sample: ReplaySample = nests.builder(parts[0])([join(arrays) for arrays in leaves])
     return sample
-
-
-def _is_open(leaf: Leaf) -> bool:
-    return leaf.shape[:1] == (None,)
 
 
 def _with_mask(item: Nest, mask: Any) -> Nest:

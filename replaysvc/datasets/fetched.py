@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.columns.buffers import Buffers
 from replaysvc.config import items, segments
 from replaysvc.config.model import Table
-from replaysvc.datasets.filling import Buffers, ItemError, Work
+from replaysvc.datasets.filling import ItemError, Work
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 from replaysvc.specs.samples import INFO_SPEC, SampleInfo, Step
@@ -41,7 +42,7 @@ class Format:
 
     def __init__(self, table: Table) -> None:
         row = items.row_of(table)
-        self.leaves: list[Leaf] = nests.leaves(row)
+        self.leaves: list[Leaf] = [leaf.encoded for leaf in nests.leaves(row)]
         self.signature = segments.stored_signature(table)
         self.stored_leaves: list[Leaf] = nests.leaves(self.signature)
         self.buffers = Buffers()
@@ -63,6 +64,8 @@ class Format:
 
 class Fetched:
     """Implements `Columns`. A column is expanded when it is first read. Row 0 is all zeros.
+
+    Lists and images stay encoded, so that only those that a batch delivers are decoded.
 
     The rows are cut into runs: the part of one episode that lies in one item.
     """
@@ -194,14 +197,14 @@ class Fetched:
     def _lengths(self, position: int) -> Ints:
         raws = self._raws[position]
         sizes = np.fromiter(map(len, raws), np.int64, len(raws))
-        return sizes // max(1, self._format.stored_leaves[position].nbytes)
+        return sizes // max(1, self._format.stored_leaves[position].raw_size)
 
     def _joined(self, position: int, zero_rows: int) -> NDArray[Any]:
         leaf, raws = self._format.stored_leaves[position], self._raws[position]
-        offsets = list(itertools.accumulate(map(len, raws), initial=zero_rows * leaf.nbytes))
-        rows = offsets[-1] // leaf.nbytes if leaf.nbytes else int(self._item_ends[-1]) + 1
+        offsets = list(itertools.accumulate(map(len, raws), initial=zero_rows * leaf.raw_size))
+        rows = offsets[-1] // leaf.raw_size if leaf.nbytes else int(self._item_ends[-1]) + 1
         values = self._format.buffers.empty((rows, *leaf.fixed_shape[1:]), leaf.dtype)
-        values[:zero_rows] = 0
+        values[:zero_rows] = nests.zero_of(leaf.dtype)
         work = Work(self._info[0])
         work.copy(raws, values, offsets)
         work.run()

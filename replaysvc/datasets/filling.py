@@ -1,23 +1,19 @@
-"""Fills a batch's large arrays: on several cores, and in memory that is used again."""
+"""Fills a batch's large arrays, on several cores."""
 
 from __future__ import annotations
 
-import math
-import sys
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.columns import DamagedRow, NestDecoder
 from replaysvc.errors import ReplayError, SpecError
+from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec.compression import CompressedColumn, in_parts
 from replaysvc.wire.codec.decode import Raw
 
-_KEPT_BUFFERS = 32
-# TensorFlow and JAX take an array that starts on such a boundary without copying it.
-_ALIGNMENT = 64
 _THREADED_BYTES = 24 << 10
 
 
@@ -30,13 +26,21 @@ class ItemError(SpecError):
         return f"item {self.key} is left out: {self.args[1]}"
 
 
+def decoded(decode: NestDecoder, data: Nest, keys: Any) -> Nest:
+    """A batch with its lists and images decoded. `keys` names the item that each row is from."""
+    try:
+        return decode(data)
+    except DamagedRow as error:
+        raise ItemError(int(keys[error.row]), f"it is damaged: {error}") from None
+
+
 class Work:
     """Copies, and then other steps, that fill in a batch. Ranges of its items run at once."""
 
     def __init__(self, keys: Sequence[int]) -> None:
         self.keys = keys
         self._steps: list[Callable[[range], None]] = []
-        self._copies: list[tuple[Sequence[Raw], memoryview, Sequence[int]]] = []
+        self._copies: list[tuple[Sequence[Raw], Any, Sequence[int]]] = []
         self._bytes = 0
 
     def then(self, step: Callable[[range], None]) -> None:
@@ -44,9 +48,11 @@ class Work:
 
     def copy(self, column: Sequence[Raw], batch: NDArray[Any], offsets: Sequence[int] = ()) -> None:
         """Has each item's raw column put at its offset, or else at the start of its row."""
-        stride = batch[0].nbytes
+        flat = batch.reshape(-1)
+        target = flat if batch.dtype.hasobject else flat.view(np.uint8).data
+        stride = len(target) // len(batch)
         offsets = offsets or [i * stride for i in range(len(column))]
-        self._copies.append((column, batch.reshape(-1).view(np.uint8).data, offsets))
+        self._copies.append((column, target, offsets))
         # Only expanding releases the GIL, and for short pieces threads would just trade it.
         if CompressedColumn in map(type, column) and len(column[0]) >= _THREADED_BYTES:
             self._bytes += sum(map(len, column))
@@ -71,34 +77,3 @@ class Work:
                         target[position : position + len(raw)] = raw
                 except ReplayError as error:
                     raise ItemError(self.keys[i], f"it is damaged: {error}") from None
-
-
-class Buffers:
-    """Hands out memory again once no array is left on it. Fresh pages cost as much as Snappy."""
-
-    def __init__(self) -> None:
-        self._kept: list[NDArray[np.uint8]] = []
-        self._lock = threading.Lock()
-        self._unshared = _holders([np.empty(0)], 0)
-
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        size = math.prod(shape) * dtype.itemsize
-        with self._lock:
-            buffer = self._free(size + _ALIGNMENT)
-        start = -buffer.ctypes.data % _ALIGNMENT
-        return buffer[start : start + size].view(dtype).reshape(shape)
-
-    def _free(self, size: int) -> NDArray[np.uint8]:
-        kept = self._kept
-        for index in range(len(kept)):
-            # Every view of an array holds a reference to it.
-            if size <= len(kept[index]) < 2 * size and _holders(kept, index) == self._unshared:
-                kept.append(kept.pop(index))
-                return kept[-1]
-        kept.append(np.empty(size + size // 4, np.uint8))  # the next may need a little more
-        del kept[:-_KEPT_BUFFERS]
-        return kept[-1]
-
-
-def _holders(arrays: list[NDArray[Any]], index: int) -> int:
-    return sys.getrefcount(arrays[index])

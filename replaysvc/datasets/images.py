@@ -9,8 +9,8 @@ import tree
 
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.nests import Path
-from replaysvc.specs.samples import ReplaySample
+from replaysvc.specs.nests import Nest, Path
+from replaysvc.specs.samples import Ragged, ReplaySample
 
 _OBSERVATIONS = ("observation", "next_observation")
 
@@ -22,6 +22,8 @@ def map_images(function: Callable[[Any], Any], sample: ReplaySample, uint8: Any)
     """
     starts = dict(nests.children(sample.data) or ()).get("start_of_episode")
     found = []
+    # A list of bytes, padded and batched, has as many dimensions as an image.
+    lists = {id(each.values) for each in _lists_in(sample.data)}
 
     def has_time(leaf: Any) -> bool:
         # A window's observation may be that of its first row only.
@@ -29,7 +31,7 @@ def map_images(function: Callable[[Any], Any], sample: ReplaySample, uint8: Any)
 
     def visit(path: Path, leaf: Any) -> Any:
         in_observation = bool(path) and path[0] in _OBSERVATIONS
-        is_bytes = getattr(leaf, "dtype", None) == uint8
+        is_bytes = getattr(leaf, "dtype", None) == uint8 and id(leaf) not in lists
         if in_observation and is_bytes and len(leaf.shape) >= 3 + has_time(leaf):
             found.append(path)
             return function(leaf)
@@ -41,3 +43,9 @@ def map_images(function: Callable[[Any], Any], sample: ReplaySample, uint8: Any)
             "there is no image to scale: no observation is uint8 with two or more dimensions"
         )
     return sample._replace(data=data)
+
+
+def _lists_in(nest: Nest) -> list[Ragged]:
+    if isinstance(nest, Ragged):
+        return [nest]
+    return [each for _, child in nests.children(nest) or () for each in _lists_in(child)]

@@ -23,6 +23,7 @@ class JaxBatches(Batches[Data]):
     The next batch is copied while the learner works on this one, if it has been read ahead.
     With a sharding over several hosts, each host's batch is its own part of the global arrays.
     `info.key` is uint32 [B, 2], the low half first, since JAX would cut a 64-bit key short.
+    Strings stay on the host, as NumPy arrays of bytes objects.
     """
 
     def __init__(self, reading: Reading, sharding: Any, image_dtype: Any) -> None:
@@ -101,7 +102,9 @@ def _check_hosts_parts(sharding: Any, reading: Reading) -> None:
     if rows != size:
         raise SpecError("the sharding must split the first dimension evenly over all its hosts")
     if any(None in leaf.shape for leaf in nests.leaves(reading.spec.data)):
-        raise SpecError("items of open length need pad_to, so that all hosts' shapes agree")
+        raise SpecError(
+            "items of open length need pad_to, and lists pad_lists, so that all hosts' shapes agree"
+        )
 
 
 def _to_device(sample: ReplaySample, sharding: Any) -> ReplaySample:
@@ -109,8 +112,15 @@ def _to_device(sample: ReplaySample, sharding: Any) -> ReplaySample:
     sample = sample._replace(info=sample.info._replace(key=halves))
     for label, array in nests.labelled_leaves(sample.data):
         _check_fits(label, array)
+    arrays, structure = jax.tree_util.tree_flatten(sample)
+    copies = iter(_put([array for array in arrays if not array.dtype.hasobject], sharding))
+    arrays = [array if array.dtype.hasobject else next(copies) for array in arrays]
+    return cast(ReplaySample, structure.unflatten(arrays))
+
+
+def _put(arrays: list[np.ndarray[Any, Any]], sharding: Any) -> Any:
     if not _spans_hosts(sharding):
-        return cast(ReplaySample, jax.device_put(sample, sharding))
+        return jax.device_put(arrays, sharding)
 
     def as_global(part: np.ndarray[Any, Any]) -> Any:
         shape = (len(part) * _host_count(sharding), *part.shape[1:])
@@ -122,18 +132,14 @@ def _to_device(sample: ReplaySample, sharding: Any) -> ReplaySample:
 
         return jax.make_array_from_callback(shape, sharding, on_device)
 
-    return cast(ReplaySample, jax.tree_util.tree_map(as_global, sample))
+    return map(as_global, arrays)
 
 
 def _check_fits(label: str, array: np.ndarray[Any, Any]) -> None:
-    if array.dtype == nests.STRING:
-        raise SpecError(f"{label} holds strings, which JAX cannot: use replay.batches")
+    if array.dtype.kind not in "iu":
+        return
     narrowed = jax.dtypes.canonicalize_dtype(array.dtype)
-    if (
-        array.dtype.kind in "iu"
-        and narrowed != array.dtype
-        and np.any(array.astype(narrowed) != array)
-    ):
+    if narrowed != array.dtype and np.any(array.astype(narrowed) != array):
         raise SpecError(f"{label} holds values beyond {narrowed}: turn on jax_enable_x64")
 
 

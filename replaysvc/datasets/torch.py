@@ -23,7 +23,7 @@ class TorchDataset(torch.utils.data.IterableDataset, Generic[Data]):  # type: ig
     """Whole batches: iterate over it, or give it to a `DataLoader` with `batch_size=None`.
 
     Copies to a CUDA device go through pinned memory and do not block. `info.key` is int64, with
-    the key's own bits.
+    the key's own bits. Strings stay on the host, as nested lists of bytes.
     """
 
     def __init__(

@@ -17,10 +17,11 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
+import tree
 
 from replaysvc.config import items
 from replaysvc.config.model import NStep
-from replaysvc.datasets.arrays import arrays_for
+from replaysvc.datasets.arrays import Arrays, arrays_for
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import checks_keywords
@@ -57,9 +58,18 @@ def _on_sequences(
         if len(sequences.start_of_episode.shape) != 2:
             shape = tuple(sequences.start_of_episode.shape)
             raise SpecError(f"start_of_episode has shape {shape}, expected (batch, time)")
+        sequences = tree.traverse(_strings_as_array, sequences)
         return arrays.run(functools.partial(function, sequences, *args, **kwargs))
 
     return checks_keywords()(checked)
+
+
+def _strings_as_array(node: Any) -> Any:
+    """Beside PyTorch's tensors, strings come as nested lists. None for any other node."""
+    first = node
+    while isinstance(first, list) and first:
+        first = first[0]
+    return np.array(node, object) if isinstance(first, bytes) else None
 
 
 @_on_sequences
@@ -148,7 +158,8 @@ def n_step_transitions(
             lambda leaf, d, g: returns(leaf, d, d, g)[1], spec.discount, d, g
         ),
         next_observation=nests.map_leaves(
-            lambda array: arrays.take_rows(array, end_rows), sequences.observation
+            lambda array: _arrays_of(array, arrays).take_rows(array, end_rows),
+            sequences.observation,
         ),
     ), valid
 
@@ -191,7 +202,13 @@ def _has_action(sequences: Step) -> Any:
 def _is_zero(sequences: Step, nest: Nest) -> Any:
     arrays = arrays_for(sequences.start_of_episode)
     everywhere = ~arrays.zeros_like(sequences.start_of_episode)
-    return functools.reduce(operator.and_, map(arrays.is_zero, nests.leaves(nest)), everywhere)
+    zeros = (arrays.cast(_arrays_of(x, arrays).is_zero(x), bool) for x in nests.leaves(nest))
+    return functools.reduce(operator.and_, zeros, everywhere)
+
+
+def _arrays_of(array: Any, usual: Arrays) -> Arrays:
+    is_host_text = isinstance(array, np.ndarray) and array.dtype.hasobject
+    return arrays_for(array) if is_host_text else usual
 
 
 def _rows(nest: Nest, rows: int | slice) -> Nest:

@@ -16,6 +16,7 @@ import numpy as np
 
 from replaysvc.datasets import batching
 from replaysvc.datasets.fetched import Fetched, Format, Starts
+from replaysvc.datasets.filling import decoded
 from replaysvc.datasets.sources import Source
 from replaysvc.datasets.viewing import Viewer
 from replaysvc.errors import ReplayError
@@ -46,7 +47,8 @@ def build_sample(
     drawn = SampleInfo(
         info.key[item], 1 / possible, steps, info.priority[item], info.times_sampled[item]
     )
-    return ReplaySample(drawn, viewer.build(fetched, starts, random))
+    data = viewer.build(fetched, starts, random)
+    return ReplaySample(drawn, decoded(viewer.decode, data, drawn.key))
 
 
 class _Round(NamedTuple):
@@ -111,7 +113,7 @@ class ViewStage:
         except ReplayError:  # a damaged item must not come up again for each batch of its round
             self._drop_fetched()
             raise
-        return batching.split(sample, group, self._viewer.builder.nest)
+        return batching.split(sample, group, self._viewer.decode.build)
 
     def forget(self, table: str) -> None:
         self._source.close()

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from replaysvc import views
+from replaysvc.columns import NestDecoder
 from replaysvc.config import items, model, segments
 from replaysvc.config.model import Table
 from replaysvc.datasets.fetched import Fetched, Starts
+from replaysvc.datasets.filling import decoded
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import require_count
@@ -29,11 +31,13 @@ class Viewer(abc.ABC):
     builder: Builder
     # A draw needs this many steps left in its episode.
     fewest_steps = 1
-    # How many of the stored rows one sample delivers.
+    # How many of the stored rows one sample delivers, going by their bytes.
     rows_a_sample = 1
     # Whether several batches may be built as one.
     can_group = True
     reuse: int
+    # Makes what a learner gets of what `build` gives.
+    decode: NestDecoder
 
     def __init__(self, table: Table, span: int) -> None:
         self.table, self.row = table, items.row_of(table)
@@ -71,7 +75,7 @@ class _Transitions(Viewer):
 class _Windows(Viewer):
     def __init__(self, table: Table, view: views.Window) -> None:
         super().__init__(table, view.length)
-        self.rows_a_sample = self._length = int(view.length)
+        self._length = int(view.length)
         self._crosses_episodes = view.end_of_episode == "continue"
         if view.end_of_episode == "skip":
             self.fewest_steps = max(1, self._length - 1)
@@ -84,6 +88,9 @@ class _Windows(Viewer):
             if name not in parts:
                 raise SpecError(f"first_row_only names {name!r}: {likely_fix(name, parts)}")
         untimed = nests.leaves([parts[name] for name in view.first_row_only])
+        sizes = [leaf.frame.nbytes for leaf in nests.leaves(row)]
+        once = sum(sizes[column] for column in untimed) / max(1, sum(sizes))
+        self.rows_a_sample = round(once + (1 - once) * self._length)
         typed = [
             leaf if column in untimed else leaf.with_leading(self._length)
             for column, leaf in enumerate(nests.leaves(row))
@@ -118,10 +125,13 @@ class _Hindsight(_Transitions):
                 fix = likely_fix(key, types) if types else "it must be a mapping"
                 raise SpecError(f"{option} is {key!r}, which is not in the observation: {fix}")
         goal, achieved = (nests.leaves(types[key]) for key in (view.goal, view.achieved))
-        if list(map(str, goal)) != list(map(str, achieved)):
-            raise SpecError(f"{view.goal!r} and {view.achieved!r} must have one shape and dtype")
+        if [(str(x), not x.codec) for x in goal] != [(str(x), not x.codec) for x in achieved]:
+            raise SpecError(
+                f"{view.goal!r} and {view.achieved!r} must have one shape and dtype, and one codec"
+            )
         if not isinstance(self.builder.spec.reward, Leaf):
             raise SpecError("Hindsight needs a reward that is one array")
+        self._decode_goals = NestDecoder((types[view.achieved], types[view.goal]))
         self._achieved = nests.leaves(_named_parts(self.row.numbered().observation)[view.achieved])
 
     def build(self, fetched: Fetched, starts: Starts, random: np.random.Generator) -> Nest:
@@ -134,7 +144,8 @@ class _Hindsight(_Transitions):
             for array, goal in zip(nests.leaves(observation[view.goal]), goals, strict=True):
                 array[chosen] = goal
         # Copies, so that a function that works in place cannot change the batch.
-        arguments = nests.map_leaves(np.copy, (after[view.achieved], after[view.goal]))
+        copies = nests.map_leaves(np.copy, (after[view.achieved], after[view.goal]))
+        arguments = decoded(self._decode_goals, copies, fetched.info.key[starts.item])
         rewards = as_array(view.compute_reward(*arguments), "compute_reward's result")
         if rewards.shape != data.reward.shape or not np.isfinite(rewards[chosen]).all():
             raise SpecError(
@@ -150,7 +161,7 @@ def _named_parts(nest: Nest) -> dict[str, Any]:
 
 
 def viewer_for(
-    table: Table | None, view: views.View[Any] | None, reuse: int | None
+    table: Table | None, view: views.View[Any] | None, reuse: int | None, pad_lists: bool = False
 ) -> Viewer | None:
     """None where the table's own items are the samples."""
     if table is None or not (table.steps or (table.episode and view is not None)):
@@ -169,6 +180,9 @@ def viewer_for(
         viewer = _Transitions(table, view or _ONE_STEP)
     else:
         raise SpecError(f"view is {view!r}, expected a views.NStep, Window or Hindsight")
+    viewer.decode = NestDecoder(viewer.builder.spec, pad_lists)
+    # Each batch pads its lists to its own longest.
+    viewer.can_group &= not viewer.decode.has_open_lists
     viewer.reuse = _default_reuse(viewer) if reuse is None else reuse
     require_count(viewer.reuse, "reuse")
     if viewer.reuse > _MOST_REUSE:

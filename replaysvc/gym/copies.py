@@ -16,7 +16,7 @@ def copied(value: Nest, label: str) -> Nest:
 
     `copy.deepcopy` is slower, and refuses a PyTorch tensor that has a gradient.
     """
-    if value is None or isinstance(value, int | float | np.generic):
+    if value is None or isinstance(value, int | float | str | bytes | np.generic):
         return value
     if isinstance(value, np.ndarray):
         return value.copy()
@@ -27,4 +27,6 @@ def copied(value: Nest, label: str) -> Nest:
         if nests.is_named_tuple(value):
             return value._make(parts)  # type: ignore[union-attr]
         return tuple(parts) if isinstance(value, tuple) else parts
+    if getattr(getattr(value, "dtype", None), "name", None) == "string":  # TensorFlow's
+        return np.asarray(value)
     return as_array(value, label).copy()

@@ -19,7 +19,7 @@ def spec_from_space(space: Space[Any], name: str = "space") -> Specs:
     """The nest of dm_env specs for a Gymnasium space.
 
     Args:
-        space: A Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those.
+        space: A Box, Discrete, MultiDiscrete, MultiBinary or Text, or a Dict or Tuple of those.
         name: What errors call the space, such as "observation".
 
     Raises:
@@ -34,6 +34,9 @@ def spec_from_space(space: Space[Any], name: str = "space") -> Specs:
         return {key: spec_from_space(part, f"{name}[{key!r}]") for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(spec_from_space(part, f"{name}[{i}]") for i, part in enumerate(space))
+    # Text, and any other space of `str`, such as MiniGrid's missions.
+    if space.dtype is not None and np.dtype(space.dtype).kind == "U":
+        return specs.StringArray(space.shape or ())
     if isinstance(space, spaces.Discrete) and space.start == 0:
         return specs.DiscreteArray(int(space.n), space.dtype)
     if isinstance(space, spaces.Discrete):
@@ -49,7 +52,7 @@ def spec_from_space(space: Space[Any], name: str = "space") -> Specs:
     else:
         raise SpecError(
             f"{name} is a {type(space).__name__} space, which has no fixed shape and dtype: "
-            "use Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those"
+            "use Box, Discrete, MultiDiscrete, MultiBinary or Text, or a Dict or Tuple of those"
         )
     return specs.BoundedArray(space.shape, space.dtype, _compact(low), _compact(high))
 

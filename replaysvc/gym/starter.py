@@ -28,6 +28,7 @@ version: 1
 # Each field is a leaf, or a nest of leaves. A list means a tuple.
 # Reward and discount are float32 scalars unless they are given here.
 # Add `frame_stack_axis: N` to an observation that is a stack of frames, to store each frame once.
+# Add `codec: jpeg` to a camera's image, to store it about ten times smaller, and not exactly.
 environment:
 {environment}
 # What the actor stores with each step, besides the above.

@@ -138,5 +138,10 @@ def _reward_spec(env: Any, seed: int | None) -> Nest:
 
 
 def _with_scalars(action: Nest) -> Nest:
-    """Tabular environments look their actions up, and an array does not hash."""
-    return nests.map_leaves(lambda leaf: np.asarray(leaf)[()], action)
+    """Tabular environments look their actions up, and an array does not hash. Text is `str`."""
+
+    def scalar(leaf: Any) -> Any:
+        value = np.asarray(leaf)[()]
+        return value.decode() if isinstance(value, bytes) else value
+
+    return nests.map_leaves(scalar, action)

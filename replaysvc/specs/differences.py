@@ -20,7 +20,7 @@ class Difference(NamedTuple):
 
 
 def nest_differences(expected: Nest, found: Nest, label: str = "") -> Iterator[Difference]:
-    """Every difference in structure, shape, dtype or frame stacking. Bounds are not compared."""
+    """Every difference in structure, shape, dtype or storage. Bounds are not compared."""
     wanted, got = nests.children(expected), nests.children(found)
     if wanted == got == []:
         return
@@ -49,6 +49,8 @@ def require_same(expected: Nest, found: Nest, context: str) -> None:
 
 def describe(nest: Nest) -> str:
     if isinstance(nest, Leaf):
+        if nest.codec:
+            return f"{nest} as JPEG"
         axis = nest.frame_stack_axis
         return str(nest) if axis is None else f"{nest} stacked on axis {axis}"
     keys = [key for key, _ in nests.children(nest) or ()]

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import tree
@@ -23,8 +23,10 @@ DTYPE_NAMES = (
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 )
-# Only other writers store strings. We read them as arrays of bytes objects.
+# Strings are held as arrays of bytes objects.
 STRING = np.dtype(object)
+# For estimates only: a string's size, and how many times smaller JPEG makes a photograph.
+_USUAL_TEXT_BYTES, _USUAL_JPEG_RATIO = 64, 10
 
 
 def dtype_named(name: str) -> np.dtype[Any]:
@@ -44,6 +46,21 @@ def is_floating(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
+def zero_of(dtype: np.dtype[Any]) -> Any:
+    """What padding holds."""
+    return b"" if dtype.hasobject else 0
+
+
+def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    return np.full(shape, b"", dtype) if dtype.hasobject else np.zeros(shape, dtype)
+
+
+class Jpeg(NamedTuple):
+    quality: int
+    # The last dimensions of the leaf, which make one image: height, width and channels.
+    layout: Literal["hw", "hwc", "chw"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Leaf:
     """The type of one array. `None` in its shape is a dimension of open length."""
@@ -55,6 +72,11 @@ class Leaf:
     maximum: Any = None
     # The array holds the last few frames along this axis, oldest first. Never negative.
     frame_stack_axis: int | None = None
+    # If set, the last open dimension is that of lists, each with a length of its own up to this.
+    max_length: int | None = None
+    codec: Jpeg | None = None
+    # For estimates only: the size of one element, if those are strings.
+    string_bytes: int = dataclasses.field(default=_USUAL_TEXT_BYTES, compare=False, repr=False)
 
     @functools.cached_property
     def fixed_shape(self) -> tuple[int, ...]:
@@ -63,7 +85,31 @@ class Leaf:
 
     @functools.cached_property
     def nbytes(self) -> int:
-        return math.prod(self.fixed_shape) * self.dtype.itemsize
+        """With lists at their longest. For strings, an estimate."""
+        element = self.string_bytes if self.dtype.hasobject else self.dtype.itemsize
+        return math.prod(self.fixed_shape) * (self.max_length or 1) * element
+
+    @property
+    def raw_size(self) -> int:
+        """The `len` of one decoded column of this type: its bytes, or its number of strings."""
+        return math.prod(self.fixed_shape) if self.dtype.hasobject else self.nbytes
+
+    @functools.cached_property
+    def encoded(self) -> Leaf:
+        """The type between writer and reader, in which each list and each image is one string."""
+        if self.codec:
+            axis, ratio = len(self.shape) - len(self.codec.layout), _USUAL_JPEG_RATIO
+        elif self.max_length:
+            axis, ratio = len(self.shape) - 1 - self.shape[::-1].index(None), 1
+        else:
+            return self
+        one = dataclasses.replace(self, shape=self.shape[axis:])
+        return Leaf(self.shape[:axis], STRING, string_bytes=one.nbytes // ratio)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether items differ in their number of rows."""
+        return self.encoded.shape[:1] == (None,)
 
     @property
     def older_frames(self) -> int:
@@ -73,11 +119,13 @@ class Leaf:
     @property
     def unstacked(self) -> Leaf:
         """The type that a learner sees, which says nothing of how frames are stored."""
-        return dataclasses.replace(self, frame_stack_axis=None)
+        return dataclasses.replace(self, frame_stack_axis=None, codec=None)
 
     @property
     def frame(self) -> Leaf:
-        """The type of what one more step adds: of a frame stack, one frame."""
+        """The type of what one more step adds to storage: of a frame stack, one frame."""
+        if self.frame_stack_axis is None:
+            return self.encoded
         sizes = (size for axis, size in enumerate(self.shape) if axis != self.frame_stack_axis)
         return Leaf(tuple(sizes), self.dtype)
 
@@ -91,8 +139,10 @@ class Leaf:
         return dataclasses.replace(self, shape=self.shape[1:], frame_stack_axis=axis)
 
     def __str__(self) -> str:
-        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
-        return f"{dtype_name(self.dtype)}[{sizes}]"
+        sizes = ["?" if size is None else str(size) for size in self.shape]
+        if self.max_length:
+            sizes[len(self.encoded.shape)] = f"up to {self.max_length}"
+        return f"{dtype_name(self.dtype)}[{', '.join(sizes)}]"
 
 
 _make_named_tuple: Callable[..., Any] = collections.namedtuple
@@ -131,6 +181,12 @@ def children(nest: Nest) -> list[tuple[str | int, Nest]] | None:
 def leaves(nest: Nest) -> list[Any]:
     flat: list[Any] = tree.flatten(nest)
     return flat
+
+
+def parts_at_leaves(spec: Nest, values: Nest) -> list[Any]:
+    """What `values` holds in the place of each leaf of `spec`, which may be a nest itself."""
+    parts: list[Any] = tree.flatten_up_to(spec, values, check_types=False)
+    return parts
 
 
 def labelled_leaves(nest: Nest, label: str = "") -> Iterator[tuple[str, Any]]:
@@ -192,7 +248,8 @@ def _leaf_from(spec: Any) -> Leaf:
     if str(spec.dtype).startswith("torch."):
         return Leaf(shape, dtype_named(str(spec.dtype).removeprefix("torch.")))
     bounds = (frozen_numbers(getattr(spec, name, None)) for name in ("minimum", "maximum"))
-    return Leaf(shape, np.dtype(getattr(spec.dtype, "as_numpy_dtype", spec.dtype)), *bounds)
+    dtype = np.dtype(getattr(spec.dtype, "as_numpy_dtype", spec.dtype))
+    return Leaf(shape, STRING if dtype.kind in "SUT" else dtype, *bounds)
 
 
 def frozen_numbers(values: Any) -> Any:

@@ -51,6 +51,18 @@ class Step(NamedTuple):
     extras: Any = ()
 
 
+class Ragged(NamedTuple):
+    """Lists of differing lengths: what a leaf with a `max_length` is read as.
+
+    Attributes:
+        values: The lists, padded with zeros to the longest of them, or to `max_length`.
+        lengths: Of each list, as int32. Its shape is that of `values` up to the open dimension.
+    """
+
+    values: Any
+    lengths: Any
+
+
 class SampleInfo(NamedTuple):
     """How each item of a sample was chosen.
 

@@ -202,5 +202,7 @@ def builder_for(
         assert padding_fn
         if leaf.frame_stack_axis is not None:
             raise SpecError("padding_fn cannot pad a frame stack: pad when sampling instead")
-        builder.padding[column] = np.asarray(padding_fn(leaf.fixed_shape, leaf.dtype), leaf.dtype)
+        if not leaf.encoded.dtype.hasobject:  # text, lists and images are padded with nothing
+            value = padding_fn(leaf.fixed_shape, leaf.dtype)
+            builder.padding[column] = np.asarray(value, leaf.dtype)
     return builder

@@ -39,18 +39,22 @@ def read(status: Status) -> dict[str, Table | SpecError]:
 
 
 def _is_readable_by_0_1(table: dict[str, Any]) -> bool:
-    return _has_old_leaves(table) and all(
+    return all(
         key in _TABLE_KEYS_OF_0_1
+        and _has_old_leaves(value, takes_strings=key == "signature")
         and ((known := _TABLE_KEYS_OF_0_1[key]) is None or known >= set(value))
         for key, value in table.items()
     )
 
 
-def _has_old_leaves(document: Any) -> bool:
-    if isinstance(document, dict) and isinstance(document.get("dtype"), str):
-        return set(document) <= _LEAF_KEYS_OF_0_1
+def _has_old_leaves(document: Any, takes_strings: bool) -> bool:
+    if isinstance(document, dict) and isinstance(dtype := document.get("dtype"), str):
+        # Outside a signature, an open size comes with the key `max_length`.
+        return set(document) <= _LEAF_KEYS_OF_0_1 and (takes_strings or dtype != "string")
+    if not isinstance(document, dict | list):
+        return True
     parts = document.values() if isinstance(document, dict) else document
-    return not isinstance(document, dict | list) or all(map(_has_old_leaves, parts))
+    return all(_has_old_leaves(part, takes_strings) for part in parts)
 
 
 @functools.lru_cache(maxsize=16)

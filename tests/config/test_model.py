@@ -66,7 +66,10 @@ def test_bounds_that_are_the_same_everywhere_become_one_number():
         (lambda: Table(max_size=1, signature="unchecked", extras={}), "extras: does nothing"),
         (lambda: Config.model_validate([]), "must be a mapping of settings, not a list"),
         (lambda: Environment.from_specs(3), "expected a dm_env environment"),
-        (lambda: Environment(observation=specs.StringArray(()), action=()), "'string' is unknown"),
+        (
+            lambda: Environment(observation=(), action=(), reward=specs.StringArray(())),
+            "keep string[] in extras",
+        ),
         (lambda: edited({"extras": {0: {"dtype": "bool"}}}), "extras[0]: a name must be a string"),
         (lambda: edited({"extras": {"x": 3}}), "extras.x: must be a leaf"),
         (lambda: edited({"environment": None}), "tables.rollouts: needs an `environment`"),

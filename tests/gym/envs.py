@@ -37,7 +37,7 @@ class Walk(gymnasium.Env):
 
 
 class Talker(Walk):
-    action_space = spaces.Dict(say=spaces.Text(5))
+    action_space = spaces.Dict(say=spaces.Sequence(spaces.Discrete(5)))
 
 
 class Sloppy(Walk):

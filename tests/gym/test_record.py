@@ -47,7 +47,6 @@ def test_specs_from_spaces(space, expected):
 @pytest.mark.parametrize(
     "space",
     [
-        spaces.Text(3),
         spaces.Sequence(spaces.Discrete(2)),
         spaces.Graph(spaces.Discrete(2), None),
         spaces.OneOf([spaces.Discrete(2)]),
@@ -89,7 +88,7 @@ def test_loading_casts_nothing():
         ("no_such_module:make", "No module named 'no_such_module'"),
         (f"{ENVS}:Wlak", "no attribute 'Wlak'"),
         (f"{ENVS}:np", "name a function or a class"),
-        (f"{ENVS}:Talker", r"action\['say'\] is a Text space"),
+        (f"{ENVS}:Talker", r"action\['say'\] is a Sequence space"),
         (f"{ENVS}:many_walks", "vector environment"),
         ("builtins:dict", "got a dict"),
     ],

@@ -135,7 +135,8 @@ class Accumulator:
 class FieldSurvey:
     """The statistics of every field of a table's items. Time counts as more steps.
 
-    Where the table says which rows are padding or filler, those are left out.
+    Where the table says which rows are padding or filler, those are left out. Each entry of a list
+    counts as a step, and its padding does not.
     """
 
     def __init__(self, spec: Nest, declaration: Table | None) -> None:
@@ -146,18 +147,22 @@ class FieldSurvey:
             for label, leaf in nests.labelled_leaves(spec)
         ]
         self._accumulators = [
-            None if leaf.dtype == nests.STRING else Accumulator(leaf.fixed_shape[is_timed:])
+            None if leaf.dtype == nests.STRING else Accumulator(_step_shape(leaf, is_timed))
             for _, leaf, is_timed in self._fields
         ]
 
     def add(self, batch: Nest) -> None:
         real, acted = self._real_rows(batch)
-        columns = zip(self._fields, self._accumulators, nests.leaves(batch), strict=True)
-        for (label, _, is_timed), accumulator, column in columns:
+        parts = nests.parts_at_leaves(self._spec, batch)
+        columns = zip(self._fields, self._accumulators, parts, strict=True)
+        for (label, leaf, is_timed), accumulator, column in columns:
             if accumulator is None:
                 continue
             rows = acted if _has_filler(label) else real
-            if is_timed and rows is not None:
+            if leaf.max_length:  # padding and filler are empty lists
+                values, lengths = column
+                column = values[np.arange(values.shape[lengths.ndim]) < lengths[..., None]]
+            elif is_timed and rows is not None:
                 column = column[rows]
             elif is_timed:
                 column = column.reshape(column.shape[0] * column.shape[1], *column.shape[2:])
@@ -171,8 +176,8 @@ class FieldSurvey:
             return not label.startswith(tuple(f"extras[{x!r}]" for x in self._kind.first_row_only))
         if isinstance(self._spec, Step) and isinstance(self._spec.start_of_episode, Leaf):
             time = self._spec.start_of_episode.shape
-            return bool(time) and leaf.shape[:1] in (time, (None,))
-        return leaf.shape[:1] == (None,)
+            return bool(time) and (leaf.is_open or leaf.encoded.shape[:1] == time)
+        return leaf.is_open
 
     def _real_rows(self, batch: Nest) -> tuple[Array | None, Array | None]:
         """The rows that hold an observation, and those that also hold an action. None is all."""
@@ -183,6 +188,10 @@ class FieldSurvey:
             acted[:, -1:] = False
             return None, acted
         return None, None
+
+
+def _step_shape(leaf: Leaf, is_timed: bool) -> tuple[int, ...]:
+    return leaf.fixed_shape[len(leaf.encoded.shape) + 1 if leaf.max_length else is_timed :]
 
 
 def _has_filler(label: str) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -148,7 +149,10 @@ def _read_tensor(chunks: Mapping[int, Chunk], key: int, index: int) -> tuple[Any
     layout, content = tensor_type(tensor.dtype, tensor.tensor_shape), tensor.tensor_content
     dtype, row_shape, rows, _, size, literal_prefix = layout
     if dtype.hasobject:
-        return _strings(content, size), 0, layout
+        try:
+            return split_strings(content, size), 0, layout
+        except ReplayError as error:
+            raise _Damaged(str(error)) from None
     is_delta = chunk.delta_encoded and size and encode.is_delta_encodable(dtype, 1 + len(row_shape))
     if not is_delta and _is_literal(content, layout):
         return content[len(literal_prefix) :], 0, layout
@@ -213,23 +217,20 @@ def tensor_type(code: int, shape: bytes) -> TensorType:
     return TensorType(dtype, sizes[1:], sizes[0], row_size, size, encode.literal_prefix(size))
 
 
-def _strings(content: bytes, count: int) -> list[bytes]:
-    """TensorFlow's encoding: every length as a varint, then every string."""
+def split_strings(content: bytes, count: int) -> list[bytes]:
+    """The reverse of `encode.join_strings`."""
     lengths: list[int] = []
     position = length = shift = 0
     while len(lengths) < count:
         if position == len(content) or shift > 63:
-            raise _Damaged("a tensor of strings is cut short")
+            raise ReplayError("a tensor of strings is cut short")
         length |= (content[position] & 0x7F) << shift
         shift += 7
         if content[position] < 0x80:
             lengths.append(length)
             length = shift = 0
         position += 1
-    if position + sum(lengths) != len(content):
-        raise _Damaged("a tensor's strings do not match their lengths")
-    strings = []
-    for length in lengths:
-        strings.append(content[position : position + length])
-        position += length
-    return strings
+    bounds = list(itertools.accumulate(lengths, initial=position))
+    if bounds[-1] != len(content):
+        raise ReplayError("a tensor's strings do not match their lengths")
+    return [content[start:end] for start, end in itertools.pairwise(bounds)]

@@ -164,6 +164,16 @@ def varint(value: int) -> bytes:
     return bytes([*encoded, value])
 
 
+def join_strings(strings: Sequence[bytes]) -> bytes:
+    """TensorFlow's encoding: every length as a varint, then every string."""
+    return b"".join([*map(varint, map(len, strings)), *strings])
+
+
+def stored_bytes(values: NDArray[Any]) -> int:
+    """Before any compression."""
+    return sum(map(len, values.flat)) if values.dtype.hasobject else values.nbytes
+
+
 def long_varints(values: NDArray[np.uint64]) -> NDArray[np.uint8]:
     """Each value as a varint of ten bytes, [values, 10]. Protobuf accepts padded ones."""
     groups: NDArray[np.uint8] = (values[:, None] >> _SHIFTS).astype(np.uint8)
@@ -199,6 +209,10 @@ def _fill_chunk(
     chunk.chunk_key = key
     chunk.sequence_range.episode_id = episode
     for message, tensor in zip(chunk.data.tensors, tensors, strict=True):
+        if tensor.dtype.hasobject:  # Reverb never compresses strings
+            message.tensor_content = content = join_strings(tensor.ravel().tolist())
+            chunk.data_uncompressed_size += len(content)
+            continue
         if delta and is_delta_encodable(tensor.dtype, tensor.ndim):
             tensor = np.concatenate([tensor[:1], tensor[1:] - tensor[:-1]])
         raw = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data

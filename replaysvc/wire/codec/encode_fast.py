@@ -60,6 +60,8 @@ class _ChunkTemplate(NamedTuple):
 def encode_items(items: Items, delta: bool = False) -> list[bytes | memoryview]:
     """Pieces of a request that mean the same as `encode.encode_items` gives."""
     inline = [column for column in items.columns if isinstance(column, Inline)]
+    if any(column.values.dtype.hasobject for column in inline):  # strings have no fixed layout
+        return [encode.encode_items(items, delta)]
     has_shared = len(inline) < len(items.columns)
     is_regular = not delta and all(column.lengths is None for column in inline)
     if is_regular and not (has_shared and len(items.keys) < _MIN_ITEMS_TO_GROUP):
