@@ -64,4 +64,4 @@ def _checked(names: Iterable[str], known: list[str]) -> set[str]:
 
 
 def _open_columns(item: Nest) -> list[str]:
-    return [label for label, leaf in nests.labelled_leaves(item) if leaf.shape[:1] == (None,)]
+    return [label for label, leaf in nests.labelled_leaves(item) if leaf.is_open]

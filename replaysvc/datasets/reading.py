@@ -49,6 +49,7 @@ class ReadOptions(TypedDict, total=False):
             queue, 1 under a ratio limiter, and else 2, or more for a fast learner.
         pad_to: The length that items of open length are padded to. By default, the batch's longest.
         mask: Adds `extras["mask"]` to items of open length that store none.
+        pad_lists: Pads lists to their `max_length`, for static shapes, and not to the longest.
         expect: Raises `SpecError` at once unless the table has this spec. It takes a nest of specs,
             a `Config`, one of its tables or the path of a replay.yaml.
         extras: The names of the extras to deliver. By default, all.
@@ -61,6 +62,7 @@ class ReadOptions(TypedDict, total=False):
     read_ahead: int | None
     pad_to: int | None
     mask: bool
+    pad_lists: bool
     expect: Config | Table | str | os.PathLike[str] | Nest
     extras: Iterable[str] | None
     max_policy_lag: int | None
@@ -142,6 +144,7 @@ def plan_reading(
     with_lengths: bool = False,
 ) -> Reading:
     read_ahead, pad_to = options.get("read_ahead"), options.get("pad_to")
+    pad_lists = options.get("pad_lists", False)
     require_count(batch_size, "batch_size")
     for name, least in (("read_ahead", 0), ("pad_to", 1), ("max_policy_lag", 0)):
         if options.get(name) is not None:
@@ -152,13 +155,13 @@ def plan_reading(
     parts: list[Part] = []
     for name, (table, share) in shares.items():
         with _naming(name):
-            viewer = _viewer(table, view, options.get("reuse")) if name in viewed else None
+            viewer = _viewer(table, view, options) if name in viewed else None
         spec = _item_spec(table, viewer, options.get("expect"))
         if not viewer:
             _check_table(table, batch_size * share, pad_to)
         with _naming(name):
-            batcher = Batcher(spec, pad_to, options.get("mask", False), with_lengths)
-            choice = ExtrasChoice(spec, options.get("extras"), with_lengths and batcher.is_open)
+            batcher = Batcher(spec, pad_to, options.get("mask", False), with_lengths, pad_lists)
+            choice = ExtrasChoice(spec, options.get("extras"), batcher.with_lengths)
         has_origin = table.declaration and table.declaration.origin
         max_lag = options.get("max_policy_lag") if has_origin else None
         parts.append(Part(table, share, batcher, viewer, choice, max_lag))
@@ -197,8 +200,9 @@ def _takes_views(table: TableInfo) -> bool:
     return bool(table.declaration and (table.declaration.steps or table.declaration.episode))
 
 
-def _viewer(table: TableInfo, view: View[Any] | None, reuse: int | None) -> Viewer | None:
-    viewer = viewer_for(table.declaration, view, reuse)
+def _viewer(table: TableInfo, view: View[Any] | None, options: ReadOptions) -> Viewer | None:
+    reuse = options.get("reuse")
+    viewer = viewer_for(table.declaration, view, reuse, options.get("pad_lists", False))
     if viewer and (table.sampler != "uniform" or table.max_times_sampled):
         raise SpecError("a view needs a uniform sampler, and no queue or max_times_sampled")
     if viewer and table.has_steps and table.limiter.has_ratio:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.columns import NestDecoder
 from replaysvc.config import items
 from replaysvc.config.items import Row
 from replaysvc.config.model import Table
@@ -50,6 +51,7 @@ def stored_episodes(
     """Each environment's episodes, oldest first. Only one of them is in memory."""
     row = items.row_of(table)
     build, column_count = nests.builder(row), len(nests.leaves(row))
+    decode = NestDecoder(row)
     order = _by_environment(fetch, size, table.steps.size) if table.steps else np.arange(size)
     block = _BLOCK_SEGMENTS if table.steps else 1
 
@@ -59,7 +61,7 @@ def stored_episodes(
             for parts in zip(*(run.columns for run in runs), strict=True)
         ]
         steps = sum(run.steps for run in runs)
-        return Episode(build(columns), steps, runs[0].has_start, runs[-1].has_end)
+        return Episode(decode(build(columns)), steps, runs[0].has_start, runs[-1].has_end)
 
     runs: list[_Run] = []
     for start in range(0, size, block):

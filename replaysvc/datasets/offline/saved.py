@@ -61,7 +61,7 @@ class PassOptions(TypedDict, total=False):
         where: Takes a batch, and gives a boolean for each row. Those that pass fill whole batches.
         drop_remainder: Drops a last batch that is short.
         reuse: In a shuffled pass of a view, how many samples one read of a segment gives.
-        pad_to: As for a live table, as are `mask` and `extras`.
+        pad_to: As for a live table, as are `mask`, `pad_lists` and `extras`.
         max_policy_lag: As for a live table, behind the weights that the checkpoint holds.
     """
 
@@ -71,6 +71,7 @@ class PassOptions(TypedDict, total=False):
     reuse: int | None
     pad_to: int | None
     mask: bool
+    pad_lists: bool
     extras: Iterable[str] | None
     max_policy_lag: int | None
 
@@ -195,9 +196,9 @@ class SavedReplay:
         saved = self._table(table)
         self._reading(table, None, {})  # refuses a table with no type
         survey, leaves = FieldSurvey(saved.spec, saved.declaration), nests.leaves(saved.spec)
-        elements = sum(math.prod(leaf.fixed_shape) for leaf in leaves)
+        elements = sum(math.prod(leaf.fixed_shape) * (leaf.max_length or 1) for leaf in leaves)
         # Items of open length go one at a time, so that no padding is counted.
-        is_open = any(None in leaf.shape for leaf in leaves)
+        is_open = any(leaf.is_open for leaf in leaves)
         step = 1 if is_open else max(1, min(_BLOCK_ITEMS, _BLOCK_ELEMENTS // (elements + 1)))
         for sample in self.batches(table, step):
             survey.add(sample.data)
@@ -240,9 +241,10 @@ class SavedReplay:
         require_count(1 if pad_to is None else pad_to, "pad_to")
         if table.spec is None:
             raise SpecError(f"the table {name!r} of {self.path} has no signature and no items")
-        viewer = viewer_for(table.declaration, view, options.get("reuse"))
+        pad_lists = options.get("pad_lists", False)
+        viewer = viewer_for(table.declaration, view, options.get("reuse"), pad_lists)
         spec = viewer.spec if viewer else table.spec
-        return Batcher(spec, pad_to, options.get("mask", False)), viewer
+        return Batcher(spec, pad_to, options.get("mask", False), pad_lists=pad_lists), viewer
 
     def _only_fresh(self, name: str, max_lag: int, where: Filter | None) -> Filter:
         require_count(max_lag, "max_policy_lag", least=0)
