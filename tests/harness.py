@@ -64,6 +64,7 @@ class ServerProcess:
     def __init__(self, folder):
         self.file, self.data = folder / "replay.yaml", folder / "data"
         self.port = 0
+        self.command = COMMAND
         self.process = None
 
     @property
@@ -81,7 +82,7 @@ class ServerProcess:
         flags += ["--data-dir", self.data] if keep else []
         self.log = []
         self.process = subprocess.Popen(
-            [*prefix, *COMMAND, "serve", self.file, *map(str, flags)],
+            [*prefix, *self.command, "serve", self.file, *map(str, flags)],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             start_new_session=True,

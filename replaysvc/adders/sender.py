@@ -23,6 +23,8 @@ _GRACE_SECONDS = 0.005
 # Reverb makes a learner's request wait for every insert that is queued. An adder that waits longer
 # than this for room keeps fewer items in flight, and then slowly more again.
 _BACKLOG_SECONDS = 0.03
+# Items that wait only for the journal do not count against the limit in flight, but against this.
+_MOST_UNSYNCED_ITEMS = 32_768
 _STEP_NOT_TAKEN = ". This step was not recorded: repeat the call, or reset() the adder."
 
 
@@ -42,7 +44,7 @@ class Sender:
         self._block_rows = block_rows(plan.options, feeds, buffer.ring.leaves, buffer.num_envs)
         self._timer_cuts_short = self.has_segments and plan.options.has_max_delay
         self._adding_thread = self._undelivered = 0
-        # How many items had been acknowledged when the last one was dropped.
+        # How many items had been taken when the last one was dropped.
         self._dropped_at = -1
         follows_max = any(feed.prioritizer.follows_max for feed in feeds)
         self.writer = plan.writer_class(plan.shards, tables, plan.home, self._on_timer, follows_max)
@@ -96,7 +98,7 @@ class Sender:
         if (
             self._unsent_items() >= block_items
             or (burst and time.monotonic() > self.blocks.made_at + burst)
-            or (count > 1 and self._unacknowledged() > most)
+            or (count > 1 and self._not_taken() > most)
         ):
             self.flow = self.flow.scaled(1.05)
             self.send()
@@ -182,10 +184,14 @@ class Sender:
     def _unacknowledged(self) -> int:
         return self.blocks.complete_items - self.writer.in_flight.acknowledged
 
+    def _not_taken(self) -> int:
+        return self.blocks.complete_items - self.writer.in_flight.taken
+
     def _has_room(self) -> bool:
         in_flight, blocks = self.writer.in_flight, self.blocks
         return (
-            blocks.complete_items - in_flight.acknowledged < (self.flow.most_items or 1)
+            blocks.complete_items - in_flight.taken < (self.flow.most_items or 1)
+            and in_flight.taken - in_flight.acknowledged < _MOST_UNSYNCED_ITEMS
             and blocks.progress.job.block.total_bytes - in_flight.done_bytes
             < self._options.max_in_flight_bytes
         )
@@ -193,12 +199,12 @@ class Sender:
     def _finds_room_in_time(self) -> bool:
         if self._unsent_items():
             self.send()
-        acknowledged = self.writer.in_flight.acknowledged
-        if acknowledged != self._dropped_at and self._waits_briefly(_GRACE_SECONDS):
+        taken = self.writer.in_flight.taken
+        if taken != self._dropped_at and self._waits_briefly(_GRACE_SECONDS):
             return True
         if self._dropped_at < 0:
             log.warning("the server is behind, so items are being dropped; see adder.stats()")
-        self._dropped_at = acknowledged
+        self._dropped_at = taken
         return False
 
     def _honour_explicit_limit(self) -> None:
@@ -206,7 +212,7 @@ class Sender:
         limit, timeout = self._options.max_in_flight_items, self._shards.timeout
         if limit is not None and self._options.when_full == "wait":
             try:
-                self._wait_for(lambda: self._unacknowledged() <= limit, timeout, in_add=True)
+                self._wait_for(lambda: self._not_taken() <= limit, timeout, in_add=True)
             except ReplayTimeout as error:
                 # The step is recorded, so this call succeeds. The next one finds no room.
                 log.warning("%s", error)

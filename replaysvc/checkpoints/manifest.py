@@ -55,6 +55,8 @@ class Manifest(_Model):
     last_loss: tuple[float, float] | None = None
     # The same for every start that was not clean, oldest first.
     losses: list[tuple[float, float]] = []
+    # Of those that the journal recovered from: the end, and the items that had bypassed it.
+    recoveries: list[tuple[float, int]] = []
 
     @property
     def config(self) -> Config:

@@ -76,12 +76,15 @@ def migrate(
         bad = invalid | infinite
         priorities[bad] = priorities[~bad].max(initial=0) or 1.0
         new_priorities[positions[bad]] = priorities[bad]
-        kept = _items_to_keep(priorities, np.asarray(own.times_sampled), table)
+        room = table.max_size
+        if table.queue and name in stored and stored[name].rate_limiter.max_diff == room:
+            room = max(room, stored[name].max_size)  # see `copy_counters`
+        kept = _items_to_keep(priorities, np.asarray(own.times_sampled), table, room)
         keep[positions[kept]] = True
 
         record = schema.encode_table(name, table)
         if name in stored:
-            _copy_counters(stored[name], record, table, len(positions), len(kept))
+            copy_counters(stored[name], record, table, len(positions), len(kept))
         tables.append(records.frame_of(record.SerializeToString()))
         limiter = record.rate_limiter
         migrated[name] = Migrated(
@@ -128,15 +131,20 @@ def _bad_priorities(priorities: NDArray[Any], table: Table) -> tuple[NDArray[Any
 
 
 def _items_to_keep(
-    priorities: NDArray[Any], times_sampled: NDArray[Any], table: Table
+    priorities: NDArray[Any], times_sampled: NDArray[Any], table: Table, room: int
 ) -> NDArray[Any]:
     """The indices of the items that are not used up, and that the table's remover would keep."""
     indices = np.flatnonzero(times_sampled < (table.effective_max_times_sampled or math.inf))
-    excess = len(indices) - table.max_size
+    excess = len(indices) - room
     if excess <= 0:
         return indices
-    priorities = priorities[indices]
-    draws = np.random.default_rng(0).exponential(size=len(indices))
+    return np.delete(indices, removal_order(priorities[indices], table)[:excess])
+
+
+def removal_order(priorities: NDArray[Any], table: Table) -> NDArray[Any]:
+    """The indices of items, given oldest first, in the order in which the remover takes them."""
+    indices = np.arange(len(priorities))
+    draws = np.random.default_rng(0).exponential(size=len(priorities))
     if isinstance(table.remover, Prioritized):
         # Sorting exponential draws divided by the weights is a weighted draw without replacement.
         with np.errstate(divide="ignore"):
@@ -149,10 +157,10 @@ def _items_to_keep(
             "max_heap": -priorities,
             "uniform": draws,
         }[table.remover]
-    return np.delete(indices, np.argsort(order, kind="stable")[:excess])
+    return np.argsort(order, kind="stable")
 
 
-def _copy_counters(
+def copy_counters(
     old: TableCheckpoint, new: TableCheckpoint, table: Table, old_size: int, size: int
 ) -> None:
     """Gives `new` the counters of `old`, adjusted so that its rate limiter can make progress."""
@@ -168,11 +176,13 @@ def _copy_counters(
     )
     if table.queue:
         now.sample_count = now.delete_count
+        # A recovered queue can be overfull. Its limiter then holds inserts back until it is not.
+        new.max_size = max(new.max_size, size)
     elif table.limiter.has_ratio and table.limiter != old_limiter:
-        now.sample_count = _balanced_samples(table.limiter, now.insert_count, size)
+        now.sample_count = balanced_samples(table.limiter, now.insert_count, size)
 
 
-def _balanced_samples(limiter: Limiter, inserts: int, size: int) -> int:
+def balanced_samples(limiter: Limiter, inserts: int, size: int) -> int:
     """The sample count that puts the limiter midway between its bounds once sampling can start."""
     balance = min(max(limiter.min_size * limiter.samples_per_insert, limiter.min_diff), 2.0**62)
     if limiter.max_diff - limiter.min_diff < 2.0**62:

@@ -45,6 +45,10 @@ class Checkpoint:
         """In Unix seconds."""
         return self.manifest.taken_at if self.manifest else (self.path / TABLES).stat().st_mtime
 
+    @property
+    def bytes_on_disk(self) -> int:
+        return sum((self.path / name).stat().st_size for name in DATA_FILES)
+
     def verify(self) -> None:
         """Checks each file against the manifest, or with no manifest that each is whole."""
         if not os.path.exists(self.path / DONE) and self.manifest is None:

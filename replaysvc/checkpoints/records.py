@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import functools
 import io
+import os
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
+
+import google_crc32c
 
 from replaysvc.errors import ReplayError
 
@@ -72,16 +75,24 @@ def content_of(frame: bytes) -> bytes:
 
 
 def frame_of(content: bytes) -> bytes:
-    """Adds the length and checksums. Those are slow in Python, so reuse an unchanged frame."""
-    header = _HEADER.pack(len(content), _checksum(len(content).to_bytes(8, "little")))
-    return header + content + _FOOTER.pack(_checksum(content))
+    """Adds the length and checksums."""
+    return b"".join([_header_for(len(content)), content, _FOOTER.pack(_checksum(content))])
 
 
-def write_frames(file: BinaryIO, frames: Iterable[bytes]) -> None:
-    deflater = zlib.compressobj(level=1)
+def write_frames(file: BinaryIO, frames: Iterable[bytes], level: int = 1) -> None:
+    deflater = zlib.compressobj(level)
     for frame in frames:
         file.write(deflater.compress(frame))
     file.write(deflater.flush())
+
+
+def sync(path: Path) -> None:
+    """Returns once a file's content, or a folder's names, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 class _Inflater(io.RawIOBase):
@@ -113,6 +124,11 @@ class _Inflater(io.RawIOBase):
 
 
 @functools.lru_cache(maxsize=4096)
+def _header_for(length: int) -> bytes:
+    return _HEADER.pack(length, _checksum(length.to_bytes(8, "little")))
+
+
+@functools.lru_cache(maxsize=4096)
 def _length_in(header: bytes) -> int | None:
     """The length that a record's header gives, or None if the header is corrupt."""
     if len(header) < _HEADER.size:
@@ -121,18 +137,7 @@ def _length_in(header: bytes) -> int | None:
     return length if length < _MAX_RECORD_BYTES and checksum == _checksum(header[:8]) else None
 
 
-@functools.cache
-def _crc32c_table() -> list[int]:
-    table = list(range(256))
-    for _ in range(8):
-        table = [(entry >> 1) ^ (0x82F63B78 if entry & 1 else 0) for entry in table]
-    return table
-
-
 def _checksum(data: bytes) -> int:
     """CRC-32C, masked as TFRecord masks it."""
-    table, crc = _crc32c_table(), 0xFFFFFFFF
-    for byte in data:
-        crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
+    crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -2,6 +2,7 @@
 
     generation-00000007/           a published checkpoint
     generation-00000006.damaged/   one that was set aside; it is the user's to delete
+    journal/                       what came after the checkpoints, if the server keeps a journal
     .replaysvc/                    the lock, how the last run ended, and work in progress
 
 Nothing else in the directory is touched.
@@ -15,7 +16,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from replaysvc.checkpoints import reading
+from replaysvc.checkpoints import journal, reading
+from replaysvc.checkpoints.records import sync
 from replaysvc.errors import ReplayError
 
 _DAMAGED = ".damaged"
@@ -28,8 +30,9 @@ class DataDirectory:
         self.path = path
         self.own_folder = path / ".replaysvc"
         self.scratch = self.own_folder / "scratch"
-        # Starting only creates an empty marker and removes another, so it works on a full disk.
+        # Starting only creates and removes empty markers, so it works on a full disk.
         self._has_served = self.own_folder / "has-served"
+        self._was_journaled = self.own_folder / "was-journaled"
         self._saved_all_in = self.own_folder / "saved-all-in"
 
     @classmethod
@@ -78,15 +81,18 @@ class DataDirectory:
     def publish(self, folder: Path) -> Path:
         """Makes a finished folder the newest generation, durably and all at once."""
         for path in (*folder.iterdir(), folder):
-            _sync(path)
+            sync(path)
         matches = map(reading.GENERATION.match, os.listdir(self.path))
         number = 1 + max((int(match[1]) for match in matches if match), default=0)
         published = folder.rename(self.path / f"generation-{number:08}")
-        _sync(self.path)
+        sync(self.path)
         return published
 
     def prune(self, keep: int) -> None:
-        """Deletes all but the newest `keep` generations. Links and the user's own files stay."""
+        """Deletes all but the newest `keep` generations. Links and the user's own files stay.
+
+        The journal keeps what came after the second newest, in case the newest gets damaged.
+        """
         for generation in self.generations()[keep:]:
             if generation.is_symlink():
                 continue
@@ -94,6 +100,9 @@ class DataDirectory:
                 (generation / name).unlink(missing_ok=True)
             if not any(generation.iterdir()):
                 generation.rmdir()
+        if journal.segments(self.path):
+            with contextlib.suppress(ReplayError):  # the next checkpoint makes up for it
+                journal.prune(self.path, reading.Checkpoint(self.generations()[:2][-1]).taken_at)
 
     def set_aside(self, generation: Path) -> Path:
         """Renames a damaged generation, so that it is neither restored nor pruned."""
@@ -107,27 +116,28 @@ class DataDirectory:
         """Whether a server has ever taken requests with this directory."""
         return self._has_served.exists()
 
+    @property
+    def was_journaled(self) -> bool:
+        """Whether the last server kept a journal."""
+        return self._was_journaled.exists()
+
     def holds_everything(self, generation: Path) -> bool:
         """Whether the last run ended by saving all that it held into this generation."""
         marker = self._saved_all_in
         return marker.exists() and marker.read_bytes() == os.fsencode(generation.name)
 
-    def note_serving(self) -> None:
+    def note_serving(self, is_journaled: bool) -> None:
         """Records that from now on the server may hold items that no generation has."""
         self._saved_all_in.unlink(missing_ok=True)
         self._has_served.touch()
-        _sync(self.own_folder)
+        if is_journaled:
+            self._was_journaled.touch()
+        else:
+            self._was_journaled.unlink(missing_ok=True)
+        sync(self.own_folder)
 
     def note_saved_all(self, generation: Path) -> None:
         """Records a clean stop, for `holds_everything` on the next start."""
         self._saved_all_in.write_bytes(os.fsencode(generation.name))
-        _sync(self._saved_all_in)
-        _sync(self.own_folder)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync(self._saved_all_in)
+        sync(self.own_folder)

@@ -50,6 +50,12 @@ def command(
     keep_checkpoints: Annotated[
         int, _flag("keep-checkpoints", "How many generations to keep.", "N")
     ] = Settings.keep_checkpoints,
+    journal: Annotated[
+        bool, _flag("journal", "Sync each write to the data directory, so that no crash loses it.")
+    ] = Settings.journal,
+    journal_limit: Annotated[
+        float, _flag("journal-limit", "Save once the journal has grown by this much.", "MIB")
+    ] = Settings.journal_limit,
     seed_from: Annotated[
         str | None,
         _flag("seed-from", "A checkpoint, ours or Reverb's, to load if there is no other.", "DIR"),
@@ -75,6 +81,8 @@ def command(
             data_dir=data_dir,
             checkpoint_every=checkpoint_every,
             keep_checkpoints=keep_checkpoints,
+            journal=journal,
+            journal_limit=journal_limit,
             seed_from=seed_from,
             allow_discard=tuple(allow_discard or ()),
             hang_timeout=hang_timeout,

@@ -51,15 +51,19 @@ def announce_settings(config: Config, settings: Settings, state: ServerState) ->
 
 def announce_start(restored: Restored, store: DataDirectory, state: ServerState) -> None:
     """Says what this engine has of its predecessor's data."""
-    checkpoint = restored.checkpoint
-    manifest = checkpoint and checkpoint.manifest
+    checkpoint, manifest = restored.checkpoint, restored.manifest
     taken_at = checkpoint.taken_at if checkpoint else 0.0
     is_own = checkpoint is not None and not restored.is_seed
     if checkpoint and is_own and store.holds_everything(checkpoint.path):
         start = Status.CLEAN
+    elif is_own or store.has_served or restored.used_journal:
+        start = Status.UNCLEAN
     else:
-        start = Status.UNCLEAN if is_own or store.has_served else Status.FIRST
+        start = Status.FIRST
     now = time.time()
+    loss = Status.Loss(after=taken_at, until=now)
+    if store.was_journaled and restored.found_journal and not restored.journal_losses:
+        loss.recovered, loss.unjournaled_items = True, restored.unjournaled_items
     with state.edit() as status:
         status.start, status.started_at, status.restored_from = start, now, taken_at
         status.restored_everything = start == Status.CLEAN
@@ -69,30 +73,60 @@ def announce_start(restored: Restored, store: DataDirectory, state: ServerState)
             if name not in restored.discarded:
                 status.max_priorities[name] = max(status.max_priorities[name], priority)
         if start == Status.UNCLEAN:
-            status.last_loss.after, status.last_loss.until = taken_at, now
+            status.last_loss.CopyFrom(loss)
         elif is_own and manifest and manifest.last_loss:
-            status.last_loss.after, status.last_loss.until = manifest.last_loss
+            status.last_loss.CopyFrom(_saved_loss(manifest, manifest.last_loss))
         losses = _earlier_losses(manifest) if is_own and manifest else []
         if start != Status.CLEAN:
-            losses.append((taken_at if is_own else 0.0, now))
+            loss.after = restored.own_taken_at
+            losses.append(loss)
         if len(losses) > _KEPT_LOSSES:
-            losses[:2] = [(min(losses[0][0], losses[1][0]), losses[1][1])]
+            oldest = losses.pop(0)
+            losses[0].after = min(oldest.after, losses[0].after)
+            losses[0].recovered &= oldest.recovered
         status.ClearField("losses")
-        status.losses.extend(Status.Loss(after=after, until=until) for after, until in losses)
+        status.losses.extend(losses)
     if start == Status.UNCLEAN:
-        lost = (
-            f"what came after the checkpoint of {logs.timestamp(taken_at)} is lost"
-            if checkpoint
-            else "there is no checkpoint, so all that the server held is lost"
-        )
-        logs.warning("data_lost", f"unclean start: {lost}", after=taken_at, until=now)
+        _log_loss(loss, taken_at, restored.used_journal)
     elif checkpoint is None:
         logs.info("first_start", "first start: the tables are empty")
 
 
-def _earlier_losses(manifest: Manifest) -> list[tuple[float, float]]:
+def _log_loss(loss: Status.Loss, taken_at: float, used_journal: bool) -> None:
+    since = f"the checkpoint of {logs.timestamp(taken_at)}" if taken_at else "the first start"
+    if loss.recovered:
+        logs.warning(
+            "recovered",
+            "unclean start: the journal has brought back every write that it had acknowledged. "
+            f"Priority updates since {since} are lost. It lacked {loss.unjournaled_items:,} items "
+            "when it last counted: living adders send theirs again, and those of stock or older "
+            "clients are lost",
+            after=taken_at,
+            until=loss.until,
+            unjournaled_items=loss.unjournaled_items,
+        )
+        return
+    lost = (
+        f"what came after {since} is lost"
+        if taken_at
+        else "there is no checkpoint, so all that the server held is lost"
+    )
+    lost += ", except for what the journal still has" if used_journal else ""
+    logs.warning("data_lost", f"unclean start: {lost}", after=taken_at, until=loss.until)
+
+
+def _earlier_losses(manifest: Manifest) -> list[Status.Loss]:
     # Release 0.1 saved only the last.
-    return list(manifest.losses) or ([manifest.last_loss] if manifest.last_loss else [])
+    times = list(manifest.losses) or ([manifest.last_loss] if manifest.last_loss else [])
+    return [_saved_loss(manifest, each) for each in times]
+
+
+def _saved_loss(manifest: Manifest, times: tuple[float, float]) -> Status.Loss:
+    after, until = times
+    items = dict(manifest.recoveries).get(until)
+    return Status.Loss(
+        after=after, until=until, recovered=items is not None, unjournaled_items=items
+    )
 
 
 def announce_serving(config: Config, port: int, admin_port: int, engine_pid: int) -> None:

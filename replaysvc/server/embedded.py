@@ -106,6 +106,8 @@ def serve(
     data_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: float = Settings.checkpoint_every,
     keep_checkpoints: int = Settings.keep_checkpoints,
+    journal: bool = Settings.journal,
+    journal_limit: float = Settings.journal_limit,
     seed_from: str | os.PathLike[str] | None = None,
     allow_discard: Iterable[str] = (),
     hang_timeout: float = Settings.hang_timeout,
@@ -123,6 +125,8 @@ def serve(
         data_dir: Where checkpoints are kept. Without it nothing is kept.
         checkpoint_every: Seconds between saves. 0 is no timer.
         keep_checkpoints: How many generations to keep.
+        journal: Syncs each write to `data_dir`, so that a crash loses nothing that was flushed.
+        journal_limit: A save starts once the journal has grown by this many MiB.
         seed_from: A checkpoint, ours or Reverb's, to load if `data_dir` has none.
         allow_discard: Tables whose stored items may be dropped if they no longer fit.
         hang_timeout: Seconds after which a silent engine is restarted.
@@ -134,6 +138,8 @@ def serve(
         data_dir=None if data_dir is None else os.path.abspath(data_dir),
         checkpoint_every=checkpoint_every,
         keep_checkpoints=keep_checkpoints,
+        journal=journal,
+        journal_limit=journal_limit,
         seed_from=None if seed_from is None else os.path.abspath(seed_from),
         allow_discard=(allow_discard,) if isinstance(allow_discard, str) else tuple(allow_discard),
         hang_timeout=hang_timeout,

@@ -22,9 +22,11 @@ from replaysvc.server import children, logs
 from replaysvc.server.engine import PROTOCOL_VERSION
 from replaysvc.server.install.runtime import Runtime
 from replaysvc.server.resources import OpenFiles
+from replaysvc.server.settings import Settings
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
 from replaysvc.wire.reserved import reserved_tables
+from replaysvc.wire.rpc import journal
 
 # Relative to the engine's folder: Reverb reads the path as a glob, and deletes what matches.
 _SAVES = "unpublished"
@@ -77,12 +79,13 @@ class Engine:
         self,
         config: Config,
         port: int,
-        loopback: bool,
+        settings: Settings,
         checkpoint: Path | None,
         while_waiting: Callable[[], None],
     ) -> None:
         """Returns once the checkpoint is loaded. The port stays closed until "open"."""
-        entries = {**config.tables, **reserved_tables(config)}.items()
+        journal_tables = journal.TABLES if settings.journal else {}
+        entries = {**config.tables, **reserved_tables(config), **journal_tables}.items()
         tables = [schema.encode_table(*entry) for entry in entries]
         plan = {
             "protocol": PROTOCOL_VERSION,
@@ -90,7 +93,7 @@ class Engine:
             "reverb_library": str(self._runtime.reverb_library),
             "tensorflow_library": str(self._runtime.tensorflow_library),
             "port": port,
-            "loopback": loopback,
+            "loopback": settings.listen == "loopback",
             "tables": [_table_arguments(table) for table in tables],
             "private_socket": self._private_socket,
             "folder": str(self.saves.parent),
@@ -125,7 +128,8 @@ class Engine:
         if not self._answers.empty():
             return  # `command` first reports the answer, which says why it ended
         if code != -signal.SIGKILL:
-            for line in self._last_lines:
+            lines, self._last_lines = self._last_lines, collections.deque()  # a save asks too
+            for line in lines:
                 logs.error("engine_output", f"engine: {line}")
         raise EngineDied(f"the engine {self._killed_because or children.describe_exit(code)}")
 

@@ -1,4 +1,4 @@
-"""Starts an engine on the newest checkpoint that loads."""
+"""Starts an engine on the newest checkpoint that loads, and the journal after it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from replaysvc.checkpoints import migration, reading
+from replaysvc.checkpoints import migration, reading, recovery
+from replaysvc.checkpoints.manifest import Manifest
 from replaysvc.checkpoints.reading import CHUNKS, DONE, Checkpoint
 from replaysvc.checkpoints.records import DamagedCheckpoint
+from replaysvc.checkpoints.recovery import Recovered, Recovery
 from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.memory import format_bytes
 from replaysvc.config.model import Config
@@ -34,6 +36,18 @@ class Restored:
     checkpoint: Checkpoint | None = None
     is_seed: bool = False
     discarded: frozenset[str] = frozenset()
+    # The checkpoint's manifest, brought up to date by the journal.
+    manifest: Manifest | None = None
+    # Whether the journal was there, what it has lost, and whether it added to the checkpoint.
+    found_journal: bool = False
+    journal_losses: tuple[str, ...] = ()
+    used_journal: bool = False
+    unjournaled_items: int = 0
+
+    @property
+    def own_taken_at(self) -> float:
+        """When the checkpoint was taken, if it is of this data directory; otherwise 0."""
+        return self.checkpoint.taken_at if self.checkpoint and not self.is_seed else 0.0
 
 
 class Restorer:
@@ -57,7 +71,7 @@ class Restorer:
         damaged: list[Path] = []
         for path in self._store.generations():
             try:
-                restored = self._load(Checkpoint(path, self._log_read_progress))
+                restored = self._recover(Checkpoint(path, self._log_read_progress))
             except DamagedCheckpoint as error:
                 logs.error("damaged", f"{path.name} is damaged: {error}", path=str(path))
                 damaged.append(path)
@@ -73,28 +87,79 @@ class Restorer:
                 f"({', '.join(path.name for path in damaged)}): restore a backup, or move them "
                 "out of the directory to start empty"
             )
-        if seed := self._find_seed():
-            return dataclasses.replace(self._load(seed), is_seed=True)
-        return Restored(self._start_engine(None))
-
-    def _find_seed(self) -> Checkpoint | None:
-        if self._settings.seed_from:
-            return reading.find_checkpoint(
-                Path(self._settings.seed_from).absolute(), self._log_read_progress
-            )
-        # A directory that stock Reverb has used, or a checkpoint itself, is not an empty one.
-        with contextlib.suppress(SpecError):
-            return reading.find_checkpoint(self._store.path, self._log_read_progress)
-        return None
-
-    def _load(self, checkpoint: Checkpoint) -> Restored:
-        began = self._last_progress = time.monotonic()
-        logs.info("restoring", f"restoring {checkpoint.path}", path=str(checkpoint.path))
-        manifest = checkpoint.manifest
-        checkpoint.verify()
-        discarded = self._tables_to_discard(checkpoint)
         with contextlib.ExitStack() as stack:
-            if manifest and manifest.config == self._config:
+            seed = self._find_seed(stack)
+            return self._recover(seed, is_seed=seed is not None)
+
+    def _find_seed(self, stack: contextlib.ExitStack) -> Checkpoint | None:
+        if self._settings.seed_from:
+            path = Path(self._settings.seed_from).absolute()
+            seed, losses = recovery.open_newest(path, stack, self._log_read_progress)
+            _report(losses)
+            return seed
+        # A directory that stock Reverb has used, or a checkpoint itself, is not an empty one.
+        try:
+            seed = reading.find_checkpoint(self._store.path, self._log_read_progress)
+        except SpecError:
+            return None
+        seed.verify()
+        return seed
+
+    def _recover(self, base: Checkpoint | None, is_seed: bool = False) -> Restored:
+        """Changes nothing but the scratch folder, so it may be cut short at any point."""
+        began = self._last_progress = time.monotonic()
+        if base:
+            logs.info("restoring", f"restoring {base.path}", path=str(base.path))
+        if base and not is_seed:
+            base.verify()
+        since = base.taken_at if base and not is_seed else 0.0
+        with contextlib.ExitStack() as stack:
+            journal = Recovery(self._store.path, base, since, stack, self._log_read_progress)
+            source = journal.checkpoint()
+            discarded, size = frozenset[str](), 0
+            if source:
+                discarded = self._tables_to_discard(source, is_seed and source is base)
+                engine, size = self._load(source, discarded)
+            else:
+                engine = self._start_engine(None)
+        _report(journal.losses)
+        if source:
+            logs.info(
+                "restored",
+                f"restored {size:,} items, saved at {logs.timestamp(source.taken_at)}"
+                + ("" if source is base else f" with {journal.entry_count:,} journal entries")
+                + f", in {time.monotonic() - began:.1f} s",
+                items=size,
+                seconds=time.monotonic() - began,
+            )
+        manifest = source.manifest if source else None
+        return Restored(
+            engine,
+            base,
+            is_seed,
+            discarded,
+            manifest=manifest,
+            found_journal=bool(journal.readers),
+            journal_losses=tuple(journal.losses),
+            used_journal=source is not base,
+            unjournaled_items=journal.unjournaled_items(manifest),
+        )
+
+    def _load(self, checkpoint: Checkpoint, discarded: frozenset[str]) -> tuple[Engine, int]:
+        """Also returns how many items the engine has."""
+        manifest, files = checkpoint.manifest, checkpoint
+        fits = manifest is not None and manifest.config == self._config
+        with contextlib.ExitStack() as stack:
+            if isinstance(checkpoint, Recovered):
+                fits &= not checkpoint.recovery.is_mixed
+                try:
+                    files = checkpoint.write(stack.enter_context(self._store.workspace("merged")))
+                except OSError as error:
+                    raise ReplayError(
+                        f"cannot merge the journal into a checkpoint in {self._store.path}: "
+                        f"{error.strerror}. Nothing is lost: make room, and start again"
+                    ) from None
+            if manifest and fits:
                 # Holds only links. It is not in the data directory, whose disk may be full.
                 Path(tempfile.gettempdir()).mkdir(0o700, parents=True, exist_ok=True)
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="replaysvc-")))
@@ -102,28 +167,26 @@ class Restorer:
                 linked: tuple[str, ...] = reading.DATA_FILES
             else:
                 folder = stack.enter_context(self._store.workspace("restore"))
-                migrated = migration.migrate(checkpoint, folder, self._config, discarded)
+                migrated = migration.migrate(files, folder, self._config, discarded)
                 report_migration(migrated)
-                resources.return_freed_memory()
                 sizes = [table.counts.size for table in migrated.values()]
                 linked = (CHUNKS,)
+            resources.return_freed_memory()
             for name in linked:
-                (folder / name).symlink_to(checkpoint.path / name)
+                (folder / name).symlink_to(files.path / name)
             (folder / DONE).touch()
             try:
-                engine = self._start_engine(folder)
+                return self._start_engine(folder), sum(sizes)
             except EngineRefused as error:
                 raise DamagedCheckpoint(checkpoint.path, f"does not load: {error}") from None
-        logs.info(
-            "restored",
-            f"restored {sum(sizes):,} items, saved at {logs.timestamp(checkpoint.taken_at)}, "
-            f"in {time.monotonic() - began:.1f} s",
-            items=sum(sizes),
-        )
-        return Restored(engine, checkpoint, discarded=discarded)
 
-    def _tables_to_discard(self, checkpoint: Checkpoint) -> frozenset[str]:
+    def _tables_to_discard(self, checkpoint: Checkpoint, is_seed: bool) -> frozenset[str]:
         changes = checkpoint.changes_to(self._config)
+        # A seed stays as it is, so leaving out a table that is not declared here loses nothing.
+        left_out = {each.table for each in changes if is_seed} - set(self._config.tables)
+        if left_out and set(checkpoint.tables()).isdisjoint(self._config.tables):
+            left_out = set()  # a seed of which nothing is used is more likely a mistake
+        changes = [change for change in changes if change.table not in left_out]
         breaking = [change for change in changes if change.breaks_stored_data]
         refused = [each for each in breaking if each.table not in self._settings.allow_discard]
         if refused:
@@ -134,12 +197,15 @@ class Restorer:
                 + "".join(f"  {change}\n" for change in refused)
                 + f"Undo the change, or give up those tables' items with: {flags}"
             )
+        for table in sorted(left_out):
+            message = f"the seed's table {table!r} is left out, as it is not declared here"
+            logs.info("left_out", message, table=table)
         for change in changes:
             logs.info("changed", f"since the checkpoint, {change}", table=change.table)
         discarded = frozenset(change.table for change in breaking)
         for table in sorted(discarded):
             logs.warning("discarded", f"the stored items of {table!r} are discarded", table=table)
-        return discarded
+        return discarded | left_out
 
     def _start_engine(self, folder: Path | None) -> Engine:
         # Found again for each engine, as the user's cache may have been cleaned meanwhile.
@@ -151,8 +217,7 @@ class Restorer:
                 logs.info("progress", f"loading: {engine.chunks_read:,} chunks, {memory} in memory")
 
         try:
-            loopback = self._settings.listen == "loopback"
-            engine.load(self._config, self._port, loopback, folder, log_progress)
+            engine.load(self._config, self._port, self._settings, folder, log_progress)
         except BaseException:
             engine.close()
             raise
@@ -168,3 +233,8 @@ class Restorer:
             return False
         self._last_progress = time.monotonic()
         return True
+
+
+def _report(losses: list[str]) -> None:
+    for loss in losses:
+        logs.error("journal_loss", loss)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import shutil
 import time
@@ -17,6 +18,7 @@ from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
 from replaysvc.server import logs, resources
 from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
+from replaysvc.server.journal import Journal
 from replaysvc.server.settings import Settings
 from replaysvc.server.state import ServerState
 
@@ -28,6 +30,10 @@ class SaveFailed(ReplayError):
     """No checkpoint was published. The earlier ones are as they were."""
 
 
+class SaveAbandoned(Exception):
+    """The checkpoint was not wanted any more."""
+
+
 class Saver:
     def __init__(
         self, config: Config, settings: Settings, store: DataDirectory, state: ServerState
@@ -36,12 +42,28 @@ class Saver:
         self._settings = settings
         self._store = store
         self._state = state
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
+        self._is_abandoned = False
 
-    def save(self, engine: Engine, reason: str) -> Path:
+    def start(
+        self, engine: Engine, journal: Journal | None, reason: str
+    ) -> concurrent.futures.Future[Path]:
+        """`save`, on another thread."""
+        return self._thread.submit(self.save, engine, journal, reason)
+
+    def abandon(self, save: concurrent.futures.Future[Path]) -> None:
+        """Cuts a save's verification short, and returns once it has ended."""
+        self._is_abandoned = True
+        concurrent.futures.wait([save])
+        self._is_abandoned = False
+
+    def save(self, engine: Engine, journal: Journal | None, reason: str) -> Path:
         """Returns the new generation."""
         began, taken_at = time.monotonic(), time.time()
         self._update_status(saving_since=taken_at)
         try:
+            if journal:
+                journal.start_segment(taken_at)
             path, manifest = self._save_with_retries(engine, taken_at)
         except (ReplayError, OSError) as error:
             problem = logs.printable(str(error))
@@ -54,6 +76,8 @@ class Saver:
         finally:
             self._update_status(saving_since=0)
             resources.return_freed_memory()
+        if journal:
+            journal.note_saved()
         seconds = time.monotonic() - began
         self._update_status(saved=self._state.read().checkpoints.saved + 1, last_error="")
         self._update_status(last_seconds=seconds)
@@ -95,18 +119,19 @@ class Saver:
     def _save_once(self, engine: Engine, taken_at: float) -> tuple[Path, Manifest]:
         with self._store.workspace("written") as written, self._store.workspace("next") as folder:
             self._snapshot(engine, written)
-            migrated = migration.migrate(Checkpoint(written), folder, self._config)
+            migrated = migration.migrate(Checkpoint(written, self._go_on), folder, self._config)
             (written / CHUNKS).rename(folder / CHUNKS)
             status = self._state.read()
             loss = status.last_loss
             manifest = Manifest(
                 taken_at=taken_at,
                 tables={name: table.counts for name, table in migrated.items()},
-                files={name: FileDigest.of(folder / name) for name in DATA_FILES},
+                files={name: FileDigest.of(folder / name, self._go_on) for name in DATA_FILES},
                 declaration=self._config.to_document(),
                 max_priorities=dict(status.max_priorities),
                 last_loss=(loss.after, loss.until) if loss.until else None,
                 losses=[(each.after, each.until) for each in status.losses],
+                recoveries=[(x.until, x.unjournaled_items) for x in status.losses if x.recovered],
             )
             manifest.write(folder / MANIFEST)
             path = self._store.publish(folder)
@@ -114,6 +139,10 @@ class Saver:
         if any(table.infinite_priorities for table in migrated.values()):
             engine.fault = engine.fault or "a table holds an infinite priority"
         return path, manifest
+
+    def _go_on(self, *_: object) -> None:
+        if self._is_abandoned:
+            raise SaveAbandoned
 
     def _snapshot(self, engine: Engine, target: Path) -> None:
         """Moves a checkpoint that was begun after this call to `target`."""

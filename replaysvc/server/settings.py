@@ -24,6 +24,8 @@ class Settings:
     seed_from: str | None = None
     allow_discard: tuple[str, ...] = ()
     hang_timeout: float = 120.0
+    journal: bool = False
+    journal_limit: float = 1024.0  # in MiB
 
     def __post_init__(self) -> None:
         self._require_number("port", int, 0, 65535)
@@ -31,6 +33,11 @@ class Settings:
         self._require_number("keep_checkpoints", int, 1, math.inf)
         self._require_number("checkpoint_every", float, 0, _LONGEST_WAIT)
         self._require_number("hang_timeout", float, 1, _LONGEST_WAIT)
+        self._require_number("journal_limit", float, 1, _LONGEST_WAIT)
+        if not isinstance(self.journal, bool):
+            raise SpecError(f"journal must be True or False, not {self.journal!r}")
+        if self.journal and not self.data_dir:
+            raise SpecError("the journal needs a data directory: give --data-dir (data_dir=) too")
         if self.listen not in ("loopback", "all"):
             raise SpecError(f"listen must be 'loopback' or 'all', not {self.listen!r}")
         if self.port and self.port == self.admin_port:

@@ -8,9 +8,11 @@ import os
 import queue
 import shutil
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 
 from replaysvc.checkpoints.store import DataDirectory
@@ -18,9 +20,10 @@ from replaysvc.config.model import Config, Prioritized, Table
 from replaysvc.errors import ReplayError
 from replaysvc.server import admin, announcements, logs, ports, refusals, requests
 from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
+from replaysvc.server.journal import Journal
 from replaysvc.server.reporter import Reporter
-from replaysvc.server.restoring import Restorer
-from replaysvc.server.saving import SaveFailed, Saver, is_finished
+from replaysvc.server.restoring import Restored, Restorer
+from replaysvc.server.saving import SaveAbandoned, SaveFailed, Saver, is_finished
 from replaysvc.server.settings import Settings
 from replaysvc.server.state import ServerState
 
@@ -29,6 +32,8 @@ _TICK_SECONDS = 0.05
 _STEADY_SECONDS = 60
 _MAX_CRASHES_IN_A_ROW = 5
 _STOCK_RECONNECT_SECONDS = 15
+# The journal asks for a save again only this long after one that failed.
+_RETRY_SECONDS = 10
 _NOTHING_IS_KEPT = "this server keeps nothing: start it with --data-dir"
 
 
@@ -55,6 +60,8 @@ class Stop:
 
 def run(config: Config, settings: Settings, stop: Stop) -> None:
     """Serves until a stop is requested. Must run in the main thread."""
+    # While a save is verified, the journal's thread would wait 5 ms for the GIL after every call.
+    sys.setswitchinterval(0.0005)
     try:
         with contextlib.suppress(_Stopped), contextlib.ExitStack() as stack:
             _start_supervisor(config, settings, stop, stack).run()
@@ -101,6 +108,10 @@ class _Supervisor:
         self._restorer = Restorer(config, settings, store, port, stop.check)
         self._saver = Saver(config, settings, store, state)
         self._checkpoint_requests: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._journal = Journal(config, settings, store, state) if settings.journal else None
+        # The save in progress, and the requests that wait for it.
+        self._saving: tuple[Future[Path], list[int]] | None = None
+        self._retry_at = -math.inf
         self._serving_since: float | None = None
         self._has_served = False
         self._last_save = time.monotonic()
@@ -124,7 +135,7 @@ class _Supervisor:
             raise ReplayError(f"the temporary folder {path} now belongs to another user")
         self._store.scratch.mkdir(parents=True, exist_ok=True)
         if self._has_served and not self._store.has_served:
-            self._store.note_serving()  # or the next start would not report what a crash lost
+            self._store.note_serving(False)  # or the next start would not report what a crash lost
 
     def _run_one_engine(self) -> None:
         self.recreate_temporary_folder()
@@ -134,12 +145,14 @@ class _Supervisor:
             announcements.announce_start(restored, self._store, self._state)
             if restored.checkpoint and restored.checkpoint.manifest and not restored.is_seed:
                 self._saver.note_newest(restored.checkpoint.path, restored.checkpoint.manifest)
-            self._store.note_serving()
+            self._store.note_serving(self._settings.journal)
+            if self._journal:
+                self._journal.begin_run(restored.own_taken_at)
             try:
                 engine.command("open", self._saver.watchdog(engine))
             except EngineRefused as error:
                 raise ReplayError(f"cannot listen on port {self._port}: {error}") from None
-            self._serve(engine, save_at_once=restored.is_seed or bool(restored.discarded))
+            self._serve(engine, restored)
             if not self._stop.requested:
                 self._repair(engine)
             elif self._settings.data_dir:
@@ -149,30 +162,39 @@ class _Supervisor:
         if engine.table_died and self._repairs_in_a_row > 1 and not self._stop.requested:
             self._refuse_bad_writers()
 
-    def _serve(self, engine: Engine, save_at_once: bool) -> None:
+    def _serve(self, engine: Engine, restored: Restored) -> None:
         """Returns when it is time to stop, or to repair."""
         state = self._state
-        reporter = Reporter(state, engine, self._settings.hang_timeout)
-        reader = requests.RequestReader(
-            state, engine.private_address, self._config.tables, self._checkpoint_requests
-        )
-        with contextlib.closing(reporter), contextlib.closing(reader):
+        with contextlib.ExitStack() as stack:
+            if self._journal:
+                stack.enter_context(self._journal.draining(engine))
+            reporter = Reporter(state, engine, self._settings.hang_timeout)
+            stack.callback(reporter.close)
+            reader = requests.RequestReader(
+                state, engine.private_address, self._config.tables, self._checkpoint_requests
+            )
+            stack.callback(reader.close)
+            stack.callback(self._end_save)
             while not reporter.has_published:
                 engine.require_alive()
                 time.sleep(0.005)
             self._serving_since, self._has_served, state.unavailable = time.monotonic(), True, None
             announcements.announce_serving(self._config, self._port, self._admin_port, engine.pid)
-            if save_at_once and self._settings.data_dir:
-                self._checkpoint(engine, "on starting")
+            is_unsaved = restored.is_seed or restored.discarded or restored.used_journal
+            if is_unsaved and self._settings.data_dir:
+                self._start_save(engine, "on starting")
             # A client that keeps sending bad priorities must not keep the server down.
             next_repair = time.monotonic() + min(2 ** max(0, self._repairs_in_a_row - 1) - 1, 30)
             while not self._stop.requested:
                 engine.require_alive()
                 if engine.fault and time.monotonic() >= next_repair:
                     return
-                if reason := self._reason_to_save(engine):
-                    self._checkpoint(engine, reason)
-                    self._last_save = time.monotonic()
+                if self._saving and self._saving[0].done():
+                    self._end_save()
+                if not self._saving and (reason := self._reason_to_save(engine)):
+                    self._start_save(engine, reason)
+                if self._journal:
+                    self._journal.report()
                 time.sleep(_TICK_SECONDS)
 
     def _reason_to_save(self, engine: Engine) -> str | None:
@@ -180,10 +202,12 @@ class _Supervisor:
             return "on request"
         if any(map(is_finished, engine.saves.glob("*"))):
             return "for a stock client"
+        if self._journal and self._journal.wants_save and time.monotonic() >= self._retry_at:
+            return "to shorten the journal"
         period = (self._settings.data_dir and self._settings.checkpoint_every) or math.inf
         return "on the timer" if time.monotonic() - self._last_save >= period else None
 
-    def _checkpoint(self, engine: Engine, reason: str) -> None:
+    def _start_save(self, engine: Engine, reason: str) -> None:
         # A request that comes during this save waits for the next, which has its sender's items.
         pending = self._checkpoint_requests
         request_ids = [pending.get() for _ in range(pending.qsize())]
@@ -194,20 +218,31 @@ class _Supervisor:
             )
             requests.reply(self._state, request_ids, error=_NOTHING_IS_KEPT)
             return
+        self._saving = self._saver.start(engine, self._journal, reason), request_ids
+
+    def _end_save(self) -> None:
+        """Without a journal, only this save has the latest items, so it is left to finish."""
+        if not self._saving:
+            return
+        (save, request_ids), self._saving = self._saving, None
+        if self._journal:
+            self._saver.abandon(save)
         try:
-            path = self._saver.save(engine, reason)
+            path = save.result()
+        except SaveAbandoned:
+            pass  # clients ask the next engine again
         except (SaveFailed, EngineDied) as error:
             requests.reply(self._state, request_ids, error=str(error))
-            if isinstance(error, EngineDied):
-                raise
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
         else:
             requests.reply(self._state, request_ids, result=logs.printable(str(path)))
+        self._last_save = time.monotonic()
 
     def _save_everything(self, engine: Engine, reason: str) -> None:
         self.recreate_temporary_folder()
         engine.resume()
         engine.command("seal", self._saver.watchdog(engine))
-        self._store.note_saved_all(self._saver.save(engine, reason))
+        self._store.note_saved_all(self._saver.save(engine, self._journal, reason))
 
     def _repair(self, engine: Engine) -> None:
         """Moves the data to a new engine: loading rebuilds what a bad priority has broken."""

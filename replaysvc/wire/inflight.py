@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -42,28 +43,39 @@ NO_BLOCK = Block(b"", {}, {}, frozenset(), 0, 0)
 
 
 class InFlight:
-    """Holds each block until all its items are acknowledged. The caller does the locking."""
+    """Holds each block until all its items are acknowledged. The caller does the locking.
+
+    An item is taken once its table holds it. With no journal, that acknowledges it. With one, its
+    block must be synced too.
+    """
 
     def __init__(self) -> None:
-        self.acknowledged = self.resent = 0
+        self.taken = self.acknowledged = self.resent = 0
         # The totals of the newest block that is acknowledged along with all before it.
         self.done_items = self.done_bytes = 0
+        # The blocks that are taken and wait for the journal, and those after them.
+        self.unsynced: collections.deque[Block] = collections.deque()
         self._blocks: collections.deque[Block] = collections.deque()
+        self._last_taken = NO_BLOCK  # only its totals
+        self._has_journal = False
         # Of the blocks, counted from the oldest: how many the current stream has had, and any has.
         self._on_stream = self._ever_sent = 0
-        self._unacknowledged: set[int] = set()  # the keys of items that have been sent
+        self._unacknowledged: set[int] = set()  # the keys of items that are sent and not taken
         self._chunks_on_stream: frozenset[int] = frozenset()
 
     @property
     def total_items(self) -> int:
-        try:
-            return self._blocks[-1].total_items
-        except IndexError:
-            return self.done_items
+        return self._newest.total_items
 
     @property
     def total_bytes(self) -> int:
-        return self._blocks[-1].total_bytes if self._blocks else self.done_bytes
+        return self._newest.total_bytes
+
+    @property
+    def sent_items(self) -> int:
+        """How many have been on any stream."""
+        newest = self._blocks[self._ever_sent - 1] if self._ever_sent else self._last_taken
+        return newest.total_items
 
     @property
     def has_unsent(self) -> bool:
@@ -92,25 +104,56 @@ class InFlight:
                 yield b"".join([*fresh, request, encode.encode_keep(self._chunks_on_stream)])
 
     def acknowledge(self, keys: Iterable[int]) -> None:
+        """Notes that the tables have taken these items."""
         before = len(self._unacknowledged)
         self._unacknowledged.difference_update(keys)
-        self.acknowledged += before - len(self._unacknowledged)
+        self.taken += before - len(self._unacknowledged)
         while self._ever_sent and self._is_done(block := self._blocks[0]):
-            self.done_items, self.done_bytes = block.total_items, block.total_bytes
-            self._blocks.popleft()
+            self._last_taken = Block(b"", {}, {}, frozenset(), block.total_items, block.total_bytes)
+            self.unsynced.append(self._blocks.popleft())
             self._ever_sent, self._on_stream = self._ever_sent - 1, max(0, self._on_stream - 1)
+        if not self._has_journal:
+            self.note_synced(self._last_taken)
+            self.acknowledged = max(self.acknowledged, self.taken)
 
-    def rewind(self) -> None:
-        """Starts over on a new stream, which gets every item that is not acknowledged."""
-        self._on_stream, self._chunks_on_stream = 0, frozenset()
+    def oldest_unsynced(self, most_bytes: int) -> list[Block]:
+        """At least one block, if there is any. It needs no lock."""
+        blocks, limit = list(self.unsynced), self.done_bytes + most_bytes
+        return blocks[:1] + [block for block in blocks[1:] if block.total_bytes <= limit]
+
+    def note_synced(self, newest: Block) -> None:
+        """Acknowledges the blocks that are taken, up to this one."""
+        while self.unsynced and self.unsynced[0].total_items <= newest.total_items:
+            block = self.unsynced.popleft()
+            self.done_bytes, self.done_items = block.total_bytes, block.total_items
+        self.acknowledged = max(self.acknowledged, self.done_items)
+
+    def rewind(self, has_journal: bool = False, has_all_taken: bool = True) -> None:
+        """Starts over on a new stream, which gets every item that its server may lack."""
+        if self._has_journal and not has_all_taken:
+            self._ever_sent += len(self.unsynced)
+            self._blocks.extendleft(reversed(self.unsynced))
+            self.unsynced.clear()
+            for block in itertools.islice(self._blocks, self._ever_sent):
+                self._unacknowledged.update(*block.keys.values())
+            self.taken = self.done_items
+        self._on_stream, self._chunks_on_stream, self._has_journal = 0, frozenset(), has_journal
+        self.acknowledge(())
 
     def is_stream_idle(self) -> bool:
-        return not self._on_stream
+        return not self._on_stream and not self.unsynced
 
     def waiting_for(self, table: str) -> int:
         keys = [block.keys.get(table, ()) for block in self._blocks]
         sent, unsent = keys[: self._ever_sent], keys[self._ever_sent :]
         return sum(map(self._waiting, sent)) + sum(map(len, unsent))
+
+    @property
+    def _newest(self) -> Block:
+        try:
+            return self._blocks[-1]
+        except IndexError:
+            return self._last_taken
 
     def _waiting(self, keys: Iterable[int]) -> int:
         return len(self._unacknowledged.intersection(keys))
@@ -156,14 +199,29 @@ class Receipts:
         return total - self._marks[-1][1]
 
 
+def has_all_taken(before: ServerInfo, server: ServerInfo) -> bool:
+    """Whether the server still has what its tables took from `before` on, synced or not."""
+    if server.identity == before.identity:
+        return True
+    if not server.status or not before.status or server.address != before.address:
+        return False
+    return server.status.start == Status.CLEAN and not _losses(before.status, server.status)
+
+
+def _losses(before: Status, status: Status) -> list[Status.Loss]:
+    losses = [loss for loss in status.losses if loss.until > before.started_at]
+    if status.start == Status.UNCLEAN or status.last_loss.until != before.last_loss.until:
+        losses.append(status.last_loss)  # a server of release 0.1 publishes no other
+    return losses
+
+
 def _safe_until(before: Status | None, server: ServerInfo) -> float:
     """The time, by `time.monotonic`, up to which the server still has what it acknowledged."""
     status = server.status
     if not status or not before or status.start == Status.FIRST:
         return -math.inf
-    losses = [loss for loss in status.losses if loss.until > before.started_at]
-    if status.start == Status.UNCLEAN or status.last_loss != before.last_loss:
-        losses.append(status.last_loss)  # a server of release 0.1 publishes no other
+    was_journaled = before.HasField("journal")
+    losses = [each for each in _losses(before, status) if not (was_journaled and each.recovered)]
     if not losses:
         return math.inf
     # By age, not by the clock's reading: the two machines' clocks may disagree.

@@ -17,6 +17,7 @@ from replaysvc.errors import ReplayError
 from replaysvc.notifier import Notifier
 from replaysvc.wire import max_priority
 from replaysvc.wire.codec import encode
+from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.generated.reverb_pb2 import MutateRequest
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import Unreachable
@@ -100,6 +101,8 @@ class Mutator:
     def wait_reason(self) -> WaitReason:
         if self._is_reading_arrays:
             return WaitReason("their device is still computing them")
+        if self._sending and (reason := self._sending.journal_reason):
+            return reason
         if self._is_transferring:
             return retry.SLOW_LINK
         return retry.unreachable(failure) if (failure := self.failure) else retry.NO_ANSWER_YET
@@ -231,6 +234,9 @@ class Mutator:
         if self.failure:  # a short call finds out sooner whether the server is back
             sending.fetch_info()
         sending.call("MutatePriorities", b"".join(mutation.encode() for mutation, _ in mutations))
+        if deleted := [mutation.keys for mutation, _ in mutations if mutation.priorities is None]:
+            request = MutateRequest(table=table, delete_keys=np.concatenate(deleted).tolist())
+            sending.make_lasting(JournalEntry(delete=request))
         for mutation, submitted_at in mutations:
             if mutation.priorities is not None:
                 self._maximums.note(table, float(mutation.priorities.max()), submitted_at)

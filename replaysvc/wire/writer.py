@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import queue
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,8 @@ from typing import Protocol
 from replaysvc.errors import ReplayError
 from replaysvc.notifier import Notifier
 from replaysvc.wire.generated.reverb_pb2 import InsertResponse
-from replaysvc.wire.inflight import Block, InFlight, Receipts
+from replaysvc.wire.inflight import Block, InFlight, Receipts, has_all_taken
+from replaysvc.wire.journaling import Journaler
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import Unreachable, parse_answer
 from replaysvc.wire.rpc.connection import Connection, ServerInfo
@@ -89,6 +91,10 @@ class Writer:
         self._lock = threading.RLock()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stream: Stream | None = None
+        # Of the latest stream: its server, and the thread for that server's journal.
+        self._server: ServerInfo | None = None
+        self._journaler: Journaler | None = None
+        self._id = secrets.randbits(64)
         self._receipts: dict[Connection, Receipts] = {}
         # Fetches in the background, so that a silent shard delays neither timers nor sending.
         self._fetches: dict[Connection, Task[ServerInfo]] = {}
@@ -127,14 +133,24 @@ class Writer:
         # The server may be back, and this caller may not wait as long as the back-off.
         self._backoffs[self._shard].retry_at = -math.inf
         self._wake_by(self._probe_at)
+
+        def is_done_or_hurry() -> bool:
+            if is_done():
+                return True
+            # Only the journal is left to wait for, so it should not wait for more blocks.
+            if self._journaler and self.in_flight.taken == self.in_flight.total_items:
+                self._journaler.hurry()
+            return False
+
         while True:
             before = self.in_flight.acknowledged
-            if self.progress.wait_for(is_done, min(0.1, max(0.0, wait.remaining))):
+            if self.progress.wait_for(is_done_or_hurry, min(0.1, max(0.0, wait.remaining))):
                 return
             self.raise_failure()
             if self._closed:
                 raise ReplayError(f"the adder for {self._name} was closed")
-            reason = own_reason() or self._wait_reason
+            held_back = self._stream and self._journaler and self._journaler.wait_reason
+            reason = own_reason() or held_back or self._wait_reason
             if self.in_flight.acknowledged > before:
                 reason = WaitReason("items go in slowly", healthy=True)
             wait.check_deadline(reason, advice)
@@ -177,9 +193,21 @@ class Writer:
             self._wakeups.put(None)
             return
         keys = parse_answer(InsertResponse, response).keys
-        with self._lock:
+        with self._progressing(connection):
             self.in_flight.acknowledge(keys)
-            self._receipts[connection].add(len(keys))
+        if self._journaler:
+            self._journaler.wake()
+
+    def _note_synced(self, connection: Connection, newest: Block) -> None:
+        with self._progressing(connection):
+            self.in_flight.note_synced(newest)
+
+    @contextlib.contextmanager
+    def _progressing(self, connection: Connection) -> Iterator[None]:
+        with self._lock:
+            before = self.in_flight.acknowledged
+            yield
+            self._receipts[connection].add(self.in_flight.acknowledged - before)
             self._wait_reason, self._down_since = retry.NO_ANSWER_YET, math.inf
             self._expect_progress()
         self.progress.notify()
@@ -287,10 +315,14 @@ class Writer:
         self._shards.note_missing(connection.address, None)
         self._backoffs[shard].reset()
         self._fetches.clear()
-        self.failure, self._wait_reason, self._down_since = None, retry.NO_ANSWER_YET, math.inf
-        with self._lock:
-            self.in_flight.rewind()
-        self._expect_progress()
+        self.failure, self._journaler = None, None
+        before, server = self._server or stream.server, stream.server
+        with self._progressing(connection):
+            self.in_flight.rewind(server.journal is not None, has_all_taken(before, server))
+        self._server = server
+        if server.journal:
+            on_synced = functools.partial(self._note_synced, connection)
+            self._journaler = Journaler(stream, self._id, self.in_flight, on_synced)
         self._use(stream)
 
     def _use(self, stream: Stream | None) -> None:

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 import numpy as np
 from typing_extensions import Unpack
 
-from replaysvc.checkpoints.reading import CHUNKS, find_checkpoint
+from replaysvc.checkpoints.reading import CHUNKS
 from replaysvc.checkpoints.records import DamagedCheckpoint
+from replaysvc.checkpoints.recovery import Recovered, open_newest
 from replaysvc.config import items
 from replaysvc.config.model import Table
 from replaysvc.datasets.batching import Batcher, select
@@ -37,6 +38,7 @@ from replaysvc.views import View
 from replaysvc.wire.codec import schema
 from replaysvc.wire.codec.decode import Decoder, Record
 from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
+from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.tables import declared_table, in_steps
 from replaysvc.wire.weights import WeightsTables
 
@@ -104,7 +106,8 @@ def open_checkpoint(
     """Verifies a checkpoint, ours or stock Reverb's, and unpacks it into a temporary file.
 
     Args:
-        path: The checkpoint, or a folder of them, of which the newest is read.
+        path: The checkpoint, or a folder of them, of which the newest is read. In a data directory
+            with a journal, what the journal has synced since then is read too.
         progress: Called now and then with what is being read, and the part that is done.
     """
     return SavedReplay(path, progress)
@@ -115,20 +118,28 @@ class SavedReplay:
 
     Attributes:
         path: The checkpoint's folder.
-        taken_at: When it was taken, in Unix seconds.
+        taken_at: When it was taken, or else the journal's last write, in Unix seconds.
+        bytes_on_disk: Of its files, and of the journal's after it.
+        journal_entries: How many of the journal's entries were read after it.
+        journal_losses: What the journal has lost, as by damage. Each is logged too.
         tables: Its tables, by name.
     """
 
     def __init__(self, path: str | os.PathLike[str], progress: Progress | None = None) -> None:
         self._progress = progress or (lambda subject, done: None)
-        source = find_checkpoint(path, lambda file, done: self._progress(file.name, done))
-        source.verify()
-        records = source.tables()
-        declared = source.manifest.config.tables if source.manifest else {}
+        with contextlib.ExitStack() as files:
+            source, losses = open_newest(path, files, lambda x, done: self._progress(x.name, done))
+            records = source.tables()
+            declared = source.manifest.config.tables if source.manifest else {}
+            heads = [WeightsTables(each.origin).head for each in declared.values() if each.origin]
+            self._spool = Spool(source, [*records, *set(heads)])
+        for loss in losses:
+            log.error("%s", loss)
         self.path: Path = source.path
         self.taken_at: float = source.taken_at
-        heads = [WeightsTables(each.origin).head for each in declared.values() if each.origin]
-        self._spool = Spool(source, [*records, *set(heads)])
+        self.bytes_on_disk: int = source.bytes_on_disk
+        self.journal_entries = source.recovery.entry_count if isinstance(source, Recovered) else 0
+        self.journal_losses: tuple[str, ...] = tuple(losses)
         self._start_counts: dict[tuple[str, int], Indices] = {}
         self.tables: dict[str, SavedTable] = {
             name: self._saved_table(record, declared.get(name))

@@ -24,12 +24,16 @@ class Status(_message.Message):
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     class Loss(_message.Message):
-        __slots__ = ("after", "until")
+        __slots__ = ("after", "until", "recovered", "unjournaled_items")
         AFTER_FIELD_NUMBER: _ClassVar[int]
         UNTIL_FIELD_NUMBER: _ClassVar[int]
+        RECOVERED_FIELD_NUMBER: _ClassVar[int]
+        UNJOURNALED_ITEMS_FIELD_NUMBER: _ClassVar[int]
         after: float
         until: float
-        def __init__(self, after: _Optional[float] = ..., until: _Optional[float] = ...) -> None: ...
+        recovered: bool
+        unjournaled_items: int
+        def __init__(self, after: _Optional[float] = ..., until: _Optional[float] = ..., recovered: bool = ..., unjournaled_items: _Optional[int] = ...) -> None: ...
     class Checkpoints(_message.Message):
         __slots__ = ("every_seconds", "saving_since", "last_taken_at", "last_seconds", "last_bytes", "last_path", "saved", "failures", "last_error")
         EVERY_SECONDS_FIELD_NUMBER: _ClassVar[int]

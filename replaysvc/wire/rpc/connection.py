@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import math
 import re
 import threading
@@ -16,9 +17,10 @@ from replaysvc.errors import ReplayError, SpecError
 from replaysvc.wire import declarations
 from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.control_pb2 import Request, Status
-from replaysvc.wire.rpc import control, retry, tls, watchdog
+from replaysvc.wire.generated.journal_pb2 import JournalEntry
+from replaysvc.wire.rpc import control, journal, retry, tls, watchdog
 from replaysvc.wire.rpc.channel import NO_ANSWER, Channel, Tls, Unreachable, parse_answer
-from replaysvc.wire.rpc.retry import Backoff, Wait
+from replaysvc.wire.rpc.retry import Backoff, Wait, WaitReason
 from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.tables import TableInfo, decode_table
 
@@ -45,6 +47,8 @@ class ServerInfo:
     status_asked_at: float
     # Why this client cannot use some of the tables.
     unusable: dict[str, SpecError]
+    # None if it keeps no journal.
+    journal: journal.Counts | None
 
     def table(self, name: str) -> TableInfo:
         if name in self.unusable:
@@ -74,6 +78,8 @@ class Connection:
         self.round_trip = math.inf
         # Transfers given up as cut since one last finished. Each may just have been slow.
         self.abandoned_transfers = 0
+        # Why `make_lasting` is taking long, while it is.
+        self.journal_reason: WaitReason | None = None
         self._connect_seconds = _FIRST_CONNECT_SECONDS
         self._silent_since = math.inf
         self._lock = threading.Lock()
@@ -152,6 +158,26 @@ class Connection:
 
         self.attempt(post)
 
+    def make_lasting(self, entry: JournalEntry) -> bool:
+        """Has the supervisor apply a deletion or a clear, and sync it. False with no journal."""
+
+        def append(channel: Channel) -> bool:
+            server = self.fetch_info_on(channel, fresh_status=False)
+            if server.journal:
+                fetch = functools.partial(fetch_journal_counts, channel, server)
+                limit = self.silence_limit + self.drain_seconds(entry.ByteSize())
+                with watchdog.watching(channel, max(_CALL_SECONDS, limit)):
+                    journal.append(channel, entry, fetch, explain)
+            return server.journal is not None
+
+        def explain(reason: WaitReason) -> None:
+            self.journal_reason = reason
+
+        try:
+            return self.attempt(append)
+        finally:
+            self.journal_reason = None
+
     def fetch_info(self, timeout: float | None = None, *, fresh_status: bool = False) -> ServerInfo:
         """The status is read once for each engine, unless `fresh_status` is set.
 
@@ -194,6 +220,15 @@ def identity_of(info: reverb_pb2.ServerInfoResponse) -> int:
     return info.tables_state_id.high << 64 | info.tables_state_id.low
 
 
+def fetch_journal_counts(channel: Channel, server: ServerInfo) -> journal.Counts:
+    """Raises Unreachable unless the same engine answers, since each counts from zero."""
+    info = parse_answer(reverb_pb2.ServerInfoResponse, channel.call("ServerInfo", b"", None))
+    counts = journal.counts_in(info)
+    if counts is None or identity_of(info) != server.identity:
+        raise Unreachable("it restarted")
+    return counts
+
+
 def describe(
     address: str, info: reverb_pb2.ServerInfoResponse, status: Status | None, asked_at: float
 ) -> ServerInfo:
@@ -208,7 +243,8 @@ def describe(
         for table in sorted(info.table_info, key=lambda table: table.name)
         if not table.name.startswith(RESERVED_PREFIX)
     }
-    return ServerInfo(address, identity_of(info), tables, status, asked_at, unusable)
+    counts = journal.counts_in(info)
+    return ServerInfo(address, identity_of(info), tables, status, asked_at, unusable, counts)
 
 
 def call_with_retries(
@@ -223,7 +259,8 @@ def call_with_retries(
         task, seconds = Task(attempt), retry.FAIR_CHANCE_SECONDS
         while not task.wait(seconds):
             is_slow = any(connection.is_transferring for connection in connections)
-            wait.check_deadline(retry.SLOW_LINK if is_slow else reason)
+            held_back = next(filter(None, (each.journal_reason for each in connections)), None)
+            wait.check_deadline(held_back or (retry.SLOW_LINK if is_slow else reason))
             seconds = _POLL_SECONDS
         try:
             return task.result()

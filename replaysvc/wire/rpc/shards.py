@@ -19,6 +19,7 @@ from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.differences import nest_differences
 from replaysvc.wire import max_priority
 from replaysvc.wire.generated.control_pb2 import Request
+from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.generated.reverb_pb2 import ResetRequest
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import NO_ANSWER, Tls, Unreachable
@@ -80,12 +81,17 @@ class Shards:
 
     def clear(self, name: str) -> None:
         self.table(name)
-        request = ResetRequest(table=name).SerializeToString()
+        request = ResetRequest(table=name)
+
+        def clear(connection: Connection) -> None:
+            if not connection.make_lasting(JournalEntry(clear=request)):
+                connection.call("Reset", request.SerializeToString())
+
         for connection in self.connections:
             wait = Wait(f"no answer to clearing {name!r} from {connection.address}", self.timeout)
             # Closed on the way out, so that a call that was given up cannot clear the table later.
             with contextlib.closing(connection.another()) as own:
-                call_with_retries(functools.partial(own.call, "Reset", request), wait, [own])
+                call_with_retries(functools.partial(clear, own), wait, [own])
             max_priority.forget(connection, name)
             # A server of release 0.1 replies with an error, and keeps its maximum.
             ask_supervisor(connection, Request(cleared_table=name), wait)

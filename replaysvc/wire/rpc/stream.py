@@ -48,12 +48,12 @@ class Stream:
         self._bytes_before_probe = 0
         self._progress: Progress | None = None
         self._requests: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
-        self._channel = Channel(connection.address, connection.tls, options)
+        self.channel = Channel(connection.address, connection.tls, options)
         try:
             # Asked after the call has begun, so that it is the engine which the call reached.
             requests = itertools.chain.from_iterable(iter(self._requests.get, None))
-            self._call = self._channel.stream(method, requests)
-            self.server = connection.fetch_info_on(self._channel, fresh_status=True)
+            self._call = self.channel.stream(method, requests)
+            self.server = connection.fetch_info_on(self.channel, fresh_status=True)
         except BaseException:
             self.close()
             raise
@@ -72,12 +72,12 @@ class Stream:
         Returns None if the answer is yet to come, since it may be behind megabytes of data: call
         again later. Raises Unreachable if no bytes move and the server cannot be reached.
         """
-        progress = self._progress = self._progress or Progress(self._channel.traffic)
+        progress = self._progress = self._progress or Progress(self.channel.traffic)
         if (probe := self._probe) is None:
             progress.update()
             progress.expect_answer(unacknowledged_bytes)
             self._bytes_before_probe = unacknowledged_bytes
-            probe = self._probe = self._channel.start("ServerInfo")
+            probe = self._probe = self.channel.start("ServerInfo")
         if (answer := self._answer_to(probe, _PROBE_WAIT_SECONDS)) is None:
             progress.update()
             if progress.silent_seconds < retry.ATTEMPT_SECONDS:
@@ -89,7 +89,7 @@ class Stream:
         progress.update()
         is_slow = progress.bytes_moved > len(answer) + _PROBE_OVERHEAD_BYTES
         self.link_reason = retry.SLOW_LINK if is_slow else None
-        progress = Progress(self._channel.traffic)
+        progress = Progress(self.channel.traffic)
         progress.update()
         self._probe, self._progress = None, progress
         info, known = parse_answer(ServerInfoResponse, answer), self.server
@@ -101,7 +101,7 @@ class Stream:
 
     def close(self) -> None:
         self.is_closed = True
-        self._channel.close()
+        self.channel.close()
         self._requests.put(None)
 
     def _answer_to(self, probe: Any, seconds: float) -> bytes | None:
@@ -111,7 +111,7 @@ class Stream:
             return None
         except (grpc.RpcError, grpc.FutureCancelledError) as error:
             self._probe = None
-            raise self._channel.translate(error) from None
+            raise self.channel.translate(error) from None
         return answer
 
     def _close_if_cut(self, probe: Any, progress: Progress) -> None:
@@ -132,7 +132,7 @@ class Stream:
             limit = self.connection.silence_limit + self.connection.drain_seconds(unseen_bytes)
             if progress.silent_seconds > limit:
                 self.connection.abandoned_transfers += 1
-                self._channel.went_silent = True
+                self.channel.went_silent = True
                 self.close()
                 raise Unreachable(NO_ANSWER)
 
@@ -145,7 +145,7 @@ class Stream:
                 self._deliver(response)
         except (grpc.RpcError, ValueError) as failure:
             self.expired = is_expiry(failure)
-            error = self._channel.translate(failure)
+            error = self.channel.translate(failure)
         except ReplayError as failure:
             error = failure
         finally:

@@ -1,0 +1,202 @@
+"""Drains the journal's queue to the disk, and tells clients how far it has synced."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from replaysvc.checkpoints import journal as files
+from replaysvc.checkpoints.store import DataDirectory
+from replaysvc.config.model import Config
+from replaysvc.server import logs
+from replaysvc.server.engine_handle import Engine
+from replaysvc.server.settings import Settings
+from replaysvc.server.state import ServerState
+from replaysvc.wire.generated.journal_pb2 import JournalCommit
+from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
+from replaysvc.wire.rpc import journal
+from replaysvc.wire.rpc.channel import Channel
+
+# Past this many responses, entries wait in the engine. One holds about 1 MiB, or a single entry.
+_WAITING_RESPONSES = 16
+_COMMIT_BYTES = 64 << 20
+# With no entries, the tables' counts are still noted this often, if they have changed.
+_IDLE_SECONDS = 1.0
+_RETRY_SECONDS = 0.5
+_REPORT_SECONDS = 0.25
+
+
+class Journal:
+    """Owns the newest segment, from one engine to the next."""
+
+    def __init__(
+        self, config: Config, settings: Settings, store: DataDirectory, state: ServerState
+    ) -> None:
+        self._config, self._folder, self._state = config, store.path, state
+        self._limit = int(settings.journal_limit * (1 << 20))
+        # Guards the segment, and is held while that is written.
+        self._lock = threading.Lock()
+        self._segment: files.SegmentWriter | None = None
+        self._follows = 0
+        # Bytes written: in all, when the last save began, and when the last good one did.
+        self._written = self._written_at_start = self._written_at_save = 0
+        self._syncs, self._sync_seconds, self._error = 0, 0.0, ""
+        self._waiting_since = self._reported_at = math.inf
+        self._publish()
+
+    @property
+    def wants_save(self) -> bool:
+        return self._written - self._written_at_save >= self._limit
+
+    def begin_run(self, taken_at: float) -> None:
+        """For a new engine, which has loaded a checkpoint of that time."""
+        self._close_segment()
+        earlier = files.segments(self._folder, taken_at)
+        self._follows = earlier[-1].follows if earlier else files.stamp(taken_at)
+        self._waiting_since = math.inf
+        self._try_writing(None)
+
+    def start_segment(self, taken_at: float) -> None:
+        """Called before a checkpoint's snapshot, which thus has all that earlier segments do."""
+        with self._lock:
+            size = self._segment.size if self._segment else 0
+            # If no new segment can be made, it is tried again for the next commit.
+            self._close_segment()
+            self._follows, self._written_at_start = files.stamp(taken_at), self._written
+            self._segment = files.SegmentWriter(self._folder, self._follows, self._config, size)
+
+    def note_saved(self) -> None:
+        self._written_at_save = self._written_at_start
+
+    def report(self) -> None:
+        """Keeps the status up to date, even while a write hangs. Call it often."""
+        if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
+            self._publish()
+
+    @contextlib.contextmanager
+    def draining(self, engine: Engine) -> Iterator[None]:
+        channel, stop = Channel(engine.private_address), threading.Event()
+        responses: queue.Queue[list[bytes]] = queue.Queue(_WAITING_RESPONSES)
+
+        def receive() -> None:
+            for entries in journal.receive(channel):
+                responses.put(entries)
+
+        def run(job: Callable[[], None]) -> None:
+            try:
+                job()
+            except Exception as error:
+                # Nearly always the engine has died, and then the supervisor stops this first.
+                if not stop.wait(1):
+                    engine.fault = engine.fault or f"the journal stopped working: {error!r}"
+
+        jobs = receive, lambda: self._keep_committing(channel, responses, stop)
+        receiver, committer = (threading.Thread(target=run, args=(x,), daemon=True) for x in jobs)
+        receiver.start()
+        committer.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            channel.close()
+            with contextlib.suppress(queue.Full):
+                responses.put_nowait([])
+            committer.join()
+            while receiver.is_alive():
+                with contextlib.suppress(queue.Empty):
+                    responses.get(timeout=0.01)
+
+    def _keep_committing(
+        self, channel: Channel, responses: queue.Queue[list[bytes]], stop: threading.Event
+    ) -> None:
+        position, noted = 0, None
+        while not stop.is_set():
+            entries = _all_that_wait(responses)
+            self._waiting_since = time.monotonic()
+            commit = JournalCommit(position=position, time=time.time())
+            commit.entries.extend(self._applied(channel, entry) for entry in entries)
+            del entries
+            for table in ServerInfoResponse.FromString(
+                channel.call("ServerInfo", b"", None)
+            ).table_info:
+                if table.name in self._config.tables:
+                    counts = commit.tables[table.name]
+                    counts.size = table.current_size
+                    counts.inserts = table.rate_limiter_info.insert_stats.completed
+            inserts = {name: counts.inserts for name, counts in commit.tables.items()}
+            if commit.entries or inserts != noted:
+                while not self._try_writing(commit):
+                    if stop.wait(_RETRY_SECONDS):
+                        return
+            if count := len(commit.entries):
+                journal.confirm(channel, count)
+            position, noted, self._waiting_since = position + count, inserts, math.inf
+
+    def _applied(self, channel: Channel, packed: bytes) -> bytes:
+        """Makes a deletion or a clear, so that the tables and the journal agree on its moment."""
+        entry = journal.unpack(packed)
+        if entry is None:
+            return b""
+        if entry.HasField("clear") and entry.clear.table in self._config.tables:
+            channel.call("Reset", entry.clear.SerializeToString(), None)
+        elif entry.HasField("delete") and entry.delete.table in self._config.tables:
+            channel.call("MutatePriorities", entry.delete.SerializeToString(), None)
+        return packed
+
+    def _try_writing(self, commit: JournalCommit | None) -> bool:
+        began = time.monotonic()
+        try:
+            with self._lock:
+                segment = self._segment = self._segment or files.SegmentWriter(
+                    self._folder, self._follows, self._config, 0
+                )
+                if commit:
+                    before = segment.size
+                    segment.append(commit)
+                    self._written += segment.size - before
+                    self._syncs, self._sync_seconds = self._syncs + 1, time.monotonic() - began
+        except OSError as error:
+            problem = logs.printable(error.strerror or str(error))
+            if problem != self._error:
+                message = f"the journal cannot be written, so writers must wait: {problem}"
+                logs.error("journal_failed", message)
+            self._error = problem
+            return False
+        if self._error:
+            logs.info("journal_resumed", "the journal is written again")
+        self._error = ""
+        return True
+
+    def _close_segment(self) -> None:
+        if self._segment:
+            self._segment.close()
+        self._segment = None
+
+    def _publish(self) -> None:
+        self._reported_at, size = time.monotonic(), 0
+        with contextlib.suppress(OSError):
+            for segment in files.segments(self._folder):
+                with contextlib.suppress(FileNotFoundError):  # it has just been pruned
+                    size += segment.path.stat().st_size
+        with self._state.edit(announce=False) as status:
+            own, was = status.journal, status.journal.error
+            own.bytes, own.max_bytes, own.error = size, self._limit, self._error
+            own.lag_seconds = max(0.0, self._reported_at - self._waiting_since)
+            own.syncs, own.last_sync_seconds = self._syncs, self._sync_seconds
+        if was != self._error:
+            self._state.changed.set()
+
+
+def _all_that_wait(responses: queue.Queue[list[bytes]]) -> list[bytes]:
+    """They share one sync. Waits a while for the first."""
+    entries: list[bytes] = []
+    size = 0
+    with contextlib.suppress(queue.Empty):
+        while size < _COMMIT_BYTES and (more := responses.get(not entries, _IDLE_SECONDS)):
+            entries += more
+            size += sum(map(len, more))
+    return entries

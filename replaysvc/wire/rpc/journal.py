@@ -1,0 +1,119 @@
+"""How clients and the supervisor share the journal, through two reserved tables.
+
+A client inserts an entry into a queue that only the supervisor reads. For each entry that it has
+synced, the supervisor inserts an item into a second table. So the tables' counts of inserts, which
+any client can ask for, say how many entries the journal has taken and how many of those are safe.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import cramjam
+import grpc
+
+from replaysvc.config.model import RESERVED_PREFIX, Table
+from replaysvc.wire.codec import schema
+from replaysvc.wire.codec.encode import Keys
+from replaysvc.wire.generated import reverb_pb2
+from replaysvc.wire.generated.journal_pb2 import JournalEntry
+from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc.channel import Channel, Unreachable, parse_answer
+from replaysvc.wire.rpc.retry import WaitReason
+
+ENTRY_TABLE = f"{RESERVED_PREFIX}_journal"
+SYNCED_TABLE = f"{RESERVED_PREFIX}_synced"
+# Writers bound what they leave in the queue, so it need not.
+TABLES = {
+    ENTRY_TABLE: Table(
+        signature=control.MESSAGE_SIGNATURE, max_size=1 << 30, sampler="fifo", max_times_sampled=1
+    ),
+    SYNCED_TABLE: Table(signature=control.MESSAGE_SIGNATURE, max_size=1),
+}
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.1
+_EXPLAIN_SECONDS = 0.25
+_MAX_ENTRY_BYTES = (1 << 31) - 1  # protobuf's own limit
+
+
+class Counts(NamedTuple):
+    """Of one engine's entries."""
+
+    taken: int
+    synced: int
+
+
+def counts_in(info: reverb_pb2.ServerInfoResponse) -> Counts | None:
+    """None if the server has no journal."""
+    inserts = {each.name: each.rate_limiter_info.insert_stats.completed for each in info.table_info}
+    return Counts(inserts[ENTRY_TABLE], inserts[SYNCED_TABLE]) if SYNCED_TABLE in inserts else None
+
+
+def append(
+    channel: Channel,
+    entry: JournalEntry,
+    fetch_counts: Callable[[], Counts],
+    explain: Callable[[WaitReason], None],
+) -> None:
+    """Returns once the entry is synced. While that takes long, `explain` is told why.
+
+    `fetch_counts` must raise Unreachable if another engine answers.
+    """
+    control.post(channel, ENTRY_TABLE, entry.SerializeToString(), None)
+    position, synced = fetch_counts()
+    began = explained_at = time.monotonic()
+    while synced < position:
+        now = time.monotonic()
+        if now - explained_at > _EXPLAIN_SECONDS:
+            explained_at, error = now, control.fetch_status(channel).journal.error
+            problem = f"cannot be written ({error!r})" if error else "waits for its disk"
+            explain(WaitReason(f"the server's journal {problem}", healthy=True))
+        time.sleep(min(max(_FIRST_PAUSE_SECONDS, (now - began) / 3), _LONGEST_PAUSE_SECONDS))
+        synced = fetch_counts().synced
+
+
+def receive(channel: Channel) -> Iterator[list[bytes]]:
+    """For the supervisor: the entries as they come, still packed. Ends by raising Unreachable."""
+    request = reverb_pb2.SampleRequest(table=ENTRY_TABLE, num_samples=(1 << 31) - 1)
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    requests.put(request.SerializeToString())
+    try:
+        for response in channel.stream("SampleStream", iter(requests.get, b"")):
+            samples = parse_answer(reverb_pb2.SampleResponse, response).entries
+            yield [_content_of(sample) for sample in samples if sample.end_of_sequence]
+    except grpc.RpcError as error:
+        raise channel.translate(error) from None
+    finally:
+        requests.put(b"")
+    raise Unreachable("the engine ended the call")
+
+
+def confirm(channel: Channel, count: int) -> None:
+    """For the supervisor: tells clients that this many more entries are synced."""
+    keys = Keys()
+    request = reverb_pb2.InsertRequest()
+    chunk = request.chunks.add(chunk_key=keys.one(), data_tensors_len=1)
+    chunk.data.tensors.add()
+    for _ in range(count):
+        item = request.items.add(key=keys.one(), table=SYNCED_TABLE)
+        item.flat_trajectory.columns.add().chunk_slices.add(chunk_key=chunk.chunk_key, length=1)
+    channel.exchange("InsertStream", request.SerializeToString(), None)
+
+
+def unpack(packed: bytes) -> JournalEntry | None:
+    """None if the bytes hold something else."""
+    with contextlib.suppress(cramjam.DecompressionError):
+        if cramjam.snappy.decompress_raw_len(packed) <= _MAX_ENTRY_BYTES:
+            entry = schema.parse(JournalEntry, bytes(cramjam.snappy.decompress_raw(packed)))
+            return entry if entry and entry.WhichOneof("change") else None
+    return None
+
+
+def _content_of(sample: reverb_pb2.SampleResponse.Entry) -> bytes:
+    try:
+        return sample.data[0].data.tensors[0].tensor_content
+    except IndexError:
+        return b""
