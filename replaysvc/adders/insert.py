@@ -162,11 +162,11 @@ def _masked_lengths(mask: NDArray[Any], open_values: Mapping[str, NDArray[Any]])
         if values.shape[:2] != mask.shape:
             raise SpecError(f"mask has shape {mask.shape}, but {label} has {values.shape[:2]}")
     lengths: Ints = np.count_nonzero(mask, axis=1)
-    is_wrong = (mask != 0) != (np.arange(mask.shape[1]) < np.maximum(lengths, 1)[:, None])
+    is_wrong = (mask != 0) != (np.arange(mask.shape[1]) < lengths[:, None])
     if is_wrong.any():
         raise SpecError(
             f"the mask of item {is_wrong.any(axis=1).argmax()} does not show padding: it must be "
-            "true for one or more rows, and then false"
+            "true for its first rows, and false for the rest"
         )
     return lengths
 

@@ -178,9 +178,15 @@ def _item_changes(old: Table, new: Table) -> Iterator[_Finding]:
     old_inputs, new_inputs = _inputs(old), _inputs(new)
     for label in filter(new_inputs.__contains__, old_inputs):
         was, now = old_inputs[label], new_inputs[label]
+        longer = set(_with_longer_lists(was, now, label))
         for difference in nest_differences(was, now, label):
-            yield *difference, _ACTORS if same_items else _EVERYONE
+            breaks = _CLIENTS if difference.field in longer else _EVERYONE
+            yield *difference, _ACTORS if same_items else breaks
         yield from _bound_changes(was, now, label)
+        for field, before, after in _common_leaves(was, now, label):
+            if before.codec and after.codec and before.codec.quality != after.codec.quality:
+                qualities = f"jpeg {before.codec.quality}", f"jpeg {after.codec.quality}"
+                yield f"{field}.codec", *qualities, _NOBODY
 
 
 def _form(table: Table) -> str:
@@ -194,13 +200,24 @@ def _inputs(table: Table) -> dict[str, Nest]:
     return {} if table.signature == "unchecked" else {"signature": items.item_spec(table)}
 
 
-def _bound_changes(old: Nest, new: Nest, label: str) -> Iterator[_Finding]:
-    """Wider bounds bring learners new values. Narrower ones refuse values that actors gave."""
+def _common_leaves(old: Nest, new: Nest, label: str) -> Iterator[tuple[str, Leaf, Leaf]]:
+    """Those that both nests have, in the same shape."""
     old_leaves = dict(nests.labelled_leaves(old, label))
     for field, now in nests.labelled_leaves(new, label):
-        was = old_leaves.get(field)
-        if was is None or was.shape != now.shape:
-            continue
+        if field in old_leaves and old_leaves[field].shape == now.shape:
+            yield field, old_leaves[field], now
+
+
+def _with_longer_lists(old: Nest, new: Nest, label: str) -> Iterator[str]:
+    """Lists are stored without padding, so the stored ones fit a larger `max_length` too."""
+    for field, was, now in _common_leaves(old, new, label):
+        if was.dtype == now.dtype and 0 < (was.max_length or 0) < (now.max_length or 0):
+            yield field
+
+
+def _bound_changes(old: Nest, new: Nest, label: str) -> Iterator[_Finding]:
+    """Wider bounds bring learners new values. Narrower ones refuse values that actors gave."""
+    for field, was, now in _common_leaves(old, new, label):
         for key, outwards in (("minimum", -1), ("maximum", 1)):
             before, after = _reach(was, key, outwards), _reach(now, key, outwards)
             narrower, wider = bool(np.any(after < before)), bool(np.any(after > before))

@@ -21,5 +21,5 @@ def is_large(leaf: Leaf) -> bool:
 
 def inline_items(item_bytes: int, rows: int) -> int:
     """How many items share one chunk of inline columns."""
-    fitting = min(_INLINE_CHUNK_BYTES // max(1, item_bytes), _INLINE_CHUNK_ROWS // rows)
+    fitting = min(_INLINE_CHUNK_BYTES // max(1, item_bytes), _INLINE_CHUNK_ROWS // max(1, rows))
     return max(1, min(fitting, _INLINE_CHUNK_ITEMS))
