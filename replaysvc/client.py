@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from numpy.typing import ArrayLike, DTypeLike
 from typing_extensions import Self, Unpack
 
 from replaysvc import lifecycle
-from replaysvc.adders import Adder, VectorAdder, acme, insert
+from replaysvc.adders import Adder, VectorAdder, acme, insert, reports
 from replaysvc.adders.options import AdderOptions, make_plan, require_name
 from replaysvc.adders.priorities import Priority, priorities_by_table
 from replaysvc.adders.vector import AutoresetMode
 from replaysvc.datasets.iterator import Batches
 from replaysvc.datasets.reading import ReadOptions, Tables, plan_reading
+from replaysvc.datasets.recent import RecentItems
 from replaysvc.datasets.updates import Updates
 from replaysvc.lifecycle import is_forked
-from replaysvc.specs.arguments import checks_keywords
+from replaysvc.specs.arguments import checks_keywords, require_count
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import Data
 from replaysvc.views import View
 from replaysvc.weights import Weights
 from replaysvc.wire import limiter
+from replaysvc.wire.actors import ActorInfo, fetch_actors
 from replaysvc.wire.checkpoint import save_checkpoint
 from replaysvc.wire.rpc.channel import Tls
 from replaysvc.wire.rpc.shards import Shards
@@ -92,6 +94,29 @@ class Client:
             name: combined([in_steps(s.tables[name]) for s in servers if name in s.tables])
             for name in servers[0].tables
         }
+
+    def actors(self) -> dict[str, ActorInfo]:
+        """Who adds to the servers, by name. What other processes say is up to two seconds old."""
+        reports.send_now(self._shards)
+        return fetch_actors(self._shards)
+
+    @checks_keywords()
+    def peek(
+        self, table: str, n: int = 16, *, view: View[Any] | None = None, mask: bool = False
+    ) -> Any:
+        """Up to `n` recent items, oldest first, like a batch's `data`. It consumes nothing.
+
+        They are copies, which adders and `insert` make of some of the items that they send. An
+        empty table with no copies gives arrays of length 0, and any other a `ReplayError`.
+
+        Args:
+            table: Its name.
+            n: The most items; for a step table, samples.
+            view: As for `batches`, as is `mask`.
+        """
+        require_count(n, "n")
+        reports.send_now(self._shards)
+        return RecentItems(self._shards, table, int(n), view, mask).newest()
 
     @checks_keywords(_TableAdderOptions)
     def adder(
@@ -322,6 +347,7 @@ class Client:
     @checks_keywords()
     def clear(self, table: str) -> None:
         """Removes every item of a table, on every shard, with what this process has read ahead."""
+        reports.send_now(self._shards)  # or copies of cleared items would arrive afterwards
         self._shards.clear(table)
         for reader in lifecycle.readers:
             if reader.reads(table, self._shards.identities):

@@ -46,6 +46,31 @@ groups:
           summary: "{{ $labels.table }} on {{ $labels.instance }} has allowed no {{ $labels.operation }} for {{ humanizeDuration $value }}"
           description: Inserts wait for a learner, and samples for actors. A long warm-up looks the same.
 
+      # An actor is forgotten after an hour of silence, or as soon as one of its name reports.
+      - alert: ReplayActorSilent
+        expr: replaysvc_actors{state="silent"} > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} actor(s) of {{ $labels.instance }} went silent without closing"
+          description: They were killed, cut off or are stuck. `replaysvc status` names them.
+
+      - alert: ReplayJournalFailing
+        expr: replaysvc_journal_failing == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write its journal"
+          description: Writers are held back. `replaysvc status` gives the error; look at the free disk space.
+
+      - alert: ReplayJournalLagging
+        expr: replaysvc_journal_lag_seconds > 5
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The journal of {{ $labels.instance }} is {{ humanizeDuration $value }} behind"
+          description: The disk does not keep up with the writers.
+
       # The rules above are silent about a server that is gone.
       - alert: ReplayDown
         expr: up{job="replaysvc"} == 0 or replaysvc_ready == 0

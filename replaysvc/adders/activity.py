@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from replaysvc.adders.buffer import StepBuffer
 from replaysvc.specs import nests
 from replaysvc.trajectories.windows import Ints
+from replaysvc.wire.actors import RECENT_EPISODES
 from replaysvc.wire.inflight import NO_BLOCK, Block
 
-RECENT_EPISODES = 100
 # What one report copies of a table, at most.
 COPIED_ITEMS, COPIED_BYTES = 256, 256 << 10
 
@@ -105,16 +105,16 @@ class RecentBlocks:
 
     def __init__(self) -> None:
         self.by_table: dict[str, collections.deque[Noted]] = {}
-        self.newest = Noted(NO_BLOCK, 0.0, 0, 0)
+        self._newest, self._counted_bytes = Noted(NO_BLOCK, 0.0, 0, 0), 0
 
     def note(self, block: Block) -> None:
         """Ignores a block that it has just had."""
-        last, _, items, size = self.newest
+        last, _, items, size = self._newest
         if block is last:
             return
         items += sum(map(len, block.keys.values()))
         size += len(block.request) + sum(map(len, block.chunks.values()))
-        self.newest = noted = Noted(block, time.monotonic(), items, size)
+        self._newest = noted = Noted(block, time.monotonic(), items, size)
         for table in block.keys:
             held = self.by_table.setdefault(table, collections.deque())
             held.append(noted)
@@ -129,3 +129,8 @@ class RecentBlocks:
             for _ in range(len(held)):
                 taken.append(held.popleft())
         return taken
+
+    def take_byte_count(self) -> int:
+        """Of all blocks since the last call."""
+        before, self._counted_bytes = self._counted_bytes, self._newest.bytes
+        return self._counted_bytes - before

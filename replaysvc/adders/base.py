@@ -13,7 +13,7 @@ import numpy as np
 from typing_extensions import Self
 
 from replaysvc import lifecycle
-from replaysvc.adders import tables
+from replaysvc.adders import reports, tables
 from replaysvc.adders.options import Plan
 from replaysvc.adders.origins import Origin
 from replaysvc.adders.priorities import Priority, require_priority
@@ -101,6 +101,7 @@ class BaseAdder:
         """
         if self._recording and not lifecycle.is_forked():
             self._recording.close(timeout)
+            reports.send_soon()
         self._is_closed = True
 
     def stats(self) -> AdderStats:
@@ -149,6 +150,7 @@ class BaseAdder:
         if self._recording:
             is_urgent = isinstance(error, KeyboardInterrupt | ReplayTimeout)
             self._recording.sender.shut_down(1.0 if is_urgent else self._last_flush_seconds)
+            reports.send_soon()
 
     def __getstate__(self) -> dict[str, Any]:
         if self._recording or self._held:
@@ -205,6 +207,7 @@ class BaseAdder:
         finalizer = weakref.finalize(self, _shut_down, recording.sender, self._last_flush_seconds)
         finalizer.atexit = False  # `lifecycle` does that, with one deadline for all adders
         self._recording = recording
+        reports.watch(self._plan, self._origin, recording)
         return recording
 
 

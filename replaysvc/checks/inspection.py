@@ -1,21 +1,29 @@
-"""What a checkpoint holds, as plain data and as text."""
+"""What a checkpoint or a live server holds, as plain data and as text."""
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from replaysvc.checkpoints.reading import DATA_FILES
+from replaysvc.config.items import ACTOR
 from replaysvc.config.memory import format_bytes
 from replaysvc.datasets.offline.saved import SavedReplay, SavedTable
-from replaysvc.datasets.offline.statistics import Summary
+from replaysvc.datasets.offline.statistics import FieldSurvey, Summary
+from replaysvc.datasets.recent import NoCopies, RecentItems
 from replaysvc.errors import SpecError
+from replaysvc.server.copies import MAX_ITEMS
 from replaysvc.server.logs import printable, timestamp
+from replaysvc.server.summary import duration
 from replaysvc.specs import nests
+from replaysvc.wire.actors import fetch_actors
+from replaysvc.wire.rpc.shards import Shards
+from replaysvc.wire.tables import TableInfo, combined, in_steps
 
 JSON_VERSION = 1
 _BINS = 10
@@ -53,6 +61,85 @@ def _table(saved: SavedReplay, table: SavedTable) -> dict[str, Any]:
         except SpecError as error:  # Reverb stores items that do not fit their signature
             document["problem"] = str(error)
     return document
+
+
+def inspect_server(shards: Shards) -> dict[str, Any]:
+    """The same statistics, of the copies that the servers hold of recent items."""
+    names = {actor.id: name for name, actor in fetch_actors(shards).items()}
+    servers, tables = shards.fetch_info(), {}
+    for name in servers[0].tables:
+        table = combined([in_steps(each.tables[name]) for each in servers if name in each.tables])
+        tables[name] = _live_table(shards, table, names)
+    return {"version": JSON_VERSION, "address": shards.name, "tables": tables}
+
+
+def _live_table(shards: Shards, table: TableInfo, names: Mapping[int, str]) -> dict[str, Any]:
+    document: dict[str, Any] = {
+        "items": table.size,
+        "unit": "steps" if table.has_steps else "items",
+        "max_size": table.max_size,
+        "inserts": table.inserts,
+        "samples": table.samples,
+        "examined": 0,
+        "age_seconds": None,
+        "fields": {},
+        "nans_by_actor": None,
+        "note": None,
+        "problem": None,
+    }
+    if table.spec is None:
+        return {**document, "note": "it has no signature, so its items cannot be decoded"}
+    survey = FieldSurvey(table.spec, table.declaration)
+    nans = _NansByActor() if table.declaration and table.declaration.origin else None
+    try:
+        recent = RecentItems(shards, table.name, MAX_ITEMS)
+        for batch in recent.batches():
+            survey.add(batch)
+            document["examined"] += len(nests.leaves(batch)[0])
+            if nans:
+                nans.add(batch)
+    except NoCopies as error:
+        return {**document, "note": str(error)}
+    except SpecError as error:
+        return {**document, "problem": str(error)}
+    return {
+        **document,
+        "age_seconds": recent.age_seconds,
+        "fields": dict(_fields(table.spec, survey.result())),
+        "nans_by_actor": nans and nans.result(names),
+    }
+
+
+class _NansByActor:
+    def __init__(self) -> None:
+        self._examined = collections.Counter[int]()
+        self._spoilt = collections.Counter[int]()
+        self._fields: dict[int, dict[str, None]] = collections.defaultdict(dict)
+
+    def add(self, batch: nests.Nest) -> None:
+        extras = batch["extras"] if isinstance(batch, Mapping) else batch.extras
+        actors = extras[ACTOR].reshape(len(extras[ACTOR]), -1)[:, 0]
+        is_spoilt = np.zeros(len(actors), bool)
+        for label, values in nests.labelled_leaves(batch):
+            has_nan = (values != values).reshape(len(actors), -1).any(axis=1)
+            is_spoilt |= has_nan
+            for actor in set(actors[has_nan].tolist()):
+                self._fields[actor][label] = None
+        self._examined.update(actors.tolist())
+        self._spoilt.update(actors[is_spoilt].tolist())
+
+    def result(self, names: Mapping[int, str]) -> list[dict[str, Any]]:
+        """Each actor that has any, the worst first. One that is no longer listed has no name."""
+        return [
+            {
+                "actor": names.get(actor),
+                "id": actor,
+                "with_nan": count,
+                "examined": self._examined[actor],
+                "fields": list(self._fields[actor]),
+            }
+            for actor, count in self._spoilt.most_common()
+        ]
 
 
 def _fields(spec: nests.Nest, statistics: nests.Nest) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -96,6 +183,31 @@ def as_text(document: dict[str, Any]) -> str:
         if table["items"] and table["unit"] == "items":
             lines += ["", *_histogram_lines(table["priorities"])]
     return "\n".join(map(printable, lines))
+
+
+def server_as_text(document: dict[str, Any]) -> str:
+    lines = [f"{document['address']}: statistics of copies of recent items"]
+    for name, table in document["tables"].items():
+        heading = f"table {name!r}: {table['items']:,} of {table['max_size']:,} {table['unit']}"
+        if table["examined"]:
+            age = duration(table["age_seconds"])
+            heading += f"; {table['examined']:,} examined, the newest {age} old"
+        lines += ["", heading]
+        if table["note"]:
+            lines.append(f"  {table['note']}")
+        if table["examined"] or table["problem"]:
+            lines += _field_lines(table)
+        if table["nans_by_actor"]:
+            lines += ["", *_nan_lines(table)]
+    return "\n".join(map(printable, lines))
+
+
+def _nan_lines(table: dict[str, Any]) -> list[str]:
+    rows = [["NaN from", "in", f"{table['unit']} with NaN", "examined"]]
+    for each in table["nans_by_actor"]:
+        name, fields = each["actor"] or f"id {each['id']}", ", ".join(each["fields"])
+        rows.append([name, fields, _number(each["with_nan"]), _number(each["examined"])])
+    return _aligned(rows, left=2)
 
 
 def _field_lines(table: dict[str, Any]) -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import time
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -16,16 +15,20 @@ from rich.table import Table
 
 from replaysvc.cli import options, output
 from replaysvc.config.memory import format_bytes
-from replaysvc.config.model import Prioritized
 from replaysvc.errors import ReplayTimeout
+from replaysvc.server import summary
 from replaysvc.server.logs import timestamp
-from replaysvc.wire.generated.control_pb2 import Status
-from replaysvc.wire.rpc.connection import Connection, ServerInfo, call_with_retries
+from replaysvc.wire.actors import ActorInfo, by_concern, count_states, fetch_actors
+from replaysvc.wire.questions import NotKept
+from replaysvc.wire.rpc.connection import ServerInfo, call_with_retries
 from replaysvc.wire.rpc.retry import Wait
-from replaysvc.wire.tables import TableInfo, in_steps
+from replaysvc.wire.rpc.shards import Shards
+from replaysvc.wire.tables import in_steps
 
 _JSON_VERSION = 1
 _WATCH_SECONDS = 1.0
+_MOST_ACTORS = 20
+_STATE_STYLES = {"silent": "red", "waiting": "yellow"}
 
 
 def command(
@@ -37,10 +40,10 @@ def command(
     cert: options.Cert = None,
     key: options.Key = None,
 ) -> None:
-    """Show a server's tables, checkpoints and memory. Works on stock Reverb servers too."""
-    connection = Connection(address, options.tls(ca, cert, key))
+    """Show a server's tables, actors, weights and checkpoints. Works on stock Reverb too."""
+    shards = Shards([address], timeout, options.tls(ca, cert, key))
     terminal = output.console()
-    reports = _watch(connection, timeout) if watch else [_report(_look(connection, timeout))]
+    reports = _watch(shards, timeout) if watch else [_look(shards, timeout)[1]]
     with contextlib.suppress(KeyboardInterrupt):
         if as_json:
             for report in reports:
@@ -56,88 +59,51 @@ def command(
                 terminal.print(_render(report))
 
 
-def _look(connection: Connection, timeout: float) -> ServerInfo:
+def _look(shards: Shards, timeout: float) -> tuple[ServerInfo, dict[str, Any]]:
+    """The server, and the report on it."""
+    (connection,) = shards.connections
     wait = Wait(f"no status from {connection.address}", timeout)
-    return call_with_retries(
+    view = call_with_retries(
         lambda: connection.fetch_info(wait.attempt_seconds, fresh_status=True), wait
     )
+    report = {
+        "version": _JSON_VERSION,
+        "address": view.address,
+        "server": view.status and summary.of_server(view.status),
+        "tables": {name: summary.of_table(each, view.status) for name, each in view.tables.items()},
+        "actors": None,
+    }
+    try:
+        report["actors"] = {name: summary.of_actor(x) for name, x in fetch_actors(shards).items()}
+    except NotKept:
+        pass
+    except ReplayTimeout as error:  # the engine may serve while its supervisor is stuck
+        report["actors_error"] = str(error)
+    return view, report
 
 
-def _watch(connection: Connection, timeout: float) -> Iterator[dict[str, Any]]:
+def _watch(shards: Shards, timeout: float) -> Iterator[dict[str, Any]]:
     """Reports with rates. Once a server has answered, the watch outlasts its outages."""
     earlier, earlier_at = None, 0.0
     while True:
         try:
-            view, now = _look(connection, timeout), time.monotonic()
+            view, report = _look(shards, timeout)
         except ReplayTimeout as error:
             if earlier is None:
                 raise
-            yield {"version": _JSON_VERSION, "address": connection.address, "error": str(error)}
+            yield {"version": _JSON_VERSION, "address": shards.name, "error": str(error)}
             continue
-        report = _report(view)
+        now = view.status_asked_at
         if earlier and earlier.identity == view.identity:
             for name, table in report["tables"].items():
                 for count in ("inserts", "samples"):
-                    gained = max(0, table[count] - getattr(earlier.tables[name], count))
-                    table[f"{count}_per_second"] = gained / (now - earlier_at)
+                    before = getattr(in_steps(earlier.tables[name]), count)
+                    table[f"{count}_per_second"] = max(0, table[count] - before) / (
+                        now - earlier_at
+                    )
         yield report
         earlier, earlier_at = view, now
         time.sleep(_WATCH_SECONDS)
-
-
-def _report(view: ServerInfo) -> dict[str, Any]:
-    return {
-        "version": _JSON_VERSION,
-        "address": view.address,
-        "server": view.status and _server_report(view.status),
-        "tables": {name: _table_report(table, view.status) for name, table in view.tables.items()},
-    }
-
-
-def _server_report(status: Status) -> dict[str, Any]:
-    saves, loss, now = status.checkpoints, status.last_loss, status.published_at
-    checkpoints = {
-        "path": saves.last_path or None,
-        "age_seconds": now - saves.last_taken_at if saves.last_taken_at else None,
-        "duration_seconds": saves.last_seconds if saves.saved else None,
-        "bytes": saves.last_bytes,
-        "in_progress": bool(saves.saving_since),
-        "saved": saves.saved,
-        "failures": saves.failures,
-        "error": saves.last_error or None,
-    }
-    return {
-        "uptime_seconds": now - status.started_at,
-        "start": Status.Start.Name(status.start).lower(),
-        "restored_from": status.restored_from or None,
-        "last_loss": {"after": loss.after or None, "until": loss.until} if loss.until else None,
-        "crashes": status.crashes,
-        "repairs": status.repairs,
-        "memory_bytes": status.memory_bytes,
-        "memory_limit_bytes": status.memory_limit_bytes,
-        "checkpoints": checkpoints if status.HasField("checkpoints") else None,
-    }
-
-
-def _table_report(table: TableInfo, status: Status | None) -> dict[str, Any]:
-    blocked: dict[str, float | None] = {}
-    for side, allowed in (("inserts", table.inserts_allowed), ("samples", table.samples_allowed)):
-        if not allowed:
-            since = getattr(status, f"{side}_blocked_since").get(table.name) if status else None
-            blocked[side] = max(0, status.published_at - since) if status and since else None
-    sampler, table = table.sampler, in_steps(table)
-    return {
-        "size": table.size,
-        "max_size": table.max_size,
-        "min_size": table.limiter.min_size,
-        "inserts": table.inserts,
-        "samples": table.samples,
-        "sampler": f"prioritized {sampler.prioritized:g}"
-        if isinstance(sampler, Prioritized)
-        else sampler,
-        # What the limiter would not let through, and for how many seconds where that is known.
-        "blocked": blocked,
-    }
 
 
 def _render(report: dict[str, Any]) -> RenderableType:
@@ -157,7 +123,33 @@ def _render(report: dict[str, Any]) -> RenderableType:
         limiter = output.text(_limiter_state(table), "yellow" if table["blocked"] else "")
         grid.add_row(output.text(name), table["sampler"], *numbers, limiter)
     lines = (output.text(*line) for line in _server_lines(report["address"], report["server"]))
-    return Group(*lines, "", grid)
+    return Group(*lines, "", grid, *_actor_parts(report))
+
+
+def _actor_parts(report: dict[str, Any]) -> Iterator[RenderableType]:
+    if "actors_error" in report:
+        yield from ("", output.text(f"actors: {report['actors_error']}", "red"))
+    if not report["actors"]:
+        return
+    actors = by_concern(ActorInfo(**each) for each in report["actors"].values())
+    counts = ", ".join(f"{n:,} {state}" for state, n in count_states(actors).items() if n)
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    grid.add_column("actor", overflow="fold")
+    grid.add_column("state")
+    for heading in ("steps", "steps/s", "episodes", "return", "length", "version", "last seen"):
+        grid.add_column(heading, justify="right", no_wrap=True)
+    for actor in actors[:_MOST_ACTORS]:
+        grid.add_row(
+            output.text(actor.name),
+            output.text(actor.state, _STATE_STYLES.get(actor.state, "")),
+            *(f"{x:,.0f}" for x in (actor.steps, actor.steps_per_second, actor.episodes)),
+            *("-" if x is None else f"{x:,.5g}" for x in (actor.mean_return, actor.mean_length)),
+            str(actor.policy_version),
+            f"{summary.duration(time.time() - actor.last_seen)} ago",
+        )
+    yield from ("", f"actors: {counts}", grid)
+    if len(actors) > _MOST_ACTORS:
+        yield f"and {len(actors) - _MOST_ACTORS:,} more, which --json lists"
 
 
 def _limiter_state(table: dict[str, Any]) -> str:
@@ -166,7 +158,7 @@ def _limiter_state(table: dict[str, Any]) -> str:
         state = f"blocks {side}"
         if side == "samples" and table["size"] < table["min_size"]:
             state += f" until size {table['min_size']:,}"
-        states.append(state if seconds is None else f"{state} ({_duration(seconds)})")
+        states.append(state if seconds is None else f"{state} ({summary.duration(seconds)})")
     return "; ".join(states) or "open"
 
 
@@ -175,20 +167,34 @@ def _server_lines(address: str, server: dict[str, Any] | None) -> Iterator[tuple
     if server is None:
         yield f"{address}: a stock Reverb server", "bold"
         return
-    yield f"{address}: up {_duration(server['uptime_seconds'])}, {server['start']} start", "bold"
+    yield (
+        f"{address}: up {summary.duration(server['uptime_seconds'])}, {server['start']} start",
+        "bold",
+    )
     used, limit = (format_bytes(server[key]) for key in ("memory_bytes", "memory_limit_bytes"))
     yield f"memory: {used} of {limit}", ""
     yield f"restarts: {server['crashes']} after a crash, {server['repairs']} for a repair", ""
     if loss := server["last_loss"]:
         after = f"after {timestamp(loss['after'])} and " if loss["after"] else ""
         yield f"last loss: what came {after}before {timestamp(loss['until'])}", "yellow"
+    for name, weights in server["weights"].items():
+        state = "none published yet"
+        if weights["version"]:
+            size, age = format_bytes(weights["bytes"]), summary.duration(weights["age_seconds"])
+            state = f"version {weights['version']:,}, {size}, {age} old"
+        yield f"weights {name!r}: {state}", ""
+    if journal := server["journal"]:
+        size, lag = format_bytes(journal["bytes"]), journal["lag_seconds"]
+        yield f"journal: {size}, {lag:.1f} s behind, {journal['syncs']:,} syncs", ""
+        if journal["error"]:
+            yield f"the journal cannot be written: {journal['error']}", "red"
     saves = server["checkpoints"]
     if saves is None:
         yield "checkpoints: none, nothing is kept", ""
         return
     parts = [f"{saves['saved']} saved", f"{saves['failures']} failed"]
     if saves["age_seconds"] is not None:
-        parts.append(f"newest {_duration(saves['age_seconds'])} old")
+        parts.append(f"newest {summary.duration(saves['age_seconds'])} old")
         parts.append(format_bytes(saves["bytes"]))
     if saves["duration_seconds"] is not None:
         parts.append(f"took {saves['duration_seconds']:.1f} s")
@@ -197,10 +203,3 @@ def _server_lines(address: str, server: dict[str, Any] | None) -> Iterator[tuple
     yield f"checkpoints: {', '.join(parts)}", ""
     if saves["error"]:
         yield f"the last save failed: {saves['error']}", "red"
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{math.floor(seconds / length)} {unit}"
-    return f"{max(0, seconds):.0f} s"

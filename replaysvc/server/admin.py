@@ -1,4 +1,4 @@
-"""The admin port: /healthz, /readyz and /metrics. Nothing here changes the server."""
+"""The admin port: the page, /healthz, /readyz and /metrics. Nothing here changes the server."""
 
 from __future__ import annotations
 
@@ -10,12 +10,22 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from replaysvc.server import logs, metrics, ports
+from replaysvc.server import logs, metrics, page, ports
 from replaysvc.server.settings import Settings
 from replaysvc.server.state import ServerState
 
 _TEXT = "text/plain; charset=utf-8"
 _MAX_CONNECTIONS = 64
+_HEADERS = {
+    # The page may load only from here, and no text in it can become markup or a script.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
 
 
 @contextlib.contextmanager
@@ -84,6 +94,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(code)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(body)))
+        for name, value in _HEADERS.items():
+            self.send_header(name, value)
         self.end_headers()
         return body
 
@@ -95,7 +107,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return 503 if reason else 200, _TEXT, f"{logs.printable(reason or 'ready')}\n".encode()
         if path == "/metrics":
             return 200, metrics.CONTENT_TYPE, metrics.render(self.server.state)
-        return 404, _TEXT, b"there are /healthz, /readyz and /metrics\n"
+        if path in ("/recent.json", "/whole.json"):
+            return 200, "application/json", page.render(self.server.state, path == "/whole.json")
+        if file := page.static_file(path):
+            return 200, *file
+        return 404, _TEXT, b"there are /, /healthz, /readyz and /metrics\n"
 
     def log_message(self, format: str, *args: Any) -> None:
         """Logs nothing: health checks come every few seconds."""

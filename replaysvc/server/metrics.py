@@ -6,15 +6,24 @@ import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
 from prometheus_client.registry import Collector
 
 from replaysvc.server.resources import OpenFiles
+from replaysvc.server.roster import Roster
 from replaysvc.server.state import ServerState
+from replaysvc.wire.actors import by_concern, count_states
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.tables import TableInfo, in_steps
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+# Only this many have series of their own. The silent ones come first.
+_NAMED_ACTORS = 64
 
 
 def render(state: ServerState) -> bytes:
@@ -33,6 +42,9 @@ class _StateCollector(Collector):
         yield from _open_file_metrics(self._state.open_files)
         yield from _server_metrics(status)
         yield from _table_metrics(self._state.tables, status, now)
+        yield from _actor_metrics(self._state.roster, now)
+        yield from _weights_metrics(status, now)
+        yield from _journal_metrics(status.journal)
         if status.HasField("checkpoints"):
             yield from _checkpoint_metrics(status.checkpoints, now, self._state.created_at)
 
@@ -85,6 +97,66 @@ def _table_metrics(tables: dict[str, TableInfo], status: Status, now: float) -> 
         for name in tables:
             blocked.add_metric([name, operation], max(0, now - since.get(name, now)))
     yield blocked
+
+
+def _actor_metrics(roster: Roster, now: float) -> Iterator[Metric]:
+    actors, totals = by_concern(roster.actors().values()), roster.totals
+    by_state = GaugeMetricFamily("replaysvc_actors", "Actors in each state.", labels=["state"])
+    for state, count in count_states(actors).items():
+        by_state.add_metric([state], count)
+    yield by_state
+    yield CounterMetricFamily("replaysvc_steps", "That all actors have reported.", totals.steps)
+    yield SummaryMetricFamily(
+        "replaysvc_episode_return", "Of all actors' episodes.", totals.episodes, totals.returns
+    )
+    # An actor keeps its series as it goes from adding to waiting and back.
+    named = sorted(actors, key=lambda x: (x.state != "silent", x.state == "closed", x.name))
+    meanings = {
+        "steps_per_second": "Over the last few seconds.",
+        "mean_return": "Of its recent episodes.",
+        "mean_length": "Of its recent episodes.",
+        "policy_version": "What it stamps on its steps.",
+        "last_seen_seconds": "Since its last report.",
+        "silent": "1 while it is silent.",
+    }
+    families = {
+        field: GaugeMetricFamily(f"replaysvc_actor_{field}", meaning, labels=["actor"])
+        for field, meaning in meanings.items()
+    }
+    for actor in named[:_NAMED_ACTORS]:
+        age, is_silent = max(0, now - actor.last_seen), actor.state == "silent"
+        values = {**vars(actor), "last_seen_seconds": age, "silent": is_silent}
+        for field, family in families.items():
+            if values[field] is not None:
+                family.add_metric([actor.name], float(values[field]))
+    yield from families.values()
+
+
+def _weights_metrics(status: Status, now: float) -> Iterator[Metric]:
+    version, size, age = (
+        GaugeMetricFamily(f"replaysvc_weights_{field}", meaning, labels=["weights"])
+        for field, meaning in (
+            ("version", "The newest; 0 before any."),
+            ("bytes", "Of the newest version."),
+            ("age_seconds", "Since the newest version came."),
+        )
+    )
+    for name, weights in sorted(status.weights.items()):
+        version.add_metric([name], weights.version)
+        size.add_metric([name], weights.bytes)
+        if weights.version:
+            age.add_metric([name], max(0, now - weights.published_at))
+    yield from (version, size, age)
+
+
+def _journal_metrics(journal: Status.Journal) -> Iterator[Metric]:
+    """All are 0 while the journal is off."""
+    yield _gauge("journal_bytes", "On disk.", journal.bytes)
+    yield _gauge("journal_max_bytes", "This much more leads to a checkpoint.", journal.max_bytes)
+    yield _gauge("journal_lag_seconds", "Age of the oldest unsynced write.", journal.lag_seconds)
+    yield _gauge("journal_sync_seconds", "Of the last sync.", journal.last_sync_seconds)
+    yield _gauge("journal_failing", "1 while it cannot be written.", bool(journal.error))
+    yield CounterMetricFamily("replaysvc_journal_syncs", "Syncs to disk.", journal.syncs)
 
 
 def _checkpoint_metrics(

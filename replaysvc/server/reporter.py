@@ -12,6 +12,7 @@ from replaysvc.config.model import RESERVED_PREFIX
 from replaysvc.errors import ReplayError
 from replaysvc.server import logs, resources
 from replaysvc.server.engine_handle import Engine
+from replaysvc.server.notes import NoteReader
 from replaysvc.server.state import ServerState
 from replaysvc.server.weights import WeightsWatcher
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
@@ -39,6 +40,7 @@ class Reporter:
         self._out_of_files_until = 0.0
         self._closed = False
         self._channel = Channel(engine.private_address)
+        self._notes = NoteReader(state, engine.private_address)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -46,6 +48,7 @@ class Reporter:
         self._closed = True
         self._state.changed.set()
         self._channel.close()
+        self._notes.close()
         self._thread.join()
 
     def _run(self) -> None:
@@ -57,10 +60,12 @@ class Reporter:
                 self._weights.update(self._channel, _CALL_SECONDS)
                 self._publish()
                 self._fetch_table_info()
+                self._notes.remove_old_answers(self._channel, _CALL_SECONDS)
             except ReplayError:
                 self._note_silence(time.monotonic() - began)
             else:
                 self.has_published, self._silent_seconds = True, 0.0
+                self._record_history()
             time.sleep(_MIN_PAUSE_SECONDS)
             if not self._closed:
                 self._state.changed.wait(began + _PERIOD_SECONDS - time.monotonic())
@@ -96,6 +101,12 @@ class Reporter:
         self._state.tables = tables
         if self._state.unavailable == _SILENT:
             self._state.unavailable = None
+
+    def _record_history(self) -> None:
+        state = self._state
+        if state.history.is_due:
+            state.roster.tick()
+            state.history.record(state.tables, state.roster.totals, state.read().memory_bytes)
 
     def _check_open_files(self) -> None:
         state, files = self._state, self._engine.open_files

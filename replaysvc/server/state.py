@@ -9,6 +9,9 @@ from collections.abc import Iterator
 
 from replaysvc.config.model import Config
 from replaysvc.server import resources
+from replaysvc.server.copies import Copies
+from replaysvc.server.history import History
+from replaysvc.server.roster import Roster
 from replaysvc.server.settings import Settings
 from replaysvc.wire import declarations
 from replaysvc.wire.generated.control_pb2 import Status
@@ -27,6 +30,8 @@ class ServerState:
         # Why new clients are refused while the connected ones are served; None if they are not.
         self.refusing_clients: str | None = None
         self.engine_is_saving = False
+        self.roster, self.copies = Roster(config.tables), Copies(config.tables)
+        self.history = History()
         self.created_at = time.time()
         self.changed = threading.Event()
         self._lock = threading.Lock()

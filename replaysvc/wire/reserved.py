@@ -6,7 +6,10 @@ from replaysvc.config.model import Config, Table
 from replaysvc.wire.rpc import control
 from replaysvc.wire.weights import NEWEST_ONLY, WeightsTables
 
-_MAX_WAITING_REQUESTS = 4096
+# When it is full, a new message pushes out the oldest.
+_INBOX = Table(
+    signature=control.MESSAGE_SIGNATURE, max_size=4096, sampler="fifo", max_times_sampled=1
+)
 
 
 def stored_tables(config: Config) -> dict[str, Table]:
@@ -20,10 +23,8 @@ def reserved_tables(config: Config) -> dict[str, Table]:
     return {
         **{name: NEWEST_ONLY for x in weights for name in (x.body, x.head, x.claim)},
         control.STATUS_TABLE: Table(signature=control.MESSAGE_SIGNATURE, max_size=1),
-        control.REQUEST_TABLE: Table(
-            signature=control.MESSAGE_SIGNATURE,
-            max_size=_MAX_WAITING_REQUESTS,
-            sampler="fifo",
-            max_times_sampled=1,
-        ),
+        control.REQUEST_TABLE: _INBOX,
+        # Apart from the requests, which a crowd of actors would otherwise push out.
+        control.NOTE_TABLE: _INBOX,
+        control.ANSWER_TABLE: Table(signature=control.MESSAGE_SIGNATURE, max_size=8),
     }

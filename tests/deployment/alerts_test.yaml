@@ -86,6 +86,44 @@ tests:
               summary: queue on a has allowed no insert for 31m 0s
               description: Inserts wait for a learner, and samples for actors. A long warm-up looks the same.
 
+  - name: an actor stays silent for longer than its restart takes
+    interval: 1m
+    input_series:
+      - {series: 'replaysvc_actors{instance="killed", state="silent"}', values: 0 0 2x3}
+      - {series: 'replaysvc_actors{instance="restarted", state="silent"}', values: 0 0 0 1 0 1}
+      - {series: 'replaysvc_actors{instance="finished", state="closed"}', values: 8x5}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: ReplayActorSilent
+        exp_alerts:
+          - exp_labels: {instance: killed, state: silent, severity: warning}
+            exp_annotations:
+              summary: 2 actor(s) of killed went silent without closing
+              description: They were killed, cut off or are stuck. `replaysvc status` names them.
+
+  - name: a journal fails, or lags for longer than one slow sync
+    interval: 1m
+    input_series:
+      - {series: 'replaysvc_journal_failing{instance="full"}', values: 0 0 1x3}
+      - {series: 'replaysvc_journal_failing{instance="slow"}', values: 0x5}
+      - {series: 'replaysvc_journal_lag_seconds{instance="slow"}', values: 0 0 20x3}
+      - {series: 'replaysvc_journal_lag_seconds{instance="spike"}', values: 0 0 0 0 0 20}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: ReplayJournalFailing
+        exp_alerts:
+          - exp_labels: {instance: full, severity: critical}
+            exp_annotations:
+              summary: full cannot write its journal
+              description: Writers are held back. `replaysvc status` gives the error; look at the free disk space.
+      - eval_time: 5m
+        alertname: ReplayJournalLagging
+        exp_alerts:
+          - exp_labels: {instance: slow, severity: warning}
+            exp_annotations:
+              summary: The journal of slow is 20s behind
+              description: The disk does not keep up with the writers.
+
   - name: a server is gone or not ready, for longer than a short restart
     interval: 1m
     input_series:

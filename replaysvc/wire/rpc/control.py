@@ -1,12 +1,14 @@
-"""Messages between the supervisor and clients, carried by two reserved tables.
+"""Messages between the supervisor and clients, carried by reserved tables.
 
-The status table holds one item, the newest; reading it consumes nothing. The request table is a
-queue that only the supervisor reads.
+The status table holds one item, the newest; reading it consumes nothing. The tables of requests and
+of notes are queues that only the supervisor reads. It leaves answers to notes in a fourth.
 """
 
 from __future__ import annotations
 
+import contextlib
 import secrets
+from collections.abc import Iterator
 
 import cramjam
 import numpy as np
@@ -16,16 +18,18 @@ from replaysvc.specs.nests import Leaf
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.control_pb2 import Status
-from replaysvc.wire.rpc.channel import Channel, Unreachable, parse_answer
+from replaysvc.wire.rpc.channel import Call, Channel, Unreachable, parse_answer
 
 STATUS_VERSION = 1
 STATUS_TABLE = f"{RESERVED_PREFIX}_status"
 REQUEST_TABLE = f"{RESERVED_PREFIX}_requests"
+NOTE_TABLE = f"{RESERVED_PREFIX}_notes"
+ANSWER_TABLE = f"{RESERVED_PREFIX}_answers"
 MESSAGE_SIGNATURE = Leaf((None,), np.dtype("uint8"))
 _MAX_MESSAGE_BYTES = 1 << 26
 
 
-def post(channel: Channel, table: str, message: bytes, timeout: float | None) -> None:
+def post(channel: Channel, table: str, message: bytes, timeout: float | None, key: int = 0) -> None:
     """Inserts a message, and returns once the table holds it."""
     request = reverb_pb2.InsertRequest()
     chunk = request.chunks.add(chunk_key=secrets.randbits(64), data_tensors_len=1)
@@ -35,7 +39,7 @@ def post(channel: Channel, table: str, message: bytes, timeout: float | None) ->
         tensor_shape=schema.encode_shape([len(message)]).SerializeToString(),
         tensor_content=bytes(cramjam.snappy.compress_raw(message)),
     )
-    item = request.items.add(key=secrets.randbits(64), table=table, priority=1)
+    item = request.items.add(key=key or secrets.randbits(64), table=table, priority=1)
     column = item.flat_trajectory.columns.add()
     column.chunk_slices.add(chunk_key=chunk.chunk_key, length=len(message))
     channel.exchange("InsertStream", request.SerializeToString(), timeout)
@@ -47,14 +51,27 @@ def fetch(channel: Channel, table: str, timeout: float | None) -> bytes:
     # The server gives up first, so no abandoned request is left to swallow a message.
     request.rate_limiter_timeout.milliseconds = max(1, int((timeout or 2) * 500))
     response = channel.exchange("SampleStream", request.SerializeToString(), timeout)
-    try:
-        entry = parse_answer(reverb_pb2.SampleResponse, response).entries[0]
-        content = entry.data[0].data.tensors[0].tensor_content
-        if cramjam.snappy.decompress_raw_len(content) <= _MAX_MESSAGE_BYTES:
-            return bytes(cramjam.snappy.decompress_raw(content))
-    except (IndexError, cramjam.DecompressionError):
-        pass
+    for entry in parse_answer(reverb_pb2.SampleResponse, response).entries[:1]:
+        if (message := _message_in(entry)) is not None:
+            return message
     raise _holds_garbage(table)
+
+
+def follow(channel: Channel, table: str) -> Iterator[list[tuple[float, bytes]]]:
+    """A queue's messages as they come, each with the time of its insertion, until an error."""
+    request = reverb_pb2.SampleRequest(table=table, num_samples=1 << 30)
+    with contextlib.closing(Call(channel, "SampleStream")) as call:
+        response = call.ask(request.SerializeToString())
+        while True:
+            entries = parse_answer(reverb_pb2.SampleResponse, response).entries
+            found = ((entry.info.item.inserted_at, _message_in(entry)) for entry in entries)
+            yield [(at.seconds + at.nanos / 1e9, message) for at, message in found if message]
+            response = call.receive()
+
+
+def remove(channel: Channel, table: str, keys: list[int], timeout: float | None) -> None:
+    request = reverb_pb2.MutateRequest(table=table, delete_keys=keys)
+    channel.call("MutatePriorities", request.SerializeToString(), timeout)
 
 
 def fetch_status(channel: Channel) -> Status:
@@ -62,6 +79,14 @@ def fetch_status(channel: Channel) -> Status:
     if status is None or not status.version:
         raise _holds_garbage(STATUS_TABLE)
     return status
+
+
+def _message_in(entry: reverb_pb2.SampleResponse.Entry) -> bytes | None:
+    with contextlib.suppress(IndexError, cramjam.DecompressionError):
+        content = entry.data[0].data.tensors[0].tensor_content
+        if cramjam.snappy.decompress_raw_len(content) <= _MAX_MESSAGE_BYTES:
+            return bytes(cramjam.snappy.decompress_raw(content))
+    return None
 
 
 def _holds_garbage(table: str) -> Unreachable:

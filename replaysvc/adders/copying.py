@@ -1,0 +1,57 @@
+"""Chooses which of the items that a process sends to one server are copied, for `peek`."""
+
+from __future__ import annotations
+
+import collections
+import random
+import time
+from collections.abc import Iterator, Sequence
+
+from replaysvc.adders.activity import COPIED_BYTES, COPIED_ITEMS, Noted, RecentBlocks
+from replaysvc.wire.codec.copies import copy_newest
+from replaysvc.wire.generated.watching_pb2 import Copy
+
+# After the first `COPIED_BYTES`, a table's copies get this share of what is sent, and a trickle.
+_SHARE, _BYTES_A_SECOND = 0.02, 2048
+_MOST_WRITERS = 8
+_turns = random.SystemRandom()  # not the module's generator, which users seed
+
+
+class Copier:
+    def __init__(self) -> None:
+        # By table, in bytes. A large item takes it below zero, and the next must wait.
+        self._credit: dict[str, float] = collections.defaultdict(lambda: COPIED_BYTES)
+        self._credited_at = time.monotonic()
+
+    def copies(self, writers: Sequence[RecentBlocks]) -> list[Copy]:
+        """Of blocks that have not been copied from, oldest first."""
+        then, self._credited_at = self._credited_at, time.monotonic()
+        earned = dict.fromkeys(self._credit, (self._credited_at - then) * _BYTES_A_SECOND)
+        waiting: dict[str, list[RecentBlocks]] = collections.defaultdict(list)
+        for writer in writers:
+            sent = writer.take_byte_count()
+            for table, blocks in writer.by_table.copy().items():
+                earned[table] = earned.get(table, 0) + sent * _SHARE
+                waiting[table] += [writer] * bool(blocks)
+        made: list[tuple[float, Copy]] = []
+        for table, gain in earned.items():
+            self._credit[table] = min(self._credit[table] + gain, COPIED_BYTES)
+            chosen = _turns.sample(waiting[table], min(len(waiting[table]), _MOST_WRITERS))
+            # Half, so that there is always some left for the items that come next.
+            size = self._credit[table] / 2 / max(1, len(chosen))
+            for writer in chosen:
+                if self._credit[table] > 0:
+                    count = COPIED_ITEMS // len(chosen)
+                    made += self._copy(table, writer.take(table), count, size)
+        return [copy for _, copy in sorted(made, key=lambda each: each[0])]
+
+    def _copy(
+        self, table: str, blocks: list[Noted], items: int, size: float
+    ) -> Iterator[tuple[float, Copy]]:
+        for block, at, _, _ in reversed(blocks):
+            copy = copy_newest(block.request, block.chunks, table, items, size)
+            self._credit[table] -= len(copy.request)
+            items, size = items - copy.items, size - len(copy.request)
+            yield at, copy
+            if items <= 0 or size <= 0 or 0 < copy.items < len(block.keys[table]):
+                return

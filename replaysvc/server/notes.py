@@ -1,0 +1,69 @@
+"""Takes adders' reports and copies out of their reserved table, and answers questions."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+
+from replaysvc.errors import ReplayError
+from replaysvc.server.state import ServerState
+from replaysvc.wire.codec import schema
+from replaysvc.wire.generated.watching_pb2 import Answer, Note, Question
+from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc.channel import Channel
+
+_CALL_SECONDS = 10.0
+# Notes gather meanwhile. A response costs far more than each note in it.
+_PAUSE_SECONDS = 0.005
+# An asker removes its answer. One that died would leave it to be saved in every checkpoint.
+_ANSWER_SECONDS = 10.0
+
+
+class NoteReader:
+    """For one engine."""
+
+    def __init__(self, state: ServerState, address: str) -> None:
+        self._state = state
+        self._answered_at: dict[int, float] = {}  # by the question's id
+        self._closed = False
+        self._channel = Channel(address)
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+        self._thread.join()
+
+    def remove_old_answers(self, channel: Channel, timeout: float) -> None:
+        now = time.monotonic()
+        if old := [k for k, at in self._answered_at.copy().items() if now - at > _ANSWER_SECONDS]:
+            control.remove(channel, control.ANSWER_TABLE, old, timeout)
+        for key in old:
+            del self._answered_at[key]
+
+    def _run(self) -> None:
+        while not self._closed:
+            with contextlib.suppress(ReplayError):  # the reporter deals with a failing engine
+                for messages in control.follow(self._channel, control.NOTE_TABLE):
+                    for at, message in messages:
+                        self._handle(schema.parse(Note, message) or Note(), at)
+                    time.sleep(_PAUSE_SECONDS)
+            time.sleep(0.02)
+
+    def _handle(self, note: Note, at: float) -> None:
+        self._state.roster.add(note.reports)
+        for copy in note.copies:
+            self._state.copies.add(copy, at)
+        if key := note.question.id:
+            answer = self._answer(note.question).SerializeToString()
+            self._answered_at[key] = time.monotonic()
+            control.post(self._channel, control.ANSWER_TABLE, answer, _CALL_SECONDS, key)
+
+    def _answer(self, question: Question) -> Answer:
+        state, table = self._state, question.table
+        if not table:
+            return Answer(id=question.id, reports=state.roster.reports())
+        cleared_at = state.read().cleared_at.get(table, 0.0)
+        return Answer(id=question.id, copies=state.copies.newest(table, question.items, cleared_at))

@@ -1,0 +1,144 @@
+"""The latest report of each adder. It outlasts engines, but not the supervisor."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from replaysvc.config.limits import MAX_NAME_LENGTH
+from replaysvc.wire.actors import MISSING_SECONDS, RECENT_EPISODES, ActorInfo, actors_of
+from replaysvc.wire.generated.watching_pb2 import Report
+
+MAX_ADDERS = 8192
+_FORGET_SECONDS = 3600.0
+_LONGEST_TICK_SECONDS = 2.0
+
+
+class Totals(NamedTuple):
+    """Of all reports since the supervisor started. None but the returns ever goes down."""
+
+    steps: int = 0
+    episodes: int = 0
+    returns: float = 0.0
+
+
+class _Entry(NamedTuple):
+    report: Report
+    seen_at: float  # by `time.monotonic`
+    seen_at_uptime: float
+
+
+class Roster:
+    def __init__(self, tables: Collection[str]) -> None:
+        self.totals = Totals()
+        # When a report was last turned away because the list was full, by `time.monotonic`.
+        self._full_at = -math.inf
+        self._tables = tables
+        self._lock = threading.Lock()
+        # Both have the one that was heard from longest ago first.
+        self._open: dict[int, _Entry] = {}  # by adder
+        self._closed: dict[str, _Entry] = {}  # by name: all its closed adders as one
+        self._closed_adders: dict[int, None] = {}
+        # Counts only the time in which the engine answered. In the rest, nobody could report.
+        self._uptime, self._ticked_at = 0.0, time.monotonic()
+
+    @property
+    def is_full(self) -> bool:
+        return time.monotonic() - self._full_at < MISSING_SECONDS
+
+    def add(self, reports: Iterable[Report]) -> None:
+        with self._lock:
+            for report in reports:
+                if report.adder not in self._closed_adders:
+                    self._add(self._checked(report))
+
+    def tick(self) -> None:
+        """Call it about once a second while the engine answers."""
+        with self._lock:
+            then, self._ticked_at = self._ticked_at, time.monotonic()
+            self._uptime += min(self._ticked_at - then, _LONGEST_TICK_SECONDS)
+            self._open = {key: x for key, x in self._open.items() if self._is_kept(x)}
+            self._closed = {key: x for key, x in self._closed.items() if self._is_kept(x)}
+
+    def reports(self) -> list[Report]:
+        with self._lock:
+            entries = [*self._open.values(), *self._closed.values()]
+        now, reports = time.monotonic(), []
+        for entry in entries:
+            report = Report(age_seconds=now - entry.seen_at, is_missing=self._is_missing(entry))
+            report.MergeFrom(entry.report)
+            reports.append(report)
+        return reports
+
+    def actors(self) -> dict[str, ActorInfo]:
+        return actors_of(self.reports())
+
+    def _add(self, report: Report) -> None:
+        old = self._open.pop(report.adder, None)
+        if not (old or self._make_room()):
+            self._full_at = time.monotonic()
+            return
+        self._count(report, old.report if old else None)
+        entry = _Entry(report, time.monotonic(), self._uptime)
+        if not report.is_closed:
+            self._open[report.adder] = entry
+            return
+        if earlier := self._closed.pop(report.name, None):
+            _absorb(report, earlier.report)
+        self._closed[report.name] = entry
+        self._closed_adders[report.adder] = None  # its last report may come twice
+        if len(self._closed_adders) > MAX_ADDERS:
+            del self._closed_adders[next(iter(self._closed_adders))]
+
+    def _make_room(self) -> bool:
+        """Forgets a closed adder if it must, or else a missing one, but never a live one."""
+        if len(self._open) + len(self._closed) < MAX_ADDERS:
+            return True
+        if self._closed:
+            del self._closed[next(iter(self._closed))]
+        elif self._is_missing(self._open[oldest := next(iter(self._open))]):
+            del self._open[oldest]
+        else:
+            return False
+        return True
+
+    def _count(self, new: Report, old: Report | None) -> None:
+        if old:
+            steps, episodes = new.steps - old.steps, new.episodes - old.episodes
+            returns = new.total_return - old.total_return
+        else:  # it may have run for days before this supervisor started
+            steps, episodes = new.steps, new.recent_episodes
+            returns = new.mean_return * episodes
+        if steps >= 0 and episodes >= 0 and math.isfinite(self.totals.returns + returns):
+            was = self.totals
+            self.totals = Totals(was.steps + steps, was.episodes + episodes, was.returns + returns)
+
+    def _checked(self, given: Report) -> Report:
+        """A copy of bounded size. The report itself would keep its whole note in memory."""
+        given.DiscardUnknownFields()
+        given.name = given.name[:MAX_NAME_LENGTH]
+        given.tables[:] = {table for table in given.tables if table in self._tables}
+        given.age_seconds, given.is_missing = 0, False
+        return Report.FromString(given.SerializeToString())
+
+    def _is_missing(self, entry: _Entry) -> bool:
+        return self._uptime - entry.seen_at_uptime > MISSING_SECONDS
+
+    def _is_kept(self, entry: _Entry) -> bool:
+        if entry.report.is_visiting and not entry.report.is_closed:
+            return not self._is_missing(entry)  # or it has gone back to its own shard
+        return self._uptime - entry.seen_at_uptime < _FORGET_SECONDS
+
+
+def _absorb(report: Report, earlier: Report) -> None:
+    """Makes a closed adder's report stand for an earlier one of its name too."""
+    report.steps = min(report.steps + earlier.steps, 2**63)
+    report.episodes = min(report.episodes + earlier.episodes, 2**63)
+    if (older := min(earlier.recent_episodes, RECENT_EPISODES - report.recent_episodes)) > 0:
+        report.recent_episodes += older
+        share = older / report.recent_episodes
+        report.mean_return += (earlier.mean_return - report.mean_return) * share
+        report.mean_length += (earlier.mean_length - report.mean_length) * share

@@ -1,0 +1,90 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Note(_message.Message):
+    __slots__ = ("reports", "copies", "question")
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    QUESTION_FIELD_NUMBER: _ClassVar[int]
+    reports: _containers.RepeatedCompositeFieldContainer[Report]
+    copies: _containers.RepeatedCompositeFieldContainer[Copy]
+    question: Question
+    def __init__(self, reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., question: _Optional[_Union[Question, _Mapping]] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("adder", "name", "actor_id", "tables", "steps", "steps_per_second", "episodes", "total_return", "recent_episodes", "mean_return", "mean_length", "policy_version", "idle_seconds", "is_waiting", "is_closed", "is_visiting", "age_seconds", "is_missing")
+    ADDER_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ACTOR_ID_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_RETURN_FIELD_NUMBER: _ClassVar[int]
+    RECENT_EPISODES_FIELD_NUMBER: _ClassVar[int]
+    MEAN_RETURN_FIELD_NUMBER: _ClassVar[int]
+    MEAN_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IS_WAITING_FIELD_NUMBER: _ClassVar[int]
+    IS_CLOSED_FIELD_NUMBER: _ClassVar[int]
+    IS_VISITING_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IS_MISSING_FIELD_NUMBER: _ClassVar[int]
+    adder: int
+    name: str
+    actor_id: int
+    tables: _containers.RepeatedScalarFieldContainer[str]
+    steps: int
+    steps_per_second: float
+    episodes: int
+    total_return: float
+    recent_episodes: int
+    mean_return: float
+    mean_length: float
+    policy_version: int
+    idle_seconds: float
+    is_waiting: bool
+    is_closed: bool
+    is_visiting: bool
+    age_seconds: float
+    is_missing: bool
+    def __init__(self, adder: _Optional[int] = ..., name: _Optional[str] = ..., actor_id: _Optional[int] = ..., tables: _Optional[_Iterable[str]] = ..., steps: _Optional[int] = ..., steps_per_second: _Optional[float] = ..., episodes: _Optional[int] = ..., total_return: _Optional[float] = ..., recent_episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., mean_length: _Optional[float] = ..., policy_version: _Optional[int] = ..., idle_seconds: _Optional[float] = ..., is_waiting: bool = ..., is_closed: bool = ..., is_visiting: bool = ..., age_seconds: _Optional[float] = ..., is_missing: bool = ...) -> None: ...
+
+class Copy(_message.Message):
+    __slots__ = ("table", "request", "items", "oversize_bytes", "age_seconds")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    OVERSIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    request: bytes
+    items: int
+    oversize_bytes: int
+    age_seconds: float
+    def __init__(self, table: _Optional[str] = ..., request: _Optional[bytes] = ..., items: _Optional[int] = ..., oversize_bytes: _Optional[int] = ..., age_seconds: _Optional[float] = ...) -> None: ...
+
+class Question(_message.Message):
+    __slots__ = ("id", "table", "items")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    table: str
+    items: int
+    def __init__(self, id: _Optional[int] = ..., table: _Optional[str] = ..., items: _Optional[int] = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ("id", "reports", "copies")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    reports: _containers.RepeatedCompositeFieldContainer[Report]
+    copies: _containers.RepeatedCompositeFieldContainer[Copy]
+    def __init__(self, id: _Optional[int] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ...) -> None: ...
