@@ -28,6 +28,7 @@ from replaysvc.wire.tables import TableInfo, combined, in_steps
 JSON_VERSION = 1
 _BINS = 10
 _BAR_WIDTH = 30
+_MOST_SEGMENTS = 512
 
 
 def inspect(saved: SavedReplay) -> dict[str, Any]:
@@ -92,7 +93,7 @@ def _live_table(shards: Shards, table: TableInfo, names: Mapping[int, str]) -> d
     survey = FieldSurvey(table.spec, table.declaration)
     nans = _NansByActor() if table.declaration and table.declaration.origin else None
     try:
-        recent = RecentItems(shards, table.name, MAX_ITEMS)
+        recent = RecentItems(shards, table.name, _MOST_SEGMENTS if table.has_steps else MAX_ITEMS)
         for batch in recent.batches():
             survey.add(batch)
             document["examined"] += len(nests.leaves(batch)[0])
@@ -121,7 +122,7 @@ class _NansByActor:
         actors = extras[ACTOR].reshape(len(extras[ACTOR]), -1)[:, 0]
         is_spoilt = np.zeros(len(actors), bool)
         for label, values in nests.labelled_leaves(batch):
-            has_nan = (values != values).reshape(len(actors), -1).any(axis=1)
+            has_nan = (values != values).any(axis=tuple(range(1, values.ndim)))
             is_spoilt |= has_nan
             for actor in set(actors[has_nan].tolist()):
                 self._fields[actor][label] = None

@@ -75,8 +75,9 @@ class RecentItems:
     def batches(self) -> Iterator[Nest]:
         """All that was fetched, in small batches. No item of open length is padded."""
         viewer, leaves = self._viewer, nests.leaves(self._batcher.item)
-        size = min(256, max(1, _BATCH_BYTES // (1 + sum(leaf.nbytes for leaf in leaves))))
-        size = 1 if viewer or self._batcher.is_open else size
+        item_bytes = sum(leaf.nbytes * (leaf.max_length or 1) for leaf in leaves)
+        size = min(256, max(1, _BATCH_BYTES // (1 + item_bytes)))
+        size = 1 if viewer or any(leaf.is_open for leaf in leaves) else size
         for start in range(0, len(self._items), size):
             items = self._items[start : start + size]
             batch = self._viewed(viewer, items, 1 << 62) if viewer else self._assembled(items)

@@ -1,0 +1,159 @@
+"""What watching a run costs: `python -m benchmarks.actors`.
+
+Adding is timed with and without reports by turns. The supervisor gets real notes at the rate of so
+many actor processes, though from a few connections.
+"""
+
+import argparse
+import concurrent.futures
+import contextlib
+import statistics
+import threading
+import time
+import urllib.request
+from unittest import mock
+
+import psutil
+
+import replaysvc
+from benchmarks import workloads
+from benchmarks.harness import heading, row
+from benchmarks.workloads import Stopwatch, Work
+from replaysvc.adders import activity, reports
+from replaysvc.wire.actors import REPORT_SECONDS
+from replaysvc.wire.generated.watching_pb2 import Copy, Note, Report
+from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc.channel import Channel
+
+WORKS = (
+    Work("small", "transitions"),
+    Work("small", "steps"),
+    Work("small", "steps", episode=20),
+    Work("small", "transitions", envs=64),
+    Work("small", "steps", envs=64),
+    Work("small", "steps", envs=256),
+    Work("atari", "transitions", frames_once=True),
+)
+SENDERS = 4
+
+
+@contextlib.contextmanager
+def without_reports():
+    with (
+        mock.patch.object(reports, "watch", lambda *_: None),
+        mock.patch.object(activity.Episodes, "count", lambda _: None),
+        mock.patch.object(activity.RecentBlocks, "note", lambda *_: None),
+    ):
+        yield
+
+
+def add(replay, work, seconds):
+    table = work.table("ours")
+    if work.envs == 1:
+        workloads.episodes(work.data, work.episode)
+        with Stopwatch() as watch, replay.adder(table) as adder:
+            watch.count = workloads.play([adder], work, lambda _: watch.elapsed < seconds)
+    else:
+        first, steps = workloads.vector_steps(work)
+        with Stopwatch() as watch, replay.vector_adder(table, work.envs) as adder:
+            adder.add_first(first)
+            while watch.elapsed < seconds:
+                adder.add(*next(steps))
+                watch.count += work.envs
+    replay.clear(table)
+    return watch.result
+
+
+def adding(rounds, seconds):
+    heading("Adding", "work", "steps/s without", "with", "speed", "CPU a step")
+    with replaysvc.serve(workloads.config(100_000, ("transitions", "steps"))) as server:
+        replay = replaysvc.connect(server.address)
+        for work in WORKS:
+            pairs = []
+            for index in range(rounds):
+                pair = {}
+                for has_reports in (False, True)[:: 1 if index % 2 else -1]:
+                    with contextlib.nullcontext() if has_reports else without_reports():
+                        pair[has_reports] = add(replay, work, seconds)
+                pairs.append((pair[False], pair[True]))
+            row(
+                f"{work.data} {work.kind}, {work.envs} env, episodes of {work.episode}",
+                *(statistics.median(x.rate for x in side) for side in zip(*pairs, strict=True)),
+                f"{statistics.median(b.rate / a.rate for a, b in pairs) - 1:+.1%}",
+                f"{statistics.median(b.cpu / a.cpu for a, b in pairs) - 1:+.1%}",
+            )
+
+
+def send_notes(address, table, actors, stop):
+    """Each actor's report, with as much of a copy as a slow actor may send. Returns how many."""
+    copy, sent, began = Copy(table=table, request=bytes(4096), items=16), 0, time.monotonic()
+    with contextlib.closing(Channel(address)) as channel:
+        while not stop.wait(began + sent * REPORT_SECONDS / len(actors) - time.monotonic()):
+            actor = actors[sent % len(actors)]
+            report = Report(adder=actor, name=f"actor-{actor}", tables=[table], steps=sent)
+            note = Note(reports=[report], copies=[copy])
+            control.post(channel, control.NOTE_TABLE, note.SerializeToString(), 60)
+            sent += 1
+    return sent
+
+
+def milliseconds(call, *arguments):
+    def once():
+        began = time.perf_counter()
+        call(*arguments)
+        return 1000 * (time.perf_counter() - began)
+
+    return statistics.median(once() for _ in range(5))
+
+
+def get(address, path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{address}{path}") as response:
+        return response.read()
+
+
+def supervising(seconds):
+    heading(
+        "The supervisor",
+        *("actors", "listed", "notes/s", "its CPU", "engine's CPU", "its MB"),
+        *("actors(), ms", "/metrics, ms", "page, ms"),
+    )
+    table = Work("small", "steps").table("ours")
+    for count in (20, 2000):
+        stop, before = threading.Event(), set(psutil.Process().children())
+        with (
+            replaysvc.serve(workloads.config(1000, ("steps",))) as server,
+            concurrent.futures.ThreadPoolExecutor(SENDERS) as pool,
+        ):
+            (supervisor,) = set(psutil.Process().children()) - before
+            processes, began = (supervisor, *supervisor.children()), time.monotonic()
+            parts = (range(first, count, SENDERS) for first in range(SENDERS))
+            sent = [pool.submit(send_notes, server.address, table, part, stop) for part in parts]
+            for process in processes:
+                process.cpu_percent()
+            time.sleep(max(seconds, 2 * REPORT_SECONDS))
+            loads = [f"{process.cpu_percent():.0f}%" for process in processes]
+            stop.set()
+            rate = sum(each.result() for each in sent) / (time.monotonic() - began)
+            replay = replaysvc.connect(server.address)
+            row(
+                *(count, len(replay.actors()), rate, *loads, supervisor.memory_info().rss / 1e6),
+                milliseconds(replay.actors),
+                *(milliseconds(get, server.admin_address, x) for x in ("/metrics", "/recent.json")),
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.actors", description=__doc__)
+    parser.add_argument("--only", choices=("adding", "supervising"))
+    parser.add_argument("--rounds", type=int, default=5, help="for each median")
+    parser.add_argument("--seconds", type=float, default=2 * REPORT_SECONDS, help="of each round")
+    arguments = parser.parse_args()
+    if arguments.only != "supervising":
+        adding(arguments.rounds, arguments.seconds)
+    if arguments.only != "adding":
+        supervising(arguments.seconds)
+
+
+if __name__ == "__main__":
+    main()
