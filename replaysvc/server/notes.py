@@ -21,13 +21,13 @@ _ANSWER_SECONDS = 10.0
 
 
 class NoteReader:
-    """For one engine."""
+    """For one engine. Closing it closes the channel."""
 
-    def __init__(self, state: ServerState, address: str) -> None:
+    def __init__(self, state: ServerState, channel: Channel) -> None:
         self._state = state
         self._answered_at: dict[int, float] = {}  # by the question's id
         self._closed = False
-        self._channel = Channel(address)
+        self._channel = channel
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -36,10 +36,10 @@ class NoteReader:
         self._channel.close()
         self._thread.join()
 
-    def remove_old_answers(self, channel: Channel, timeout: float) -> None:
+    def remove_old_answers(self) -> None:
         now = time.monotonic()
         if old := [k for k, at in self._answered_at.copy().items() if now - at > _ANSWER_SECONDS]:
-            control.remove(channel, control.ANSWER_TABLE, old, timeout)
+            control.remove(self._channel, control.ANSWER_TABLE, old, _CALL_SECONDS)
         for key in old:
             del self._answered_at[key]
 

@@ -12,7 +12,6 @@ from replaysvc.config.model import RESERVED_PREFIX
 from replaysvc.errors import ReplayError
 from replaysvc.server import logs, resources
 from replaysvc.server.engine_handle import Engine
-from replaysvc.server.notes import NoteReader
 from replaysvc.server.state import ServerState
 from replaysvc.server.weights import WeightsWatcher
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
@@ -40,7 +39,6 @@ class Reporter:
         self._out_of_files_until = 0.0
         self._closed = False
         self._channel = Channel(engine.private_address)
-        self._notes = NoteReader(state, engine.private_address)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -48,7 +46,6 @@ class Reporter:
         self._closed = True
         self._state.changed.set()
         self._channel.close()
-        self._notes.close()
         self._thread.join()
 
     def _run(self) -> None:
@@ -60,7 +57,6 @@ class Reporter:
                 self._weights.update(self._channel, _CALL_SECONDS)
                 self._publish()
                 self._fetch_table_info()
-                self._notes.remove_old_answers(self._channel, _CALL_SECONDS)
             except ReplayError:
                 self._note_silence(time.monotonic() - began)
             else:

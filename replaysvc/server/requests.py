@@ -9,6 +9,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from replaysvc.errors import ReplayError
+from replaysvc.server.notes import NoteReader
 from replaysvc.server.state import ServerState
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.control_pb2 import Request
@@ -34,17 +35,19 @@ class RequestReader:
         self._wanted = wanted
         self._closed = False
         self._channel = Channel(address)
+        self._notes = NoteReader(state, self._channel)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self._closed = True
-        self._channel.close()
+        self._notes.close()
         self._thread.join()
 
     def _run(self) -> None:
         while not self._closed:
             try:
+                self._notes.remove_old_answers()
                 message = control.fetch(self._channel, control.REQUEST_TABLE, _FETCH_SECONDS)
             except ReplayError:  # nearly always: nobody asked for anything
                 time.sleep(0.01)
