@@ -35,13 +35,14 @@ WORKS = (
     Work("atari", "transitions", frames_once=True),
 )
 SENDERS = 4
+COUNTING = ("count", "give_up", "add_vector_step", "end_in_vector")
 
 
 @contextlib.contextmanager
 def without_reports():
     with (
         mock.patch.object(reports, "watch", lambda *_: None),
-        mock.patch.object(activity.Episodes, "count", lambda _: None),
+        mock.patch.multiple(activity.Episodes, **dict.fromkeys(COUNTING, lambda *_: None)),
         mock.patch.object(activity.RecentBlocks, "note", lambda *_: None),
     ):
         yield

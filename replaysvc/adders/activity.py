@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import time
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.adders.buffer import StepBuffer
+from replaysvc.adders.ring import Ring
 from replaysvc.specs import nests
-from replaysvc.trajectories.windows import Ints
+from replaysvc.trajectories.windows import Flags, Ints
 from replaysvc.wire.actors import RECENT_EPISODES
 from replaysvc.wire.inflight import NO_BLOCK, Block
 
@@ -21,75 +23,86 @@ COPIED_ITEMS, COPIED_BYTES = 256, 256 << 10
 
 
 class Tally(NamedTuple):
-    """The episodes that ended in the rows up to `newest`."""
+    """Of the episodes that have ended."""
 
-    newest: Ints
-    so_far: NDArray[np.float64]  # for each environment, the return of its episode in progress
     episodes: int = 0
     total_return: float = 0.0
-    returns: NDArray[np.float64] = np.zeros(0)  # of the recent episodes
-    lengths: Ints = np.zeros(0, np.int64)
+    recent: tuple[tuple[float, int], ...] = ()  # each one's return and length
+
+    def with_ended(self, returns: list[float], lengths: list[int]) -> Tally:
+        recent = (*self.recent, *zip(returns, lengths, strict=True))[-RECENT_EPISODES:]
+        return Tally(self.episodes + len(returns), self.total_return + sum(returns), recent)
+
+
+class _Counted(NamedTuple):
+    newest: int  # a step index
+    so_far: float  # the return of the episode in progress, up to that row
+    tally: Tally
 
 
 class Episodes:
-    """Reads returns from the ring a block at a time, so that they cost `add` nothing."""
+    """Sums the rewards in a ring. One thread adds, and any may ask for the `tally`.
+
+    One environment is counted a block at a time, since even one more call would show in the time
+    of its `add`. A vector is counted in each `add`, which is cheaper than untangling its blocks.
+    """
 
     def __init__(self, buffer: StepBuffer) -> None:
-        self._buffer = buffer
-        self._rewards: list[int] = nests.leaves(buffer.ring.spec.numbered().reward)
-        self._tally = Tally(np.atleast_1d(buffer.cursor.newest), np.zeros(buffer.num_envs))
-
-    def count(self) -> None:
-        """Call it before rows are overwritten, and before episodes are cut off."""
-        self._tally = self._advanced(self._tally)
+        self._buffer, ring = buffer, buffer.ring
+        self._columns: list[int] = nests.leaves(ring.spec.numbered().reward)
+        kinds = [(ring.leaves[x].shape, ring.leaves[x].dtype.kind in "biuf") for x in self._columns]
+        self._is_number = kinds == [((), True)]
+        self._counted = _Counted(buffer.cursor.newest, 0.0, Tally())
+        self._vector_so_far = np.zeros(buffer.num_envs)
 
     def tally(self) -> Tally:
-        """Up to the newest row. Any thread may ask."""
         while True:
-            before = self._tally
+            before = self._counted
             now = self._advanced(before)
-            if self._tally is before:  # or else the rows may have been overwritten meanwhile
-                return now
+            if self._counted is before:  # or else the rows may have been overwritten meanwhile
+                return now.tally
 
-    def _advanced(self, old: Tally) -> Tally:
-        cursor, ring = self._buffer.cursor, self._buffer.ring
-        newest = np.atleast_1d(cursor.newest)
-        added = np.maximum(newest - old.newest, 0)
-        if not (most := int(added.max())):
+    def count(self) -> None:
+        """Call it before committed rows are overwritten, or marked as last."""
+        self._counted = self._advanced(self._counted)
+
+    def give_up(self, chosen: Flags | bool) -> None:
+        """Forgets these environments' episodes in progress."""
+        if self._buffer.ring.batch:
+            self._vector_so_far[chosen] = 0
+        else:
+            self._counted = self._advanced(self._counted)._replace(so_far=0.0)
+
+    def add_vector_step(self, rows: Ints) -> None:
+        """Takes the rows that a committed step's rewards are in."""
+        self._vector_so_far += self._rewards(self._buffer.ring, rows)
+
+    def end_in_vector(self, last: Flags, lengths: Ints) -> None:
+        returns, self._vector_so_far[last] = self._vector_so_far[last].tolist(), 0
+        self._counted = _Counted(0, 0.0, self._counted.tally.with_ended(returns, lengths.tolist()))
+
+    def _advanced(self, old: _Counted) -> _Counted:
+        newest, ring = self._buffer.cursor.newest, self._buffer.ring
+        if ring.batch or newest <= old.newest:
             return old
-        # A line for each step since, and a column for each environment.
-        rows = ring.rows(old.newest) + ring.num_envs * np.arange(most + 1)[:, None]
-        rows[rows >= ring.zero_row] -= ring.zero_row
-        # The rewards before each line. Below an environment's newest row they are anything at all.
-        sums = np.zeros(rows.shape)
-        with np.errstate(all="ignore"):
-            for column in self._rewards:
-                rewards = ring.read(column, rows[:-1]).real
-                if rewards.ndim > 2:
-                    rewards = rewards.astype(np.float64).reshape(most, ring.num_envs, -1).sum(2)
-                sums[1:] += rewards
-            np.cumsum(sums, axis=0, out=sums)
+        rows = np.arange(old.newest, newest + 1) & (ring.capacity - 1)
+        # A step's reward is in the row before its outcome. An episode's last row has none.
+        sums = self._rewards(ring, rows[:-1]).cumsum(dtype=np.float64)
+        (ends,) = ring.is_last.take(rows[1:]).nonzero()
+        marks, tally = [-old.so_far, *sums[ends].tolist()], old.tally
+        if len(ends):
+            returns = [after - before for before, after in itertools.pairwise(marks)]
+            tally = tally.with_ended(returns, ring.t[rows[1:][ends]].tolist())
+        return _Counted(newest, sums.item(-1) - marks[-1], tally)
 
-            def returns_at(line: Ints, env: Ints, t: Any) -> NDArray[np.float64]:
-                before = np.where(t > line, -old.so_far[env], sums[np.maximum(line - t, 0), env])
-                return sums[line, env] - before  # type: ignore[no-any-return]
-
-            so_far = returns_at(added, np.arange(ring.num_envs), np.maximum(cursor.t, 0))
-            line, env = np.divmod(np.flatnonzero(ring.is_last.take(rows[1:])), ring.num_envs)
-            if not len(line):
-                return old._replace(newest=newest, so_far=so_far)
-            is_committed = line < added[env]
-            line, env = line[is_committed] + 1, env[is_committed]
-            lengths = ring.t[rows[line, env]].clip(0)
-            returns = returns_at(line, env, lengths)
-            return Tally(
-                newest,
-                so_far,
-                old.episodes + len(line),
-                old.total_return + float(returns.sum()),
-                np.concatenate([old.returns, returns])[-RECENT_EPISODES:],
-                np.concatenate([old.lengths, lengths])[-RECENT_EPISODES:],
-            )
+    def _rewards(self, ring: Ring, rows: Ints) -> NDArray[Any]:
+        """One number for each row."""
+        if self._is_number:
+            return ring.columns[self._columns[0]][rows]
+        total = np.zeros(len(rows))
+        for values in (ring.read(column, rows).real for column in self._columns):
+            total += values.astype(np.float64).sum(axis=tuple(range(1, values.ndim)))
+        return total
 
 
 class Noted(NamedTuple):

@@ -105,7 +105,7 @@ class Recording:
         """Gives up the chosen environments' episodes. A step table keeps them, as truncated."""
         if self.has_item_tables and np.any(chosen & (self.buffer.cursor.t >= 0)):
             self.sender.send()
-        self.sender.episodes.count()
+        self.sender.episodes.give_up(chosen)
         if (tails := self.buffer.end_episodes(chosen)) and self.has_item_tables:
             if warn and not self.abandoned_episodes:
                 log.warning(

@@ -61,7 +61,7 @@ class _Watched:
         marks.append((now, steps, waited))
         while len(marks) > 2 and now - marks[1][0] >= _RATE_SECONDS:
             marks.popleft()
-        recent = len(tally.returns)
+        recent = len(tally.recent)
         return Report(
             adder=self._id,
             name=self._origin.name,
@@ -72,8 +72,8 @@ class _Watched:
             episodes=tally.episodes,
             total_return=tally.total_return,
             recent_episodes=recent,
-            mean_return=sum(tally.returns.tolist()) / max(1, recent),
-            mean_length=tally.lengths.sum() / max(1, recent),
+            mean_return=sum(value for value, _ in tally.recent) / max(1, recent),
+            mean_length=sum(length for _, length in tally.recent) / max(1, recent),
             policy_version=self._origin.version,
             idle_seconds=now - self._active_at,
             is_waiting=waited - lately[2] > max(now - lately[0], REPORT_SECONDS / 2) / 2,

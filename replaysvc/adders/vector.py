@@ -143,7 +143,8 @@ class VectorAdder(BaseAdder):
         ring, steps, has_ends = buffer.ring, np.count_nonzero(playing), np.count_nonzero(last)
         rows, next_rows = ring.rows(cursor.newest), ring.rows(indices)
         if steps < len(t):  # the step that only resets has no action or reward
-            rows[~playing] = ring.scrap_row
+            resetting = ~playing
+            rows[resetting] = ring.scrap_row
         new = NewRows(indices, next_rows, indices, t, int(steps))
         try:
             buffer.stage(step, rows, next_rows, t, last)
@@ -162,8 +163,13 @@ class VectorAdder(BaseAdder):
             some = counts > 0
             new = new._replace(indices=indices[some], rows=next_rows[some], items=int(counts.sum()))
         recording.commit(new)
+        episodes = recording.sender.episodes
+        episodes.add_vector_step(rows)
+        if steps < len(t):
+            episodes.give_up(resetting)
         if has_ends:
-            recording.note_episode_ends(t[last])
+            episodes.end_in_vector(last, lengths := t[last])
+            recording.note_episode_ends(lengths)
 
     def _mask(self, mask: ArrayLike | None) -> Flags:
         return np.ones(self._batch, bool) if mask is None else self._flags(mask, "mask")

@@ -167,6 +167,26 @@ def test_returns_are_those_of_the_episodes_that_ended(vectors, seed, table, mode
     assert (actor.mean_return, actor.mean_length) == expected
 
 
+@settings(max_examples=10)
+@given(seed=st.integers(0, 2**32), table=st.sampled_from(["steps", "free"]))
+def test_one_environments_returns_leave_out_episodes_that_were_given_up(served, seed, table):
+    rng, name, ended = np.random.default_rng(seed), f"{seed} {table}", []
+    replay = replaysvc.connect(served.address, 30)
+    with replay.adder(table, name=name, max_in_flight_bytes=1000) as adder:
+        for _ in range(20):
+            if rng.random() < 0.4:
+                adder.add_first(dm_env.restart(0))
+                for _ in range(rng.choice([0, 1, 20])):
+                    adder.add(0, dm_env.transition(1000, 0))
+                adder.reset()
+            rewards = rng.integers(-9, 9, rng.choice([1, 2, 25]))
+            play(adder, rewards)
+            ended.append((rewards.sum(), len(rewards)))
+    actor = eventually(lambda: (x := replay.actors().get(name)) and x.state == "closed" and x)
+    assert actor.episodes == 20
+    assert (actor.mean_return, actor.mean_length) == pytest.approx(tuple(np.mean(ended, axis=0)))
+
+
 def test_the_means_are_of_recent_episodes_while_another_thread_asks(replay):
     stop, seen = threading.Event(), set()
 
