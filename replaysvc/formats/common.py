@@ -109,7 +109,7 @@ def plain(nest: Nest, *, tuples: bool) -> Nest:
 
 
 def blank_row(column: Any) -> Any:
-    return np.full_like(column[:1], b"" if column.dtype == nests.STRING else 0)
+    return np.full_like(column[:1], nests.zero_of(column.dtype))
 
 
 def counted(count: int, noun: str) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from replaysvc.columns import NestDecoder
 from replaysvc.config import items
 from replaysvc.config.items import Row
 from replaysvc.datasets.offline.episodes import Episode
@@ -79,7 +80,8 @@ def _row_of(saved: SavedReplay, name: str) -> Row:
     table = saved.tables[name].declaration
     if not (table and (table.steps or table.episode)):
         raise SpecError(f"table {name!r} holds no whole episodes: export a step or episode table")
-    return items.row_of(table)
+    row: Row = NestDecoder(items.row_of(table), pad_lists=True).spec
+    return row
 
 
 class _Tally:

@@ -45,10 +45,8 @@ def _can_hold(declared: Leaf, found: Leaf) -> bool:
     """Whatever depends on the values, as an overflow does, is left to the adder."""
     if len(declared.shape) != len(found.shape):
         return False
-    if any(
-        None not in pair and pair[0] != pair[1]
-        for pair in zip(declared.shape, found.shape, strict=True)
-    ):
+    sizes = zip(declared.shape, found.shape, strict=True)
+    if any(ours != theirs and None not in (ours, theirs) for ours, theirs in sizes):
         return False
     if nests.STRING in (declared.dtype, found.dtype):
         return declared.dtype == found.dtype

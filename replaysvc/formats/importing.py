@@ -11,6 +11,7 @@ import dm_env
 
 from replaysvc.adders import Adder
 from replaysvc.client import Client
+from replaysvc.columns import column_for
 from replaysvc.config.items import Row
 from replaysvc.datasets.offline.saved import Progress
 from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
@@ -71,6 +72,7 @@ def import_dataset(
         )
     row = Row(**dict(declaration.environment), extras=declaration.extras or ())
     source = open_source(dataset, split, last_step, progress)
+    row = _with_padded_lists(row, source.spec)
     lengths = source.lengths[source.lengths > 0]
     notes = list(source.notes)
     if empty := len(source.lengths) - len(lengths):
@@ -102,6 +104,17 @@ def import_dataset(
             steps += length
             progress(dataset, steps / total)
     return Report(len(lengths), steps, notes=tuple(notes))
+
+
+def _with_padded_lists(declared: Row, dataset: Row) -> Row:
+    """An export writes a list as `values` and `lengths`. An adder takes those as a `Ragged`."""
+    found = by_path(dataset)
+    leaves = [
+        column_for(leaf, label(path)).spec(False) if (*path, "lengths") in found else leaf
+        for path, leaf in by_path(with_named_extras(declared)).items()
+    ]
+    row: Row = nests.builder(declared)(leaves)
+    return row
 
 
 def _blocks(dataset: str, source: Source) -> Iterator[tuple[int, Row]]:

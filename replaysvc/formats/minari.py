@@ -175,7 +175,7 @@ def _require_storable(spec: Row) -> None:
         problems.append("the discount is not one number")
     for path, leaf in by_path(spec).items():
         is_text = leaf.dtype == nests.STRING
-        if None in leaf.shape or (leaf.shape if is_text else leaf.dtype.kind not in "biuf"):
+        if leaf.shape if is_text else leaf.dtype.kind not in "biuf":
             problems.append(f"{label(path)} is {leaf}")
         if any("/" in key for key in path):
             problems.append(f"{label(path)} has a slash in its name")

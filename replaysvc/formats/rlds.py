@@ -236,8 +236,8 @@ def _require_storable(spec: Row) -> None:
 
 
 def _feature(leaf: Leaf) -> Any:
-    if leaf.dtype == nests.STRING:
-        return tfds.features.Tensor(shape=leaf.shape, dtype=np.object_)
-    # Unencoded, a byte takes up to ten, and a float64 is rounded to a float32.
+    # As a list of numbers, a byte takes up to two, and a float64 is rounded to a float32.
     encoding = "zlib" if chunk_sizes.is_large(leaf) else "bytes" if leaf.dtype == "f8" else "none"
-    return tfds.features.Tensor(shape=leaf.shape, dtype=leaf.dtype, encoding=encoding)
+    if leaf.dtype in (nests.STRING, np.uint32):  # TensorFlow cannot decode their bytes
+        encoding = "none"
+    return tfds.features.Tensor(shape=leaf.shape, dtype=leaf.dtype.type, encoding=encoding)

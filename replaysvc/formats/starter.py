@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable
+
+import numpy as np
 
 from replaysvc.config import memory
+from replaysvc.config.items import Row
 from replaysvc.config.model import Config
 from replaysvc.datasets.offline.saved import Progress
 from replaysvc.errors import SpecError
-from replaysvc.formats.common import by_path, counted, label
+from replaysvc.formats.common import Source, counted, explained
 from replaysvc.formats.sources import open_source
 from replaysvc.gym.starter import environment_text, fields_text
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import checks_keywords
-from replaysvc.specs.nests import Nest
-from replaysvc.wire.rpc.retry import log
 
 # More than a segment, to which a step table rounds its size down.
 _SPARE_STEPS = 1000
@@ -52,11 +55,10 @@ def starter_file(
     Args:
         dataset: As for `import_dataset`, as are `split` and `progress`.
     """
-    source = open_source(dataset, split, "auto", progress or (lambda subject, done: None))
-    open_sized = [label(path) for path, leaf in by_path(source.spec).items() if None in leaf.shape]
-    if open_sized:
-        log.warning("%s: declare these yourself, as their sizes vary: %s", dataset, open_sized)
-    fields = {name: _fixed(nest) for name, nest in source.spec._asdict().items()}
+    progress = progress or (lambda subject, done: None)
+    source = open_source(dataset, split, "auto", progress)
+    with explained(dataset, "read"):
+        fields = _measured(source, functools.partial(progress, dataset))._asdict()
     extras, steps = fields.pop("extras"), int(source.lengths.sum())
     max_size = (math.ceil(steps / _SPARE_STEPS) + 1) * _SPARE_STEPS
     try:
@@ -76,9 +78,23 @@ def starter_file(
     )
 
 
-def _fixed(nest: Nest) -> Nest:
-    """Without the leaves of open size."""
-    if not isinstance(nest, Mapping):
-        return () if any(None in leaf.shape for leaf in nests.leaves(nest)) else nest
-    parts = {key: _fixed(part) for key, part in nest.items()}
-    return {key: part for key, part in parts.items() if nests.leaves(part)}
+def _measured(source: Source, progress: Callable[[float], None]) -> Row:
+    """Where a dataset leaves sizes open, only reading it all can tell them."""
+    leaves = nests.leaves(source.spec)
+    shapes: dict[int, set[tuple[int, ...]]] = {
+        column: set() for column, leaf in enumerate(leaves) if None in leaf.shape
+    }
+    for number, block in source.blocks() if shapes else ():
+        columns = nests.leaves(block)
+        for column, seen in shapes.items():
+            seen.update(np.shape(row) for row in columns[column])
+        progress((number + 1) / len(source.lengths))
+    for column, seen in shapes.items():
+        sizes = [set(each) for each in zip(*seen, strict=True)]
+        leaves[column] = dataclasses.replace(
+            leaves[column],
+            shape=tuple(max(each) if len(each) == 1 else None for each in sizes),
+            max_length=max((max(each) for each in sizes if len(each) > 1), default=None),
+        )
+    measured: Row = nests.builder(source.spec)(leaves)
+    return measured

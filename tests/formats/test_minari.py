@@ -92,6 +92,39 @@ def with_infos(number, fields):
 
 
 @STORAGES
+def test_a_round_trip_is_exact(storage, serve, minari_folder):
+    source = create("lab/in-v0", [1, 70, 3, 9], RICH, RICH_ACTION, with_infos, data_format=storage)
+    replay = serve(starter_file("minari:lab/in-v0"))
+    assert import_dataset("minari:lab/in-v0", replay, "demos") == Report(4, 83)
+
+    held, episodes = transitions(replay), list(source)
+    observations = [as_arrays(each.observations) for each in episodes]
+    assert_same(held.observation, joined(observations, slice(-1)))
+    assert_same(held.next_observation, joined(observations, slice(1, None)))
+    assert_same(held.action, joined([each.actions for each in episodes]))
+    assert_same(held.reward, joined([each.rewards for each in episodes]))
+    assert np.flatnonzero(held.discount == 0).tolist() == [0, 73]
+    assert held.extras["said"][:3].tolist() == [x.encode() for x in ("é1", "é1", "é2")]
+    assert np.flatnonzero(held.extras["arm"]["grip"]).tolist() == [2, 72, 75]
+
+    assert export_dataset(replay.checkpoint(), "minari:new/deep/out-v0", "demos") == Report(4, 83)
+    exported = minari.load_dataset("new/deep/out-v0")
+    assert_same_episodes(exported, source)
+    assert_same(exported[1].infos["goal"][1:], source[1].infos["goal"][1:])
+    assert sorted(minari.list_local_datasets()) == ["lab/in-v0", "new/deep/out-v0"]
+    assert sorted(path.name for path in minari_folder.iterdir()) == ["lab", "new"]
+    for key in ("image", "pair"):
+        assert exported.observation_space[key] == RICH[key]
+    assert all(
+        x in exported.observation_space["mission"] for x in source[1].observations["mission"]
+    )
+
+    replay.clear("demos")
+    import_dataset("minari:new/deep/out-v0", replay, "demos")
+    assert_same(transitions(replay), held)
+
+
+@STORAGES
 def test_what_minaris_collector_recorded_comes_as_minari_reads_it(storage, serve):
     """By default it stores images as JPEG."""
     image = spaces.Box(0, 255, (32, 32, 3), np.uint8)
@@ -304,6 +337,24 @@ def test_two_shards_over_a_slow_link_each_take_their_part(serve):
         assert_same(transitions(shard).reward, joined([x.rewards for x in episodes[index::2]]))
 
 
+def test_a_journal_carries_an_import_across_a_crash_and_into_an_export(server):
+    source = create("d-v0", [700] * 6)
+    server.file.write_text(starter_file("minari:d-v0"))
+    server.start(None, "--journal")
+
+    def crash_half_way(subject, done):
+        if done == 0.5:
+            eventually(lambda: replay.tables()["demos"].size)
+            server.crash_engine()
+
+    with replaysvc.connect(server.address, 60) as replay:
+        import_dataset("minari:d-v0", replay, "demos", progress=crash_half_way)
+    assert len(server.events("serving")) == 2
+    server.kill()
+    assert export_dataset(server.data, "minari:d-v1", "demos") == Report(6, 4200)
+    assert_same_episodes(minari.load_dataset("d-v1"), source)
+
+
 def play(adder, length, ends=True, discount=1.0):
     adder.add_first(dm_env.restart(np.zeros(3)))
     for t in range(length):
@@ -353,6 +404,48 @@ def test_named_tuples_frame_stacks_and_unnamed_extras_go_out_and_come_back(serve
         replay.clear("demos")
         assert import_dataset(f"minari:{table}-v0", replay, "demos") == Report(1, 25)
         assert_same(transitions(replay), held)
+
+
+@pytest.mark.parametrize("dataset", ["minari:d-v0", "rlds:d"])
+def test_lists_and_jpeg_go_out_decoded_and_come_back(dataset, serve, tmp_path, monkeypatch):
+    pytest.importorskip("tensorflow_datasets")
+    monkeypatch.chdir(tmp_path)
+    image = {"shape": [16, 16, 3], "dtype": "uint8"}
+    tokens = {"shape": [2, None], "dtype": "int32", "max_length": 5}
+    tables = {
+        name: steps(environment={"observation": seen, "action": tokens})
+        for name, seen in (("demos", image | {"codec": "jpeg"}), ("raw", image))
+    }
+    replay = serve(tables=tables)
+    frames = np.random.default_rng(0).integers(0, 256, (14, 16, 16, 3), np.uint8)
+    with replay.adder("demos") as adder:
+        adder.add_first(dm_env.restart(frames[0]))
+        for t in range(1, 14):
+            make = dm_env.termination if t == 13 else dm_env.transition
+            adder.add([[t] * (t % 4), [0]], make(1.0, frames[t]))
+    export_dataset(replay.checkpoint(), dataset, "demos")
+    assert import_dataset(dataset, replay, "raw") == Report(1, 13)
+    assert_same(transitions(replay, "raw"), transitions(replay))
+
+
+def test_tables_that_minari_cannot_hold(serve, minari_folder):
+    odd = PLAIN | {"reward": {"a": {"dtype": "float32"}}, "action": {"x/y": {"dtype": "bfloat16"}}}
+    binary = PLAIN | {"action": {"dtype": "string"}}
+    tables = {"odd": steps(environment=odd), "n": N_STEP | {"max_size": 9}}
+    replay = serve(environment=PLAIN, tables=tables | {"binary": steps(environment=binary)})
+    with replay.adder("binary") as adder:
+        adder.add_first(dm_env.restart(np.zeros(3)))
+        adder.add(b"\xff", dm_env.termination(0.0, np.zeros(3)))
+    saved = replay.checkpoint()
+    for table, message in {
+        "odd": r"the reward is a nest; action\['x/y'\] is bfloat16\[\]; .* has a slash",
+        "binary": r"only UTF-8, not b'\\xff'",
+        "n": "export a step or episode table",
+        "od": "did you mean 'odd'",
+    }.items():
+        with pytest.raises(SpecError, match=message):
+            export_dataset(saved, "minari:lab/d-v0", table)
+    assert not list(minari_folder.iterdir())
 
 
 def test_an_export_that_is_stopped_leaves_nothing(serve, minari_folder):

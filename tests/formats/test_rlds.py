@@ -1,13 +1,16 @@
 """RLDS datasets that TFDS wrote, and what TFDS reads of ours."""
 
+import collections
 import shutil
 
+import dm_env
 import numpy as np
 import pytest
+import tree
 
 from replaysvc import ReplayError, SpecError
-from replaysvc.formats import Report, import_dataset, starter_file
-from tests.formats.stored import transitions
+from replaysvc.formats import Report, export_dataset, import_dataset, starter_file
+from tests.formats.stored import assert_same, joined, transitions
 from tests.harness import cli
 
 tfds = pytest.importorskip("tensorflow_datasets")
@@ -95,6 +98,29 @@ def read(folder):
     return [next(each["steps"].batch(10_000).as_numpy_iterator()) for each in found]
 
 
+@pytest.mark.parametrize("storage", ["tfrecord", "array_record", "parquet"])
+def test_a_round_trip_is_exact(storage, serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(rlds, "_BLOCK_ROWS", 4)  # so that episodes end at each place in a block
+    episodes = [robot_episode(rows, rows % 2 == 0) for rows in (2, 4, 5, 6, 71)]
+    source = create(tmp_path / "in", ROBOT, episodes, storage)
+    replay = serve(starter_file(source))
+    assert import_dataset(source, replay, "demos") == Report(5, 83)
+    held, steps = transitions(replay), [each["steps"] for each in episodes]
+    expected = joined(steps, slice(-1))
+    assert_same(held[:3], tuple(expected[key] for key in ("observation", "action", "reward")))
+    assert_same(held.next_observation, joined(steps, slice(1, None))["observation"])
+    assert_same(held.extras, {"language_instruction": expected["language_instruction"]})
+    assert np.flatnonzero(held.discount == 0).tolist() == [0, 3, 12]
+
+    assert export_dataset(replay.checkpoint(), f"rlds:{tmp_path}/a/b", "demos") == Report(5, 83)
+    for ours, theirs in zip(read(tmp_path / "a/b"), steps, strict=True):
+        for key in ("observation", "action", "reward", *FLAGS):
+            assert_same(ours[key], theirs[key])
+    replay.clear("demos")
+    assert import_dataset(f"rlds:{tmp_path}/a/b", replay, "demos") == Report(5, 83)
+    assert_same(transitions(replay), held)
+
+
 def test_a_reward_on_the_last_step_is_kept_or_reported(serve, tmp_path):
     success = episode(3, True, action=np.array([1, 2, 3]), reward=np.float32([0, 0, 1]))
     failure = episode(2, False, action=np.array([4, 0]), reward=np.float32([0, 0]))
@@ -145,18 +171,50 @@ def test_odd_episodes_splits_and_metadata(serve, tmp_path):
         import_dataset(source, replay, "demos", split="trian")
 
 
-def test_only_the_required_fields_and_some_of_open_size(serve, tmp_path, caplog):
+def test_only_the_required_fields_and_some_of_open_size(serve, tmp_path):
     step = {key: PLAIN[key] for key in ("observation", "is_first", "is_last")}
     step |= {"tokens": features.Tensor(shape=(None,), dtype=np.int32, encoding="bytes")}
-    step |= {"words": features.Sequence(np.int32)}
+    step |= {"words": features.Sequence(np.int32), "image": features.Image()}
     lists = [np.arange(count, dtype=np.int32) for count in (1, 3, 2)]
+    fields = {"tokens": lists, "words": lists, "image": np.ones((3, 5, 6, 3), np.uint8)}
     absent = dict.fromkeys(("action", "reward", "discount", "is_terminal"))
-    source = create(tmp_path, step, [episode(3, False, tokens=lists, words=lists, **absent)])
+    source = create(tmp_path, step, [episode(3, False, **fields, **absent)])
     replay = serve(starter_file(source))
-    assert "extras['tokens']" in caplog.text
     assert import_dataset(source, replay, "demos").steps == 2
     held = transitions(replay)
     assert (held.reward.tolist(), held.discount.tolist(), held.action) == ([0, 0], [1, 1], ())
+    assert_same(held.extras["image"], fields["image"][:2])
+    for key in ("tokens", "words"):
+        assert [x.tolist() for x in held.extras[key]] == [[[0, 0, 0], [0, 1, 2]], [1, 3]]
+
+
+def test_every_dtype_and_nest_goes_out_and_comes_back(serve, tmp_path):
+    Pair = collections.namedtuple("Pair", "z a")
+    dtypes = ["bool", "int8", "uint16", "uint32", "uint64", "float16", "float64"]
+    shapes = Pair((), (2, 300))
+    seen = [Pair(*({"shape": list(x), "dtype": dtype} for x in shapes)) for dtype in dtypes]
+    number = {"dtype": "float32"}
+    environment = {"observation": seen, "action": {"shape": [2], "dtype": "string"}}
+    environment |= {"reward": {"a": number, "b": number}}
+    clash = TABLE["tables"]["demos"] | {"extras": {"is_first": number}}
+    replay = serve(environment=environment, extras=number, tables=TABLE["tables"] | {"c": clash})
+
+    def extreme(dtype):
+        kind = np.dtype(dtype).kind
+        return np.iinfo(dtype).max if kind in "iu" else True if kind == "b" else 1 / 3
+
+    value = tuple(Pair(*(np.full(x, extreme(dtype), dtype) for x in shapes)) for dtype in dtypes)
+    with replay.adder("demos") as adder:
+        adder.add_first(dm_env.restart(tree.map_structure(np.zeros_like, value)))
+        adder.add([b"\xff\0", b""], dm_env.truncation({"a": 1, "b": 2}, value, 0.5), 3.0)
+    held, saved = transitions(replay), replay.checkpoint()
+    export_dataset(saved, f"rlds:{tmp_path}/out", "demos")
+    replay.clear("demos")
+    assert import_dataset(f"rlds:{tmp_path}/out", replay, "demos") == Report(1, 1)
+    assert_same(transitions(replay), held)
+    with pytest.raises(SpecError, match=r"extras\['is_first'\] has the name of one of its own"):
+        export_dataset(saved, f"rlds:{tmp_path}/clash", "c")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
 def test_bad_folders_and_files(tmp_path):

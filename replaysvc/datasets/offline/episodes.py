@@ -51,7 +51,7 @@ def stored_episodes(
     """Each environment's episodes, oldest first. Only one of them is in memory."""
     row = items.row_of(table)
     build, column_count = nests.builder(row), len(nests.leaves(row))
-    decode = NestDecoder(row)
+    decode = NestDecoder(row, pad_lists=True)
     order = _by_environment(fetch, size, table.steps.size) if table.steps else np.arange(size)
     block = _BLOCK_SEGMENTS if table.steps else 1
 
