@@ -27,8 +27,9 @@ test-slow: .venv/dev.stamp .venv-newest/newest.stamp
 test-newest: .venv-newest/newest.stamp
 	.venv-newest/bin/replaysvc install-engine
 	.venv-newest/bin/pytest -q -n 3 --dist loadfile -m "not slow and not reverb" \
-		tests/adders tests/datasets tests/formats tests/gym tests/steps tests/wire tests/checks/test_testing.py \
-		$(addprefix tests/server/test_,embedded.py engine.py install.py)
+		$(addprefix tests/,adders datasets fields formats gym steps watching wire) \
+		tests/checks/test_testing.py tests/test_weights.py \
+		$(addprefix tests/server/test_,embedded.py engine.py install.py journal.py)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
