@@ -20,8 +20,18 @@ from tests.model import NUMBERED, ONE_STEP, fill, leaf, queue
 
 RELEASE = "045916f"
 STACKED = {**NUMBERED, "observation": leaf(2, dtype="int64", frame_stack_axis=0)}
-OLD_TABLES = {"t": queue(**ONE_STEP), "stacks": queue(**ONE_STEP, environment=STACKED)}
-NEW_TABLES = {"steps": {"steps": {}, "max_size": 1000}}
+OLD_TABLES = {
+    "t": queue(**ONE_STEP),
+    "stacks": queue(**ONE_STEP, environment=STACKED),
+    "words": queue(signature=leaf(None, dtype="string")),
+}
+NEW_TABLES = {
+    "steps": {"steps": {}, "max_size": 1000},
+    "text": queue(**ONE_STEP, environment={**NUMBERED, "action": leaf(dtype="string")}),
+    "notes": queue(**ONE_STEP, extras=[{"note": leaf(dtype="string")}]),
+    "lists": queue(signature=leaf(None, max_length=4)),
+    "camera": queue(signature=leaf(8, 8, dtype="uint8", codec="jpeg")),
+}
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +85,19 @@ except replaysvc.SpecError as error:
 
 def test_a_released_client_can_look_at_a_server_with_only_new_tables(released):
     with running_server({"environment": NUMBERED, "tables": NEW_TABLES}) as server:
-        assert released(f"result = [*replaysvc.connect({server.address!r}).tables()]") == ["steps"]
+        names = released(f"result = [*replaysvc.connect({server.address!r}).tables()]")
+    assert sorted(names) == sorted(NEW_TABLES)
+
+
+def test_a_released_client_reads_the_text_that_we_write(released, address):
+    replaysvc.connect(address, 30).insert("words", [["a", "é"]])
+    words, declared = released(f"""
+replay = replaysvc.connect({address!r}, 30)
+declared = [name for name, table in replay.tables().items() if table.declaration]
+result = next(replay.batches("words", 1)).data.tolist(), declared
+""")
+    assert words == [[b"a", "é".encode()]]
+    assert sorted(declared) == sorted(OLD_TABLES)
 
 
 def test_what_the_release_pickled_still_works(released, address):
@@ -127,9 +149,9 @@ with replaysvc.serve({{"environment": {NUMBERED!r}, "tables": {OLD_TABLES!r}}}) 
 @pytest.mark.parametrize(
     "change",
     [
-        {"origin": "policy"},
+        {"lifetime": 60},
         {"n_step": {"steps": 1, "discount": 1, "lambda": 0.9}},
-        {"environment": {**NUMBERED, "observation": leaf(3, codec="jpeg")}},
+        {"environment": {**NUMBERED, "observation": leaf(3, unit="metres")}},
     ],
 )
 def test_a_key_of_a_later_release_affects_only_its_own_table(released, change):
