@@ -70,6 +70,7 @@ def adding(rounds, seconds):
     with replaysvc.serve(workloads.config(100_000, ("transitions", "steps"))) as server:
         replay = replaysvc.connect(server.address)
         for work in WORKS:
+            add(replay, work, seconds / 4)  # the first adder makes the caches and connections
             pairs = []
             for index in range(rounds):
                 pair = {}

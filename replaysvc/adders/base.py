@@ -62,7 +62,6 @@ class BaseAdder:
         for table, priority in plan.priorities.items():
             require_priority(priority, table)
         self._plan, self._kind, self._batch, self._is_closed = plan, kind, batch, False
-        self._origin = Origin(plan.shards, plan.options.name)
         self.__setstate__({})
 
     @property
@@ -159,6 +158,10 @@ class BaseAdder:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        # Release 0.1 pickled no origin.
+        self._origin: Origin = state.get("_origin") or Origin(
+            self._plan.shards, self._plan.options.name
+        )
         # Held in `add`, `add_first` and `reset`. A second thread is refused, and does not wait.
         self._in_use = threading.Lock()
         self._targets: list[tables.Target] = []

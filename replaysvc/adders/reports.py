@@ -26,7 +26,7 @@ from replaysvc.wire.actors import REPORT_SECONDS
 from replaysvc.wire.generated.watching_pb2 import Note, Report
 from replaysvc.wire.inflight import Block
 from replaysvc.wire.rpc import control, watchdog
-from replaysvc.wire.rpc.channel import Channel, Tls
+from replaysvc.wire.rpc.channel import Channel, Tls, Unreachable
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.rpc.tasks import Task, start_thread
@@ -38,6 +38,8 @@ _RATE_SECONDS = 5.0
 _PATIENCE_SECONDS = 0.5
 # A closed adder's memory is held until its last report is through, or this many have failed.
 _LAST_TRIES = 5
+# A server of release 0.1 refuses reports, and is left alone for this long.
+_REFUSED_SECONDS = 60.0
 
 
 class _Watched:
@@ -89,7 +91,8 @@ class _Link:
         self.inserted = RecentBlocks()
         self.sending = threading.Lock()  # taken only in tasks, out of Ctrl-C's reach
         self._connections = [each.another() for each in connections]
-        self._copier, self._used_at = Copier(), -math.inf
+        self._copier = Copier()
+        self._used_at = self._refused_at = -math.inf
 
     @property
     def has_news(self) -> bool:
@@ -127,13 +130,20 @@ class _Link:
                 self.adders.discard(adder)
 
     def _deliver(self, note: Note) -> bool:
+        """False if it is worth another attempt."""
+        if time.monotonic() < self._refused_at + _REFUSED_SECONDS:
+            return True
         for connection in self._connections:
-            with contextlib.suppress(ReplayError):
+            try:
                 _post(connection, note.SerializeToString())
-                self._used_at = time.monotonic()
-                return True
-            for report in note.reports:
-                report.is_visiting = True
+            except Unreachable:
+                for report in note.reports:
+                    report.is_visiting = True
+                continue
+            except ReplayError:
+                self._refused_at = time.monotonic()
+            self._used_at = time.monotonic()
+            return True
         self._copier = Copier()  # the server may come back without its copies
         return False
 

@@ -174,7 +174,11 @@ def _server_lines(address: str, server: dict[str, Any] | None) -> Iterator[tuple
     used, limit = (format_bytes(server[key]) for key in ("memory_bytes", "memory_limit_bytes"))
     yield f"memory: {used} of {limit}", ""
     yield f"restarts: {server['crashes']} after a crash, {server['repairs']} for a repair", ""
-    if loss := server["last_loss"]:
+    if (loss := server["last_loss"]) and "unjournaled_items" in loss:
+        at, others = timestamp(loss["until"]), loss["unjournaled_items"]
+        but = f", but up to {others:,} items were not in it" if others else ""
+        yield f"last crash: recovered from the journal at {at}{but}", ""
+    elif loss:
         after = f"after {timestamp(loss['after'])} and " if loss["after"] else ""
         yield f"last loss: what came {after}before {timestamp(loss['until'])}", "yellow"
     for name, weights in server["weights"].items():

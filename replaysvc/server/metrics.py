@@ -55,8 +55,8 @@ def _server_metrics(status: Status) -> Iterator[Metric]:
     yield _gauge("engine_start_time_seconds", "When this engine began to serve.", status.started_at)
     yield _gauge(
         "last_loss_time_seconds",
-        "When the server last started without all its data; 0 if never.",
-        status.last_loss.until,
+        "When the server last started without all its data; 0 if never, or if a journal had it.",
+        0 if status.last_loss.recovered else status.last_loss.until,
     )
     restarts = CounterMetricFamily(
         "replaysvc_engine_restarts", "Engines that the supervisor replaced.", labels=["cause"]

@@ -39,11 +39,14 @@ def of_server(status: Status) -> dict[str, Any]:
         "last_sync_seconds": status.journal.last_sync_seconds,
         "error": status.journal.error or None,
     }
+    last_loss: dict[str, Any] = {"after": loss.after or None, "until": loss.until}
+    if loss.recovered:
+        last_loss["unjournaled_items"] = loss.unjournaled_items
     return {
         "uptime_seconds": now - status.started_at,
         "start": Status.Start.Name(status.start).lower(),
         "restored_from": status.restored_from or None,
-        "last_loss": {"after": loss.after or None, "until": loss.until} if loss.until else None,
+        "last_loss": last_loss if loss.until else None,
         "crashes": status.crashes,
         "repairs": status.repairs,
         "memory_bytes": status.memory_bytes,

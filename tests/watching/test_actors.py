@@ -286,6 +286,17 @@ def test_the_list_outlasts_a_crash_and_fills_again_after_a_restart(server):
         assert replay.actors()["lasting"].steps == 2
 
 
+def test_status_and_metrics_show_the_journal_and_count_no_recovery_as_a_loss(server):
+    server.start({"t": {**ONE_STEP, "environment": NUMBERED, "max_size": 99}}, "--journal")
+    with replaysvc.connect(server.address, 30).adder("t") as adder:
+        play(adder, [1, 2])
+    eventually(lambda: server.metric("journal_syncs_total") and server.metric("journal_bytes"))
+    server.crash_engine()
+    text = cli("status", server.address).stdout
+    assert ("journal: " in text, "last crash: recovered from the journal" in text) == (True, True)
+    assert server.metric("last_loss_time_seconds") == 0
+
+
 def test_shards_see_their_own_actors_and_those_of_a_shard_that_is_down(served):
     with running_server(CONFIG) as other, Relay(port_of(other.address)) as relay:
         both = replaysvc.connect([served.address, relay.address], 30)

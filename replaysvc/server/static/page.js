@@ -61,7 +61,7 @@ function chart(parent, lines, format, { fromZero = true } = {}) {
   const plot = new uPlot(
     {
       ...size(),
-      padding: [8, 4, 0, 0],
+      padding: [8, 24, 0, 0],
       cursor: { y: false, drag: { x: false }, sync: { key: "all" } },
       scales: { y: fromZero ? { range: (plot, low, high) => [0, high * 1.1 || 1] } : {} },
       axes: [
@@ -98,7 +98,7 @@ function tableCard(hasCharts) {
   const rates = make("span", "");
   const charts = [
     make("div", "", make("h2", "", "Size", make("b", "", "\u00a0")), sizeChart),
-    make("div", "", make("h2", "", "A second", rates), rateChart),
+    make("div", "", make("h2", "", "Per second", rates), rateChart),
   ];
   byId("tables").append(make("article", "card table", facts, ...(hasCharts ? charts : [rates])));
   const drawSize = hasCharts && chart(sizeChart, [["size", "blue"]], short);
@@ -185,13 +185,14 @@ function showServer({ server, now }) {
   ]);
   showFacts("weights", weights.length ? weights : [["None declared", ""]]);
   const newest = saves?.path ? `${duration(saves.age_seconds)} old, ${bytes(saves.bytes)}` : "none yet";
+  const ago = ({ until }) => `${duration(now - until)} ago`;
   showFacts("durability", [
     saves ? ["Checkpoint", saves.in_progress ? "saving now" : newest] : ["Checkpoints", "nothing is kept"],
     saves && ["Saves", `${saves.saved} made, ${saves.failures} failed`, saves.error ? "stalled" : ""],
     ["Journal", journal ? `${bytes(journal.bytes)}, ${journal.lag_seconds.toFixed(1)} s behind` : "off"],
     journal?.error && ["Journal error", journal.error, "stalled"],
     ["Restarts", `${server.crashes} crashes, ${server.repairs} repairs`],
-    loss && ["Last loss", `${duration(now - loss.until)} ago`, "warning"],
+    loss && ("unjournaled_items" in loss ? ["Recovered", ago(loss)] : ["Last loss", ago(loss), "warning"]),
   ]);
 }
 
