@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from replaysvc.server.reverb_tables import config_from_tables
     from replaysvc.specs.samples import Ragged, ReplaySample, SampleInfo, Step, Transition
     from replaysvc.weights import Weights
+    from replaysvc.wire.actors import ActorInfo
     from replaysvc.wire.tables import TableInfo
 
 __all__ = [
+    "ActorInfo",
     "Client",
     "Config",
     "Ragged",
@@ -52,6 +54,7 @@ __all__ = [
 
 # Imported on first use: actors, the engine, the command line and pytest each need only a part.
 _ON_USE = {
+    "ActorInfo": "wire.actors:ActorInfo",
     "Client": "client:Client",
     "Config": "config.model:Config",
     "Ragged": "specs.samples:Ragged",

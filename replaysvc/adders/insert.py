@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders import validation
+from replaysvc.adders import reports, validation
 from replaysvc.adders.chunking import items_in_each_chunk, most_items_a_chunk
 from replaysvc.adders.origins import Origin
 from replaysvc.columns import column_for
@@ -55,12 +55,13 @@ def insert(shards: Shards, name: str, batch: Nest, priorities: Any) -> None:
     checked = checked_priorities(np.broadcast_to(given, (count,)), table)
     if not count:
         return
-    keys, block = Keys(), NO_BLOCK
-    with contextlib.closing(Writer(shards, [table], shards.next_home())) as writer:
+    keys, block, home = Keys(), NO_BLOCK, shards.next_home()
+    with contextlib.closing(Writer(shards, [table], home)) as writer:
         in_flight = writer.in_flight
         for part in parts:
             block = _block(name, [_part_of(c, part) for c in columns], checked[part], keys, block)
             writer.send(block)
+            reports.note_inserted(shards, home, block)
             advice = f". The first {part.start} items are in; some more may follow."
             writer.wait_until(
                 lambda: in_flight.acknowledged == in_flight.total_items, shards.timeout, advice

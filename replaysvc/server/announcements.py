@@ -133,7 +133,7 @@ def announce_serving(config: Config, port: int, admin_port: int, engine_pid: int
     logs.info(
         "serving",
         f"serving {', '.join(map(repr, config.tables))} at localhost:{port}; "
-        f"health and metrics at http://localhost:{admin_port}",
+        f"the page, health and metrics at http://localhost:{admin_port}",
         port=port,
         admin_port=admin_port,
         engine_pid=engine_pid,

@@ -10,8 +10,11 @@ import tree
 
 import replaysvc
 from replaysvc import ReplayError, SpecError, views
+from replaysvc.checks import inspection
 from replaysvc.server import copies
 from replaysvc.wire.generated.watching_pb2 import Copy
+from replaysvc.wire.rpc.shards import shards_of
+from tests.fields import story
 from tests.harness import cli, eventually, numbers, running_server
 from tests.model import NUMBERED, ONE_STEP, Episode, expected_items, fill, leaf, queue, transitions
 from tests.relay import Relay, port_of
@@ -48,6 +51,7 @@ OTHERS = {
         "rate_limit": {"min_size": 50, "samples_per_insert": 1, "error_buffer": 10},
     },
     "cleared": {**ONE_STEP, "max_size": 99},
+    "inserted": numbers(),
     "stock": numbers(),
     "unchecked": {"signature": "unchecked", "max_size": 9},
     "huge": {
@@ -74,9 +78,9 @@ def peeked(replay, table, count, **options):
         except ReplayError as error:
             assert "no copies" in str(error)
             return None
-        return len(data.reward) == count and data
+        return len(tree.flatten(data)[0]) == count and [data]
 
-    return eventually(look)
+    return eventually(look)[0]
 
 
 def assert_equal(data, items):
@@ -114,6 +118,36 @@ def test_peek_takes_no_item_and_no_credit_and_waits_for_no_limiter(replay, table
     assert peeked(replay, table, 20).observation.tolist() == list(range(20))
     assert len(replay.peek(table, 10**30).observation) == 20
     assert replay.tables()[table] == before
+
+
+def test_inserted_items_are_shown_though_nobody_is_listed_for_them(replay):
+    listed = replay.actors().keys()
+    for start in range(0, 9, 3):
+        replay.insert("inserted", np.arange(start, start + 3))
+    peeked(replay, "inserted", 9)
+    assert replay.peek("inserted", 5).tolist() == [4, 5, 6, 7, 8]
+    assert replay.actors().keys() == listed
+
+
+def test_text_lists_and_images_are_decoded_as_in_a_batch():
+    tables = {"items": queue(9, **ONE_STEP), "steps": {"steps": {}, "max_size": 999}}
+    tables = {name: {**table, "origin": "w"} for name, table in tables.items()}
+    config = {"environment": story.ENVIRONMENT, "extras": story.EXTRAS, "weights": ["w"]}
+    with running_server({**config, "tables": tables}) as server:
+        replay = replaysvc.connect(server.address, 30)
+        empty = replay.peek("steps")
+        with replay.adder(list(tables)) as adder:
+            story.play(adder, 1, 5)
+        seen = [peeked(replay, table, 5) for table in tables]
+        document = inspection.inspect_server(shards_of(replay))["tables"]
+        with replay.batches("items", 5) as batches:
+            batch = next(batches).data
+    tree.assert_same_structure(empty, batch)
+    for data in seen:
+        tree.map_structure(np.testing.assert_array_equal, data, batch)
+    for table in document.values():
+        assert (table["examined"], table["nans_by_actor"]) == (5, [])
+        assert table["fields"]["observation['tokens']"]["maximum"] == 9
 
 
 def test_a_cleared_table_shows_only_what_came_since(replay):
