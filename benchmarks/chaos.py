@@ -2,7 +2,8 @@
 
 An item may be missing only if it was acknowledged within a loss that the server reported, and only
 as many as its adder reported. None may be there twice, or out of order. Clients reach the server
-through a relay, which some faults slow down or cut.
+through a relay, which some faults slow down or cut. With `--journal` the promise is stronger, and
+`chaos_journal` has the clients.
 """
 
 from __future__ import annotations
@@ -26,10 +27,13 @@ from pathlib import Path
 import dm_env
 import grpc
 import numpy as np
+import yaml
 
 import replaysvc
+from benchmarks import chaos_journal
 from replaysvc.checkpoints.reading import generations
 from replaysvc.wire.generated.control_pb2 import Request
+from tests.disk import Disk
 from tests.harness import PATIENCE, ServerProcess, eventually
 from tests.relay import Relay
 
@@ -48,6 +52,8 @@ TABLES = {
     "replay": {**STEPS, "max_size": 2_000, "sampler": {"prioritized": 0.6}},
 }
 FLAGS = ("--checkpoint-every", 2)
+SPAWN = multiprocessing.get_context("spawn")
+JOURNAL_FLAGS = ("--journal", "--checkpoint-every", 10)
 
 
 def act(address, index, heartbeats, done, results):
@@ -85,8 +91,8 @@ def learn(address, heartbeats, done):
 class Faults:
     """Each returns once the server is serving again."""
 
-    def __init__(self, server, relay):
-        self.server, self.relay = server, relay
+    def __init__(self, server, relay, flags=FLAGS):
+        self.server, self.relay, self.flags = server, relay, flags
         self.earlier_losses = []
 
     @property
@@ -150,7 +156,36 @@ class Faults:
 
     def _start(self):
         self.earlier_losses = self.losses
-        self.server.start(None, *FLAGS)
+        self.server.start(None, *self.flags)
+
+
+class JournalFaults(Faults):
+    def __init__(self, server, relay, disk):
+        super().__init__(server, relay, JOURNAL_FLAGS)
+        self.disk = disk
+
+    def all(self):
+        return [*super().all(), self.power_cut, self.full_disk, self.kill_during_recovery]
+
+    def power_cut(self):
+        self.disk.set("stuck")  # so that there is something written and not synced
+        time.sleep(random.uniform(0, 0.3))
+        self.disk.cut_power()
+        self.disk.set("stuck", False)
+        self._start()
+
+    def full_disk(self):
+        self.disk.set("full")
+        time.sleep(random.uniform(0.5, 2))
+        self.disk.set("full", False)
+
+    def kill_during_recovery(self):
+        self.server.kill()
+        self.earlier_losses = self.losses
+        self.server.launch(None, *self.flags)
+        eventually(lambda: self.server.events("restoring") or self.server.events("serving"))
+        time.sleep(random.uniform(0, 0.3))
+        self.kill_server()
 
 
 def drain(address):
@@ -177,12 +212,8 @@ def account(index, blocks, reported, stored, losses):
     return not unexplained and not disordered and len(missing) <= reported
 
 
-def run(server, relay, fault_count, actor_count):
-    spawn = multiprocessing.get_context("spawn")
-    heartbeats, done, results = spawn.Array("d", actor_count + 1), spawn.Event(), spawn.Queue()
-    jobs = [(act, (relay.address, i, heartbeats, done, results)) for i in range(actor_count)]
-    for target, arguments in [*jobs, (learn, (relay.address, heartbeats, done))]:
-        spawn.Process(target=target, args=arguments, daemon=True).start()
+def deal(faults, count, heartbeats):
+    """Deals faults from a shuffled deck. After each, every client must be moving again."""
 
     def seconds_until_all_move():
         since = time.time()
@@ -190,40 +221,85 @@ def run(server, relay, fault_count, actor_count):
         return time.time() - since
 
     seconds_until_all_move()
-    faults, deck, resumptions = Faults(server, relay), [], collections.defaultdict(list)
-    for _ in range(fault_count):
+    deck, resumptions = [], collections.defaultdict(list)
+    for _ in range(count):
         time.sleep(random.uniform(0.2, 1.5))
-        deck = deck or random.sample(faults.all(), len(faults.all()))
+        deck = deck or random.sample(faults, len(faults))
         fault = deck.pop()
         fault()
         resumptions[fault.__name__].append(seconds_until_all_move())
-    done.set()
-    reports = sorted(results.get(timeout=PATIENCE) for _ in range(actor_count))
-    faults.graceful_restart()
-    stored = drain(server.address)
     for name, seconds in sorted(resumptions.items()):
         print(
             f"{len(seconds)} {name}: all clients were moving {statistics.median(seconds):.2f} s "
             f"after its end (median), {max(seconds):.2f} s at worst"
         )
+
+
+def new_server(stack):
+    server = ServerProcess(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+    stack.callback(server.kill)
+    return server
+
+
+def run(stack, fault_count, actor_count):
+    server = new_server(stack).start(TABLES, *FLAGS)
+    relay = stack.enter_context(Relay(server.port))
+    heartbeats, done, results = SPAWN.Array("d", actor_count + 1), SPAWN.Event(), SPAWN.Queue()
+    jobs = [(act, (relay.address, i, heartbeats, done, results)) for i in range(actor_count)]
+    for target, arguments in [*jobs, (learn, (relay.address, heartbeats, done))]:
+        SPAWN.Process(target=target, args=arguments, daemon=True).start()
+    faults = Faults(server, relay)
+    deal(faults.all(), fault_count, heartbeats)
+    done.set()
+    reports = sorted(results.get(timeout=PATIENCE) for _ in range(actor_count))
+    faults.graceful_restart()
+    stored = drain(server.address)
     verdicts = [account(*report, stored, faults.losses) for report in reports]
     return all(verdicts)
 
 
+def run_with_journal(stack, fault_count):
+    shards = []
+    for server in (new_server(stack), new_server(stack)):
+        disk = Disk(server)
+        server.file.write_text(yaml.safe_dump(chaos_journal.CONFIG))
+        relay = stack.enter_context(Relay(server.start(None, *JOURNAL_FLAGS).port))
+        shards.append(JournalFaults(server, relay, disk))
+    addresses, results = [shard.relay.address for shard in shards], SPAWN.Queue()
+    # The readers go on until the writers have closed, which may have to wait for them.
+    groups = [(jobs, SPAWN.Event()) for jobs in (chaos_journal.WRITERS, chaos_journal.READERS)]
+    clients = [(job, done) for jobs, done in groups for job in jobs]
+    heartbeats, reports = SPAWN.Array("d", len(clients)), {}
+    for slot, (job, done) in enumerate(clients):
+        arguments = (*job, addresses, heartbeats, slot, done, results)
+        SPAWN.Process(target=chaos_journal.run_client, args=arguments, daemon=True).start()
+    deal([fault for shard in shards for fault in shard.all()], fault_count, heartbeats)
+    for jobs, done in groups:
+        done.set()
+        reports.update(results.get(timeout=PATIENCE) for _ in jobs)
+    for shard in shards:
+        shard.power_cut()
+    losses = sum(len(shard.losses) for shard in shards)
+    print(f"the servers reported {losses} losses")
+    servers = [shard.server for shard in shards]
+    return (
+        chaos_journal.account(servers, [reports[slot] for slot in sorted(reports)]) and not losses
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=45)
-    parser.add_argument("--actors", type=int, default=3)
+    parser.add_argument("--journal", action="store_true", help="on two shards, with every table")
+    parser.add_argument("--faults", type=int, help="45, or 300 with --journal")
+    parser.add_argument("--actors", type=int, default=3, help="without --journal")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     random.seed(arguments.seed)
-    with tempfile.TemporaryDirectory() as folder:
-        server = ServerProcess(Path(folder))
-        try:
-            with Relay(server.start(TABLES, *FLAGS).port) as relay:
-                passed = run(server, relay, arguments.faults, arguments.actors)
-        finally:
-            server.kill()
+    with contextlib.ExitStack() as stack:
+        if arguments.journal:
+            passed = run_with_journal(stack, arguments.faults or 300)
+        else:
+            passed = run(stack, arguments.faults or 45, arguments.actors)
     print("every item is accounted for" if passed else "FAILED")
     sys.exit(not passed)
 

@@ -16,6 +16,7 @@ services:
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     environment:
+      REPLAYSVC_JOURNAL: ${REPLAYSVC_JOURNAL:-true}
       REPLAYSVC_CHECKPOINT_EVERY: ${REPLAYSVC_CHECKPOINT_EVERY:-600}
     volumes:
       - data:/data

@@ -47,6 +47,7 @@ spec:
           image: replaysvc:0.1.0
           env:
             - {name: REPLAYSVC_LOG_FORMAT, value: json}
+            - {name: REPLAYSVC_JOURNAL, value: "true"}
           ports:
             - {name: grpc, containerPort: 8000}
             - {name: admin, containerPort: 8001}
@@ -84,7 +85,7 @@ spec:
     - metadata: {name: data}
       spec:
         accessModes: [ReadWriteOnce]
-        # Three generations, and the one being written.
+        # Three generations, the one being written, and the journal since the last but one.
         resources:
           requests: {storage: 40Gi}
 ---
