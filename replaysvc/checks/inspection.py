@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.checkpoints.reading import DATA_FILES
 from replaysvc.config.items import ACTOR
 from replaysvc.config.memory import format_bytes
 from replaysvc.datasets.offline.saved import SavedReplay, SavedTable
@@ -37,7 +36,8 @@ def inspect(saved: SavedReplay) -> dict[str, Any]:
         "version": JSON_VERSION,
         "path": str(saved.path),
         "taken_at": timestamp(saved.taken_at),
-        "bytes_on_disk": sum((saved.path / name).stat().st_size for name in DATA_FILES),
+        "bytes_on_disk": saved.bytes_on_disk,
+        "journal": {"entries": saved.journal_entries, "losses": list(saved.journal_losses)},
         "tables": {name: _table(saved, table) for name, table in saved.tables.items()},
     }
 
@@ -173,6 +173,9 @@ def _histogram(priorities: np.ndarray[Any, Any]) -> dict[str, Any]:
 def as_text(document: dict[str, Any]) -> str:
     size = format_bytes(document["bytes_on_disk"])
     lines = [f"{document['path']}: verified, taken at {document['taken_at']}, {size} on disk"]
+    if entries := document["journal"]["entries"]:
+        lines.append(f"with {entries:,} later entries of the journal")
+    lines += [f"error: {loss}" for loss in document["journal"]["losses"]]
     for name, table in document["tables"].items():
         lines += [
             "",

@@ -18,8 +18,9 @@ from replaysvc.wire.rpc.retry import WaitReason
 from replaysvc.wire.rpc.stream import Stream
 
 # An entry costs about as much as a block, so unless a caller waits, blocks gather for this long.
-_GATHER_SECONDS = 0.04
-_ENTRY_BYTES = 16 << 20
+_GATHER_SECONDS = 0.2
+_UNHURRIED_SECONDS = 0.05
+_ENTRY_BYTES, _ENTRY_ITEMS = 16 << 20, 8192
 
 
 class Journaler:
@@ -71,7 +72,10 @@ class Journaler:
     def _is_behind(self) -> bool:
         in_flight = self._in_flight
         held_bytes = in_flight.total_bytes - in_flight.done_bytes
-        return in_flight.done_items < self._awaited or held_bytes > _ENTRY_BYTES
+        is_large = (
+            held_bytes > _ENTRY_BYTES or in_flight.taken - in_flight.done_items > _ENTRY_ITEMS
+        )
+        return is_large or in_flight.done_items < self._awaited
 
     def _sync(self, blocks: Sequence[Block]) -> None:
         if not blocks or self._stream.is_closed:
@@ -82,9 +86,14 @@ class Journaler:
         items = b"".join([*chunks.values(), *(block.request for block in blocks)])
         entry = JournalEntry(items=items, writer=self._writer, sent_after=self._marks[0][1])
         del items  # it can be a gigabyte
-        journal.append(self._stream.channel, entry, self._fetch_counts, self._explain)
+        journal.append(self._stream.channel, entry, self._fetch_counts, self._explain, self._pause)
         self.wait_reason = None
         self._on_synced(blocks[-1])
+
+    def _pause(self, seconds: float) -> None:
+        """Asking takes the GIL from the actor, so it is done often only for a caller who waits."""
+        time.sleep(seconds)
+        self._is_due.wait_for(self._is_behind, _UNHURRIED_SECONDS - seconds)
 
     def _fetch_counts(self) -> journal.Counts:
         counts = fetch_journal_counts(self._stream.channel, self._stream.server)

@@ -277,6 +277,7 @@ def test_a_damaged_checkpoint_loses_nothing_while_the_journal_reaches_back(serve
     assert server.events("data_lost")
 
 
+@pytest.mark.slow
 def test_a_kill_during_recovery_is_harmless(server):
     server.start(TABLES, ON)
     insert(server, range(30_000))
@@ -337,6 +338,7 @@ def test_a_seed_brings_its_journal_and_needs_no_flag_for_other_tables(server, tm
     assert "3 of 100,000 items" in cli("inspect", server.data).stdout
 
 
+@pytest.mark.slow
 def test_a_crash_does_not_wait_for_a_save_to_be_verified(server):
     server.start(TABLES, ON)
     insert(server, range(60_000))

@@ -8,13 +8,11 @@ any client can ask for, say how many entries the journal has taken and how many 
 from __future__ import annotations
 
 import contextlib
-import queue
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import cramjam
-import grpc
 
 from replaysvc.config.model import RESERVED_PREFIX, Table
 from replaysvc.wire.codec import schema
@@ -22,7 +20,7 @@ from replaysvc.wire.codec.encode import Keys
 from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.rpc import control
-from replaysvc.wire.rpc.channel import Channel, Unreachable, parse_answer
+from replaysvc.wire.rpc.channel import Call, Channel, parse_answer
 from replaysvc.wire.rpc.retry import WaitReason
 
 ENTRY_TABLE = f"{RESERVED_PREFIX}_journal"
@@ -57,6 +55,7 @@ def append(
     entry: JournalEntry,
     fetch_counts: Callable[[], Counts],
     explain: Callable[[WaitReason], None],
+    pause: Callable[[float], None] = time.sleep,
 ) -> None:
     """Returns once the entry is synced. While that takes long, `explain` is told why.
 
@@ -71,24 +70,19 @@ def append(
             explained_at, error = now, control.fetch_status(channel).journal.error
             problem = f"cannot be written ({error!r})" if error else "waits for its disk"
             explain(WaitReason(f"the server's journal {problem}", healthy=True))
-        time.sleep(min(max(_FIRST_PAUSE_SECONDS, (now - began) / 3), _LONGEST_PAUSE_SECONDS))
+        pause(min(max(_FIRST_PAUSE_SECONDS, (now - began) / 3), _LONGEST_PAUSE_SECONDS))
         synced = fetch_counts().synced
 
 
 def receive(channel: Channel) -> Iterator[list[bytes]]:
     """For the supervisor: the entries as they come, still packed. Ends by raising Unreachable."""
     request = reverb_pb2.SampleRequest(table=ENTRY_TABLE, num_samples=(1 << 31) - 1)
-    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    requests.put(request.SerializeToString())
-    try:
-        for response in channel.stream("SampleStream", iter(requests.get, b"")):
+    with contextlib.closing(Call(channel, "SampleStream")) as call:
+        response = call.ask(request.SerializeToString())
+        while True:
             samples = parse_answer(reverb_pb2.SampleResponse, response).entries
             yield [_content_of(sample) for sample in samples if sample.end_of_sequence]
-    except grpc.RpcError as error:
-        raise channel.translate(error) from None
-    finally:
-        requests.put(b"")
-    raise Unreachable("the engine ended the call")
+            response = call.receive()
 
 
 def confirm(channel: Channel, count: int) -> None:
