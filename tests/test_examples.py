@@ -1,5 +1,6 @@
 """Each example runs, and given time, learns."""
 
+import contextlib
 import re
 import signal
 import subprocess
@@ -7,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from tests.deployment.hosts import SERVER_IP, on_host, two_hosts
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 # The steps of a short run, and a score that is far from random play's (see the README there).
@@ -16,6 +19,7 @@ RUNS = {
     "recurrent_torch.py": (5, 0.9),
     "sac_torch.py": (300, -400),
     "hindsight_torch.py": (5, 0.5),
+    "apex_torch.py": (5, 150),
 }
 
 
@@ -85,3 +89,37 @@ def test_learns(name):
 @pytest.mark.timeout(900)
 def test_plain_replay_does_not_learn_what_hindsight_does():
     assert max(scores("hindsight_torch.py", "--plain")) < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_apex_learns_across_hosts_while_an_actor_is_killed_and_the_server_restarted(server):
+    server.file = EXAMPLES / "apex_torch.yaml"
+    with two_hosts() as (centre, edge), contextlib.ExitStack() as stack:
+
+        def start(host, *arguments):
+            command = [sys.executable, EXAMPLES / "apex_torch.py", *map(str, arguments)]
+            command += ["--address", f"{SERVER_IP}:{server.port}"]
+            with on_host(host):
+                process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        with on_host(centre):
+            server.start(None, "--listen", "all")
+        actors = [start(edge, "--actor", number) for number in range(3)]
+        learner, reports = start(centre), []
+        for line in learner.stdout:
+            step, count, _, score = map(int, re.findall(r"\d+", line))
+            reports.append((count, score))
+            if step == 500:
+                actors.pop().kill()
+            if step == 1000:
+                server.stop()
+                with on_host(centre):
+                    server.start(None, "--listen", "all")
+        assert learner.wait() == 0
+        assert [actor.poll() for actor in actors] == [None, None]
+    assert (reports[0][0], reports[-1][0]) == (3, 2)
+    assert max(score for _, score in reports[3:]) > 150 > reports[0][1]
