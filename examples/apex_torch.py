@@ -55,9 +55,13 @@ def act(address, number, seed):
     policy, epsilon = replay.weights("policy"), EPSILONS[number % len(EPSILONS)]
     version, weights = policy.wait()
     network = loaded(weights)
-    # What surprises the actor is replayed first.
-    priority = BlockPriority(lambda items: td_errors(network, network, items).abs() + 1e-3)
-    env = record(gymnasium.make("CartPole-v1"), replay, TABLE, priority, name=f"actor-{number}")
+
+    def surprise(items):
+        torch.set_num_threads(1)  # each thread has its own setting, and the adder's runs this
+        return td_errors(network, network, items).abs() + 1e-3
+
+    env = gymnasium.make("CartPole-v1")
+    env = record(env, replay, TABLE, priority=BlockPriority(surprise), name=f"actor-{number}")
     observation, _ = env.reset(seed=int(random.integers(2**31)))
     while True:
         for _ in range(FETCH_EVERY):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import pathlib
 import queue
 import weakref
@@ -153,6 +154,7 @@ class Call:
         self._call.cancel()
 
 
+@functools.cache  # once is enough, and a second time would have to zero the block
 def keep_freed_memory() -> None:
     """For a process that will take in many large responses.
 
