@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from numpy.typing import ArrayLike, DTypeLike
 from typing_extensions import Self, Unpack
@@ -102,8 +102,8 @@ class Client:
 
     @checks_keywords()
     def peek(
-        self, table: str, n: int = 16, *, view: View[Any] | None = None, mask: bool = False
-    ) -> Any:
+        self, table: str, n: int = 16, *, view: View[Data] | None = None, mask: bool = False
+    ) -> Data:
         """Up to `n` recent items, oldest first, like a batch's `data`. It consumes nothing.
 
         They are copies, which adders and `insert` make of some of the items that they send. An
@@ -116,7 +116,8 @@ class Client:
         """
         require_count(n, "n")
         reports.send_now(self._shards)
-        return RecentItems(self._shards, table, int(n), view, mask).newest()
+        newest: Data = RecentItems(self._shards, table, int(n), view, mask).newest()
+        return newest
 
     @checks_keywords(_TableAdderOptions)
     def adder(

@@ -61,11 +61,12 @@ def insert(shards: Shards, name: str, batch: Nest, priorities: Any) -> None:
         for part in parts:
             block = _block(name, [_part_of(c, part) for c in columns], checked[part], keys, block)
             writer.send(block)
-            reports.note_inserted(shards, home, block)
             advice = f". The first {part.start} items are in; some more may follow."
             writer.wait_until(
                 lambda: in_flight.acknowledged == in_flight.total_items, shards.timeout, advice
             )
+    # Only now, so that on a slow link the copy does not hold the items up.
+    reports.note_inserted(shards, home, block)
 
 
 def _blocks_of(columns: list[Inline]) -> Iterator[slice]:

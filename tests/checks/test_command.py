@@ -222,9 +222,10 @@ def test_the_example_workflow_annotates_a_breaking_change(run, tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
     env = {"PATH": path, "RUNNER_TEMP": str(tmp_path)}
     done = subprocess.run(["bash", "-ec", script], env=env, capture_output=True, text=True)
-    [error] = [line for line in done.stdout.splitlines() if line.startswith("::error")]
+    window, segment = [line for line in done.stdout.splitlines() if line.startswith("::error")]
     assert done.returncode == 1
-    assert "steps.max_window was 8, is now 16" in error
+    assert "steps.max_window was 8, is now 16" in window
+    assert "steps.segment was 64, is now 128" in segment  # its default follows the window
 
 
 def test_checks_and_inspect_import_neither_tensorflow_nor_reverb(filled, tmp_path):

@@ -12,6 +12,7 @@ from replaysvc import Config, ReplayError
 from replaysvc.server import children, engine, engine_handle
 from replaysvc.server.engine_handle import Engine, EngineRefused
 from replaysvc.server.install import runtime
+from replaysvc.server.settings import Settings
 from tests.deployment.tools import free_port
 from tests.harness import eventually, is_running, numbers
 
@@ -30,7 +31,7 @@ def started(folder):
 
 def load(process):
     config = Config.model_validate({"tables": {"numbers": numbers()}})
-    process.load(config, free_port(), True, None, keep_waiting)
+    process.load(config, free_port(), Settings(), None, keep_waiting)
 
 
 def test_it_imports_only_the_standard_library():
