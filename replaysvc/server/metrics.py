@@ -58,6 +58,11 @@ def _server_metrics(status: Status) -> Iterator[Metric]:
         "When the server last started without all its data; 0 if never, or if a journal had it.",
         0 if status.last_loss.recovered else status.last_loss.until,
     )
+    yield _gauge(
+        "unjournaled_items",
+        "At most this many items were in the tables and not in the journal at the last crash.",
+        status.last_loss.unjournaled_items,
+    )
     restarts = CounterMetricFamily(
         "replaysvc_engine_restarts", "Engines that the supervisor replaced.", labels=["cause"]
     )
