@@ -134,7 +134,8 @@ def _add(recording: Recording, step: tuple[Any, ...], last: bool) -> None:
         ring.mark_last(next_row)
     if last or (items := recording.cached_counts.get(t)) is None:
         items = recording.count_one(t, index - cursor.run_start, last)
-    recording.commit(NewRows(index, next_row, index, ENDED if last else t, 1, items))
+    fields = index, next_row, index, ENDED if last else t, 1, items, 1
+    recording.commit(tuple.__new__(NewRows, fields))  # twice as fast as `NewRows(...)`
     if last:
         recording.note_episode_ends(t)
 

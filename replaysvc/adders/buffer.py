@@ -96,27 +96,23 @@ class StepBuffer:
         store_discount(discount, rows)
         store_extras(extras, rows)
         store_observation(observation, next_rows)
-        ring.t[next_rows] = t
-        ring.is_last[next_rows] = last
-        ring.completed_at[next_rows] = 0
-        ring.is_last[rows] = False  # an interrupted `end_episodes` may have set it
+        positions, is_last, completed_at = ring.marks
+        positions[next_rows], is_last[next_rows], completed_at[next_rows] = t, last, 0
+        is_last[rows] = False  # an interrupted `end_episodes` may have set it
 
     def commit(self, new: NewRows, is_kept: bool) -> None:
         """Makes the staged rows part of the buffer. Their items are to be sent, or dropped."""
-        old, (_, rows, newest, t, steps, items, most_rows) = self.cursor, new
-        clock = old.clock + most_rows
-        if items:
-            self.ring.completed_at[rows] = clock * is_kept
-        kept, dropped = (items, 0) if is_kept else (0, items)
-        self.cursor = Cursor(
-            newest,
-            t,
-            old.run_start,
-            clock,
-            old.steps + steps,
-            old.items + kept,
-            old.dropped + dropped,
-        )
+        _, _, run_start, clock, steps, kept, dropped = self.cursor
+        _, rows, newest, t, new_steps, items, most_rows = new
+        clock += most_rows
+        if is_kept:
+            self.ring.marks[2][rows] = clock
+            kept += items
+        else:
+            dropped += items
+        # `Cursor(...)` takes twice as long, and this runs for every step.
+        fields = newest, t, run_start, clock, steps + new_steps, kept, dropped
+        self.cursor = tuple.__new__(Cursor, fields)
 
     def end_episodes(self, chosen: Flags | bool = True) -> int:
         """Cuts off the chosen environments' episodes. Returns how many of those had a step."""

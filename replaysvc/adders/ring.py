@@ -59,6 +59,9 @@ class Ring:
         self.is_last = np.zeros(rows, bool)
         # The buffer's clock when a row completed items that are to be sent; 0 if it did not.
         self.completed_at = np.zeros(rows, np.int64)
+        # The same three to write to. A memoryview takes one value twice as fast as an array.
+        marks = self.t, self.is_last, self.completed_at
+        self.marks: tuple[Any, ...] = marks if batch else tuple(each.data for each in marks)
         # For each part of a row, a function that checks a value and copies it in.
         self._rules = Rules(batch, strict, self.scrap_row, on_strings)
         self.store = self.store_one = row_stores(spec, self.columns, self._rules)

@@ -104,7 +104,7 @@ class ViewStage:
                 self._round, self.batches_left = self._deal(batches), batches
             assert self._round
             fetched, starts, counts = self._round
-            group = most or (max(1, room // 2) if self._viewer.can_group else 1)
+            group = most or (room if self._viewer.can_group else 1)
             group = min(group, self.batches_left)
             self.batches_left -= group
             chosen = np.s_[self.batches_left : self.batches_left + group, :size]

@@ -19,6 +19,8 @@ from replaysvc.wire.codec.compression import ByteRange, CompressedColumn
 from replaysvc.wire.codec.decode import Decoder, Raw
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Trajectory
 
+# From this size on, a view of a column costs less than a copy.
+_MIN_VIEW_BYTES = 4096
 _MAX_PLANS = 4096
 _MAX_CHUNKS_PER_ITEM = 256
 # Formats are cached by a chunk's length, and compressed images come in a few thousand lengths.
@@ -160,7 +162,10 @@ class FastDecoder:
 def _slicer(spans: list[slice]) -> _Slicer:
     if len(spans) == 1:
         return lambda data: (data[spans[0]],)
-    return operator.itemgetter(*spans)
+    cut = operator.itemgetter(*spans)
+    if max(span.stop - span.start for span in spans) < _MIN_VIEW_BYTES:
+        return cut
+    return lambda data: cut(memoryview(data))
 
 
 class _FormatCache:
