@@ -22,7 +22,9 @@ from replaysvc.wire.rpc.retry import log
 _GRACE_SECONDS = 0.005
 # Reverb makes a learner's request wait for every insert that is queued. An adder that waits longer
 # than this for room keeps fewer items in flight, and then slowly more again.
-_BACKLOG_SECONDS = 0.03
+_BACKLOG_SECONDS = 0.01
+# Smaller blocks would only cost more, so from there it pauses, for a multiple of its wait.
+_PAUSES, _LONGEST_PAUSE_SECONDS = 10, 0.25
 # Items that wait only for the journal do not count against the limit in flight, but against this.
 _MOST_UNSYNCED_ITEMS = 32_768
 _STEP_NOT_TAKEN = ". This step was not recorded: repeat the call, or reset() the adder."
@@ -84,11 +86,10 @@ class Sender:
         if not (self.flow.burst_seconds and self._waits_briefly(self.flow.burst_seconds)):
             self.send()
             waited = self.seconds_waiting
+            is_for_table = self._not_taken() >= self.flow.most_items  # and not for the disk
             self._wait_for(self._has_room, self._shards.timeout, _STEP_NOT_TAKEN, in_add=True)
-            # A wait that the link's own delay does not explain is due to the server's queue.
-            delays = (each.round_trip for each in self._shards.connections if each.latest)
-            if self.seconds_waiting - waited > _BACKLOG_SECONDS + 2 * max(delays, default=0):
-                self.flow = self.flow.scaled(0.5)
+            if is_for_table:
+                self._give_way(self.seconds_waiting - waited)
             self.require_open()
         return True
 
@@ -195,6 +196,15 @@ class Sender:
             and blocks.progress.job.block.total_bytes - in_flight.done_bytes
             < self._options.max_in_flight_bytes
         )
+
+    def _give_way(self, waited: float) -> None:
+        """Eases the load on a server whose queue, and not the link, has made `add` wait."""
+        delays = (each.round_trip for each in self._shards.connections if each.latest)
+        if self.flow.bounds and waited > _BACKLOG_SECONDS + 2 * max(delays, default=0):
+            if self.flow.most_items < 2 * self.flow.bounds[0]:
+                with self._timing_the_wait():
+                    time.sleep(min(_PAUSES * waited, _LONGEST_PAUSE_SECONDS))
+            self.flow = self.flow.scaled(0.5)
 
     def _finds_room_in_time(self) -> bool:
         if self._unsent_items():
