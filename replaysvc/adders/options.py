@@ -25,7 +25,7 @@ _QUEUE_ITEMS = 4
 # About one round trip of a block. An actor that sent more often would do little else.
 _BURST_SECONDS = 0.002
 _RATIO_STEPS = 256
-# More would add no speed. A busy server gets as few as 256.
+# More would add no speed. A busy server gets as little as a sixteenth.
 _UNLIMITED_ITEMS, _UNLIMITED_SEGMENTS = 4096, 256
 _MOST_SHRINKING = 16
 # With this many rows or bytes, a block's fixed cost no longer counts.

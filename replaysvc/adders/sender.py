@@ -13,6 +13,7 @@ from replaysvc.adders.activity import Episodes, RecentBlocks
 from replaysvc.adders.block_priorities import BlockPriorities, Job
 from replaysvc.adders.blocks import BlockMaker
 from replaysvc.adders.buffer import StepBuffer
+from replaysvc.adders.crowding import Crowding
 from replaysvc.adders.feeds import Feed
 from replaysvc.adders.options import Plan, block_rows, flow_for
 from replaysvc.errors import ReplayError, ReplayTimeout
@@ -22,8 +23,8 @@ from replaysvc.wire.rpc.retry import log
 _GRACE_SECONDS = 0.005
 # Reverb makes a learner's request wait for every insert that is queued. An adder that waits longer
 # than this for room keeps fewer items in flight, and then slowly more again.
-_BACKLOG_SECONDS = 0.01
-# Smaller blocks would only cost more, so from there it pauses, for a multiple of its wait.
+_BACKLOG_SECONDS = 0.03
+# In a crowd that is not enough, so there it also pauses, for a multiple of each wait.
 _PAUSES, _LONGEST_PAUSE_SECONDS = 10, 0.25
 # Items that wait only for the journal do not count against the limit in flight, but against this.
 _MOST_UNSYNCED_ITEMS = 32_768
@@ -50,6 +51,11 @@ class Sender:
         self._dropped_at = -1
         follows_max = any(feed.prioritizer.follows_max for feed in feeds)
         self.writer = plan.writer_class(plan.shards, tables, plan.home, self._on_timer, follows_max)
+        self._crowding = (
+            Crowding(plan.shards.connections[plan.home], self._table_names, self.writer.in_flight)
+            if self.flow.bounds and plan.shards.connections
+            else None
+        )
         self._priorities = BlockPriorities(self.writer, [feed.prioritizer for feed in feeds])
         self.blocks = BlockMaker(buffer, feeds, plan.options.delta_encoded, self._submit)
         lifecycle.senders.add(self)
@@ -200,11 +206,12 @@ class Sender:
     def _give_way(self, waited: float) -> None:
         """Eases the load on a server whose queue, and not the link, has made `add` wait."""
         delays = (each.round_trip for each in self._shards.connections if each.latest)
-        if self.flow.bounds and waited > _BACKLOG_SECONDS + 2 * max(delays, default=0):
-            if self.flow.most_items < 2 * self.flow.bounds[0]:
-                with self._timing_the_wait():
-                    time.sleep(min(_PAUSES * waited, _LONGEST_PAUSE_SECONDS))
+        queued = waited - 2 * max(delays, default=0)
+        if queued > _BACKLOG_SECONDS:
             self.flow = self.flow.scaled(0.5)
+        if queued > 0 and self._crowding and self._crowding.is_crowded():
+            with self._timing_the_wait():
+                time.sleep(min(_PAUSES * queued, _LONGEST_PAUSE_SECONDS))
 
     def _finds_room_in_time(self) -> bool:
         if self._unsent_items():
