@@ -16,7 +16,7 @@ from replaysvc.adders.chunking import BlockEncoder
 from replaysvc.adders.feeds import Feed, ItemFeed, Items
 from replaysvc.adders.segmenting import SegmentFeed
 from replaysvc.trajectories.windows import Ints
-from replaysvc.wire.codec.encode import Keys
+from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.inflight import NO_BLOCK
 
 

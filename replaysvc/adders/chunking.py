@@ -22,7 +22,8 @@ from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories.builders import Field
 from replaysvc.trajectories.windows import Flags, Ints
 from replaysvc.wire.codec import encode, encode_fast
-from replaysvc.wire.codec.encode import Inline, Keys, Shared
+from replaysvc.wire.codec.encode import Inline, Shared
+from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.inflight import Block
 
 # The server's check of a stream's live chunks is quadratic in their number.

@@ -12,7 +12,7 @@ from replaysvc.adders.priorities import Prioritizer
 from replaysvc.adders.ring import ENV_SHIFT, Ring
 from replaysvc.trajectories.builders import Builder
 from replaysvc.trajectories.windows import Flags, Ints, Windowing
-from replaysvc.wire.codec.encode import Keys
+from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.tables import TableInfo
 
 

@@ -21,7 +21,8 @@ from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Step, Transition
 from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.codec import encode
-from replaysvc.wire.codec.encode import Inline, Items, Keys, stored_bytes
+from replaysvc.wire.codec.encode import Inline, Items, stored_bytes
+from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.inflight import NO_BLOCK, Block
 from replaysvc.wire.priorities import checked_priorities, largest_priority
 from replaysvc.wire.rpc.shards import Shards

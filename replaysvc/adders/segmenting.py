@@ -18,7 +18,7 @@ from replaysvc.config.items import Row
 from replaysvc.config.model import Steps
 from replaysvc.trajectories.builders import Builder, Columns, Field, read_windows
 from replaysvc.trajectories.windows import Ints, numbered
-from replaysvc.wire.codec.encode import Keys
+from replaysvc.wire.codec.keys import Keys, keys_of
 from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.tables import TableInfo
 
@@ -48,8 +48,7 @@ class SegmentFeed(Feed):
         self._made = self._short = 0
         self._has_warned = False
         self._random = np.random.default_rng()
-        # Like any key it has the top bit set, and it leaves room for any step index.
-        self._key_offset = np.uint64((1 << 63) + secrets.randbits(62))
+        self._key_offset = np.uint64(secrets.randbits(62))  # leaves room for any step index
 
     def segments(
         self,
@@ -96,7 +95,7 @@ class SegmentFeed(Feed):
 
     def keys(self, items: Items, fresh: Keys) -> NDArray[np.uint64]:
         """They count rows, so that a checkpoint shows which segment follows which."""
-        return items.start.astype(np.uint64) + self._key_offset
+        return keys_of(items.start.astype(np.uint64) + self._key_offset)
 
     def count_short(self, items: Items, cursor: Cursor) -> None:
         """Warns once if most are short. That takes more than a flush and a close can make."""

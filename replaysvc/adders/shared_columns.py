@@ -16,7 +16,8 @@ from replaysvc.trajectories import frames
 from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.codec import encode
 from replaysvc.wire.codec.compression import in_parts
-from replaysvc.wire.codec.encode import Keys, Slice
+from replaysvc.wire.codec.encode import Slice
+from replaysvc.wire.codec.keys import Keys
 
 
 class _Chunk(NamedTuple):

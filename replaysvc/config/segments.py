@@ -7,7 +7,8 @@ rows, so that a window can start at any of its steps. It is stored as
     rows    for each row, the other columns and two flags, packed as the bytes of one record
     steps   how many of its steps are its own. Only `flush` and `close` make that fewer
 
-The keys of one environment's segments differ by as many rows as lie between their starts.
+A key stands for a count (`wire/codec/keys`). Those of one environment's segments differ by as many
+rows as lie between their starts.
 
 This layout is part of the checkpoint's format.
 """

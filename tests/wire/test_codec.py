@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from replaysvc import ReplayError
 from replaysvc.specs.nests import DTYPE_NAMES, Leaf, dtype_named
 from replaysvc.wire.codec import encode, encode_fast, schema
+from replaysvc.wire.codec.keys import Keys, counts_of, keys_of
 from replaysvc.wire.codec.responses import ResponseReader
 from replaysvc.wire.generated.reverb_pb2 import InsertRequest, SampleResponse
 
@@ -28,7 +29,7 @@ def blocks(draw):
         raw = rng.bytes(int(np.prod(shape)) * dtype.itemsize)
         columns.append(encode.Inline(np.frombuffer(raw, dtype).reshape(shape), not rows))
         signature.append(Leaf(tuple(map(int, shape[1:] if rows else shape[2:])), dtype))
-    keys = encode.Keys()
+    keys = Keys()
     ids = keys.many(len(sizes)), keys.many(len(sizes))
     table = draw(st.text(min_size=1, max_size=200))
     items = encode.Items(table, keys.many(count), rng.random(count) + 1, columns, sizes, *ids)
@@ -64,7 +65,7 @@ def inline_responses(draw):
 @st.composite
 def shared_responses(draw):
     """Windows on compressed chunks, many of them equally long: bytes, signature and values."""
-    rng, keys = np.random.default_rng(draw(st.integers(0, 2**32))), encode.Keys()
+    rng, keys = np.random.default_rng(draw(st.integers(0, 2**32))), Keys()
     rows, window = draw(st.integers(1, 4)), draw(st.integers(1, 6))
     width, colours = draw(st.sampled_from([3, 40, 1500])), draw(st.sampled_from([1, 2, 256]))
     values, chunk_keys = rng.integers(colours, size=(8, rows, width), dtype=np.uint8), keys.many(8)
@@ -115,7 +116,7 @@ def test_the_fast_encoder_equals_the_general_one(block):
 
 @given(st.integers(0, 2**32), st.integers(1, 200), st.integers(1, 4))
 def test_the_encoders_agree_on_items_of_a_few_lengths(seed, shortest, variety):
-    rng, keys = np.random.default_rng(seed), encode.Keys()
+    rng, keys = np.random.default_rng(seed), Keys()
     rows = rng.integers(256, size=(40, shortest + variety, 3), dtype=np.uint8)
     columns = [
         encode.Inline(rows, False, shortest + rng.integers(variety, size=40)),
@@ -129,7 +130,7 @@ def test_the_encoders_agree_on_items_of_a_few_lengths(seed, shortest, variety):
 
 @given(blocks(), st.integers(0, 2**32), st.sampled_from([8, 128, 300]), st.integers(1, 3))
 def test_the_encoders_agree_on_items_that_share_chunks(block, seed, longest, shared_columns):
-    (few, _), rng, keys = block, np.random.default_rng(seed), encode.Keys()
+    (few, _), rng, keys = block, np.random.default_rng(seed), Keys()
     sizes = np.tile(few.chunk_sizes, 24)
     columns = [c._replace(values=np.concatenate([c.values] * 24)) for c in few.columns]
     columns = columns[: rng.integers(len(columns) + 1)]
@@ -189,7 +190,7 @@ def read_generally(response, signature):
 
 
 def three_items():
-    keys, values = encode.Keys(), np.arange(12, dtype=np.float32).reshape(3, 1, 4)
+    keys, values = Keys(), np.arange(12, dtype=np.float32).reshape(3, 1, 4)
     chunks = np.ones(3, int), keys.many(3), keys.many(3)
     items = encode.Items("name", keys.many(3), np.ones(3), [encode.Inline(values, True)], *chunks)
     return response_to(items), Leaf((4,), values.dtype)
@@ -272,7 +273,7 @@ DAMAGES = {
 
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_item_is_named_and_spares_the_others(damage):
-    keys, values = encode.Keys(), np.arange(8, dtype=np.float32).reshape(2, 1, 4)
+    keys, values = Keys(), np.arange(8, dtype=np.float32).reshape(2, 1, 4)
     ids = np.array([2]), keys.many(1), keys.many(1)
     items = encode.Items("t", keys.many(2), np.ones(2), [encode.Inline(values, True)], *ids)
     reader, response = ResponseReader(Leaf((4,), values.dtype)), response_to(items)
@@ -285,3 +286,23 @@ def test_a_damaged_item_is_named_and_spares_the_others(damage):
     assert f"item {items.keys[0]} of 't'" in str(error)
     assert bytes(sound[5][0]) == values[1].tobytes()
     assert peak < 10**7
+
+
+@given(st.lists(st.integers(0, 2**63 - 1), min_size=1))
+def test_a_key_has_ten_bytes_and_gives_its_count_back(counts):
+    keys = keys_of(np.array(counts, np.uint64))
+    assert {len(encode.varint(key)) for key in keys.tolist()} == {10}
+    assert counts_of(keys).tolist() == counts
+
+
+def test_the_keys_of_saved_segments_keep_their_meaning():
+    keys = np.array([0x9E3779B9617D05AC, 0x8DDE6E5FDF416B1F, 0xFD739FD2E276DFD2], np.uint64)
+    assert counts_of(keys).tolist() == [1, 64, 1 << 46]
+
+
+@pytest.mark.parametrize("shift", [0, 6, 46], ids=["items", "segments", "environments"])
+def test_keys_spread_over_a_hash_table_that_does_not_hash_them(shift):
+    """Abseil's takes its slot from the bits above the lowest seven."""
+    keys = keys_of(np.arange(4096, dtype=np.uint64) << np.uint64(shift))
+    slots = (keys >> np.uint64(7)).astype(np.int64) % 8192
+    assert np.bincount(slots).max() < 8

@@ -1,8 +1,8 @@
 """The episodes of a saved step or episode table, put together one at a time.
 
 A step table holds many environments' segments in the order of their arrival, and any may be gone.
-But a segment's key counts its environment's rows. So sorting by key brings each environment's
-segments together, and a gap between two keys shows exactly where one is missing.
+But a segment's key stands for a count of its environment's rows. So sorting by that brings each
+environment's segments together, and a gap between two counts shows exactly where one is missing.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from replaysvc.datasets.fetched import Fetched
 from replaysvc.specs import nests
 from replaysvc.trajectories.builders import IS_LAST, START_OF_EPISODE
 from replaysvc.trajectories.windows import Ints
+from replaysvc.wire.codec.keys import counts_of
 
 _BLOCK_SEGMENTS = 16
 
@@ -39,7 +40,7 @@ class _Run(NamedTuple):
     """The steps of one episode that one item owns, and the row after them."""
 
     columns: list[Any]
-    first_key: int  # its item's key, counted on to its first row
+    first_row: int  # as its item's key counts rows
     steps: int
     has_start: bool
     has_end: bool
@@ -66,7 +67,7 @@ def stored_episodes(
     runs: list[_Run] = []
     for start in range(0, size, block):
         for run in _runs(fetch(order[start : start + block]), column_count):
-            if runs and (runs[-1].has_end or runs[-1].first_key + runs[-1].steps != run.first_key):
+            if runs and (runs[-1].has_end or runs[-1].first_row + runs[-1].steps != run.first_row):
                 yield joined(runs)
                 runs = []
             runs.append(run)
@@ -76,20 +77,20 @@ def stored_episodes(
 
 
 def _by_environment(fetch: Callable[[Ints], Fetched], size: int, segment: int) -> Ints:
-    """The segments by key, except that the environment with the oldest segment comes first."""
-    keys: NDArray[np.uint64] = np.empty(size, np.uint64)
+    """The segments by count, except that the environment with the oldest segment comes first."""
+    counts: NDArray[np.uint64] = np.empty(size, np.uint64)
     for start in range(0, size, _BLOCK_SEGMENTS):
         block = np.arange(start, min(start + _BLOCK_SEGMENTS, size))
-        keys[block] = fetch(block).info.key
-    order = np.argsort(keys)
+        counts[block] = counts_of(fetch(block).info.key)
+    order = np.argsort(counts)
     # A segment of one-step episodes has two rows for each step.
-    groups = np.split(order, np.flatnonzero(np.diff(keys[order]) > 2 * segment) + 1)
+    groups = np.split(order, np.flatnonzero(np.diff(counts[order]) > 2 * segment) + 1)
     return np.concatenate(sorted(groups, key=lambda group: int(group.min(initial=size))))
 
 
 def _runs(fetched: Fetched, column_count: int) -> Iterator[_Run]:
-    counts = zip(fetched.info.key.tolist(), fetched.steps.tolist(), strict=True)
-    for item, (key, steps) in enumerate(counts):
+    sizes = zip(counts_of(fetched.info.key).tolist(), fetched.steps.tolist(), strict=True)
+    for item, (count, steps) in enumerate(sizes):
         if not steps:
             continue
         step_rows = fetched.locate(np.full(steps, item), np.arange(steps)).row
@@ -99,7 +100,7 @@ def _runs(fetched: Fetched, column_count: int) -> Iterator[_Run]:
             rows = np.arange(step_rows[first], step_rows[stop - 1] + 2)
             yield _Run(
                 [fetched.read(column, rows) for column in range(column_count)],
-                first_key=key + int(rows[0] - step_rows[0]),
+                first_row=count + int(rows[0] - step_rows[0]),
                 steps=stop - first,
                 has_start=bool(fetched.read(START_OF_EPISODE, rows[:1])[0]),
                 has_end=bool(fetched.read(IS_LAST, rows[-1:])[0]),

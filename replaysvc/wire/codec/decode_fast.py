@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeVar
 from replaysvc.wire.codec import decode, encode, encode_fast
 from replaysvc.wire.codec.compression import ByteRange, CompressedColumn
 from replaysvc.wire.codec.decode import Decoder, Raw
+from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Trajectory
 
 # From this size on, a view of a column costs less than a copy.
@@ -68,7 +69,7 @@ class FastDecoder:
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._keys: list[int] = encode.Keys().many(_MAX_CHUNKS_PER_ITEM).tolist()
+        self._keys: list[int] = Keys().many(_MAX_CHUNKS_PER_ITEM).tolist()
         self._placeholders = [encode.varint(key) for key in self._keys]
         self._formats = _FormatCache()
         self._inline_plans: dict[tuple[bytes, int], _InlinePlan] = {}

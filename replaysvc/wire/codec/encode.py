@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -56,25 +55,6 @@ class Items:
     chunk_sizes: NDArray[np.int64]
     chunk_keys: NDArray[np.uint64]
     chunk_episodes: NDArray[np.uint64]
-
-
-class Keys:
-    """Fresh keys, counted from a random start.
-
-    The top bit is set, so every key is ten bytes on the wire, as the fast encoder and decoder need.
-    """
-
-    def __init__(self) -> None:
-        self._next = (1 << 63) + secrets.randbelow((1 << 63) - (1 << 56))
-
-    def one(self) -> int:
-        self._next += 1
-        return self._next - 1
-
-    def many(self, count: int) -> NDArray[np.uint64]:
-        first = self._next
-        self._next += int(count)  # NumPy 2 would try to fit the sum into a count's own dtype
-        return np.arange(count, dtype=np.uint64) + np.uint64(first)
 
 
 def encode_items(items: Items, delta: bool = False, compress: bool = False) -> bytes:

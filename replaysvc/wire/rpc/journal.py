@@ -16,7 +16,7 @@ import cramjam
 
 from replaysvc.config.model import RESERVED_PREFIX, Table
 from replaysvc.wire.codec import schema
-from replaysvc.wire.codec.encode import Keys
+from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.rpc import control
