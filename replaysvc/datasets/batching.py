@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from replaysvc.columns import NestDecoder, column_for
 from replaysvc.columns.buffers import Buffers
 from replaysvc.config import items
-from replaysvc.datasets.filling import ItemError, Work, decoded
+from replaysvc.datasets.filling import ItemError, Work, decoded, transposed
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
@@ -106,8 +106,8 @@ class Batcher:
 
     def assemble(self, records: Sequence[Record]) -> ReplaySample:
         """Raises ItemError if one of the items cannot be part of a batch."""
-        *info, by_item = zip(*records, strict=True)
-        keys, raws = info[0], list(zip(*by_item, strict=True))
+        *info, by_item = transposed(records)
+        keys, raws = info[0], transposed(by_item)
         starts = None if self._starts is None else raws[self._starts]
         assembly = _Assembly(keys, self._buffers, starts, self._pad_to)
         stacked = [x.stack(raw, assembly) for x, raw in zip(self._columns, raws, strict=True)]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from replaysvc.columns.buffers import Buffers
 from replaysvc.config import items, segments
 from replaysvc.config.model import Table
-from replaysvc.datasets.filling import ItemError, Work
+from replaysvc.datasets.filling import ItemError, Work, transposed
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 from replaysvc.specs.samples import INFO_SPEC, SampleInfo, Step
@@ -74,8 +74,8 @@ class Fetched:
 
     def __init__(self, stored: Format, records: Sequence[Record], fewest_steps: int) -> None:
         self._format, self._fewest_steps = stored, fewest_steps
-        *self._info, raws = zip(*records, strict=True)
-        self._raws = list(zip(*raws, strict=True))
+        *self._info, raws = transposed(records)
+        self._raws = transposed(raws)
         self._columns: dict[int, NDArray[Any]] = {}
         self._oldest: dict[int, Ints] = {}
         lengths = self._lengths(stored.rows_position)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -77,3 +78,8 @@ class Work:
                         target[position : position + len(raw)] = raw
                 except ReplayError as error:
                     raise ItemError(self.keys[i], f"it is damaged: {error}") from None
+
+
+def transposed(rows: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    """`zip(*rows)` makes an iterator for each row, which keeps the garbage collector busy."""
+    return [list(map(operator.itemgetter(column), rows)) for column in range(len(rows[0]))]

@@ -42,6 +42,8 @@ class Reader:
         self._stage: Stage | None = None
         # Tables that have been cleared, and that the stage has yet to forget.
         self._cleared: collections.deque[str] = collections.deque()
+        # For whoever holds batches that were taken and not yet used.
+        self.on_forget: Callable[[], None] = lambda: None
         self._has_started = self._is_drawing = self._is_closed = self._has_ended = False
         lifecycle.readers.add(self)
         lifecycle.shut_down_at_exit(self)
@@ -110,6 +112,7 @@ class Reader:
             return
         self._cleared.append(table)
         dropped, self._ready = self._ready, collections.deque()
+        self.on_forget()
         self._has_room.notify()
         if dropped and self.reading.consumes:
             message = "clearing %r dropped %d batches of %s, with their items of a queue"

@@ -108,11 +108,11 @@ class Reading(NamedTuple):
 
     @property
     def can_group(self) -> bool:
-        """Whether several batches may be drawn as one and then split, which costs less."""
+        """Whether several batches may be handled as one and then split, which costs less."""
         is_plain = len(self.parts) == len(self.shards.connections) == 1
-        _, _, batcher, viewer, _, max_lag = self.parts[0]
-        is_plain &= max_lag is None
-        return is_plain and not (self.is_rate_limited or batcher.is_open or viewer)
+        first = self.parts[0]
+        is_plain &= first.max_lag is None
+        return is_plain and not (self.is_rate_limited or first.batcher.is_open)
 
     def open_stage(self) -> Stage:
         stages = []

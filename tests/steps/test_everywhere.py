@@ -12,6 +12,7 @@ import tree
 import replaysvc
 from replaysvc import testing, views
 from replaysvc.datasets import make_reverb_dataset, n_step_transitions, sarsa_transitions
+from replaysvc.datasets.offline.saved import episodes_of
 from tests.harness import cli, eventually, running_server
 from tests.model import Episode, assert_same_items, leaf
 from tests.steps import oracle
@@ -160,7 +161,9 @@ def test_the_first_checkpoint_format_opens_and_restores(tmp_path):
     with replaysvc.open_checkpoint(FORMAT_1) as checkpoint:
         samples = checkpoint.batches("stacks", 1, view=views.NStep(3, 0.5))
         found = [tree.map_structure(lambda array: array[0], data) for _, data in samples]
+        lengths = [(x.steps, x.has_start, x.has_end) for x in episodes_of(checkpoint, "stacks")]
     assert_same_items(found, list(expected.values()))
+    assert lengths == [(len(list(episode.steps())), True, True) for episode in stacked_episodes()]
     shutil.copytree(FORMAT_1, tmp_path / "data")
     with (
         replaysvc.serve(CONFIG, data_dir=tmp_path / "data") as server,

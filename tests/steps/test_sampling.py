@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import time
 
 import dm_env
 import numpy as np
@@ -249,6 +250,19 @@ def test_nothing_fetched_before_clear_is_delivered_after_it(replay, addresses):
             replaysvc.connect(addresses[0].replace("localhost", "127.0.0.1")).clear("steps")
             store(replay, "steps", [100], first)
             assert starts(batches, 50).min() >= first
+
+
+def test_nor_does_tf_data_deliver_what_it_took_in_a_group_before_clear(replay):
+    pytest.importorskip("tensorflow")
+    store(replay, "steps", [100])
+    batches = iter(replay.dataset("steps", 8, read_ahead=24))
+    for first in (1000, 2000, 3000):
+        for _ in range(13):  # one more than a group
+            next(batches)
+            time.sleep(0.005)
+        replay.clear("steps")
+        store(replay, "steps", [100], first)
+        assert min(next(batches).data.action.numpy().min() for _ in range(15)) >= first
 
 
 def test_full_segments_leave_by_themselves_and_short_ones_only_when_asked(replay, caplog):

@@ -14,6 +14,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from replaysvc import lifecycle
+from replaysvc.config.items import FLAG
 from replaysvc.datasets.iterator import Batches
 from replaysvc.datasets.reading import Reading
 from replaysvc.datasets.tf import shutdown
@@ -40,17 +41,33 @@ def reading_dataset(reading: Reading) -> Any:
             functools.partial(Batches, reading), reading.spec, not reading.reads_ahead
         )
     spec = nests.map_leaves(lambda leaf: leaf.with_leading(None), reading.spec)
-    return to_dataset(functools.partial(_Groups, reading), spec).unbatch()
+    groups = to_dataset(functools.partial(_Groups, reading), (FLAG.with_leading(None), spec))
+    current = groups.unbatch().filter(_as_written(lambda is_current, _: is_current))
+    return current.map(_as_written(lambda _, batch: batch))
 
 
 class _Groups(Batches):
-    """Stacks the next batch with some that are ready behind it."""
+    """Stacks the next batch with some that are ready behind it, each with a flag.
+
+    TensorFlow shares the flags' memory, so a `clear` can withdraw the batches that it still holds.
+    """
+
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
+        self._flags = flags = [_shared(reading.read_ahead[1], True)]
+
+        def withdraw() -> None:
+            old, flags[0] = flags[0], _shared(len(flags[0]), True)
+            old[:] = False
+
+        self._reader.on_forget = withdraw
 
     def __next__(self) -> Any:
+        flags = self._flags[0]  # first, or a batch from before a `clear` could get the new ones
         batches, reader = [nests.leaves(super().__next__())], self._reader
         while len(batches) < reader.read_ahead // _PARTS_OF_READ_AHEAD and reader.peek():
             batches.append(nests.leaves(super().__next__()))
-        return [np.array(arrays) for arrays in zip(*batches, strict=True)]
+        return [flags[: len(batches)], *map(np.array, zip(*batches, strict=True))]
 
 
 def to_dataset(
@@ -102,14 +119,17 @@ def to_dataset(
 
 
 def _new_token() -> NDArray[np.int64]:
-    """Names one iterator's batches, which are dropped when TensorFlow lets go of the token.
+    """Names one iterator's batches, which are dropped when TensorFlow lets go of the token."""
+    token = _shared(1, np.int64(next(_tokens)))
+    weakref.finalize(token.base, _open_iterators.pop, int(token[0]), None).atexit = False
+    return token
 
-    TensorFlow keeps the array itself, and no copy, if it starts on a boundary of 64 bytes.
-    """
-    room = np.full(9, next(_tokens), np.int64)
-    weakref.finalize(room, _open_iterators.pop, int(room[0]), None).atexit = False
+
+def _shared(size: int, value: Any) -> NDArray[Any]:
+    """TensorFlow keeps an array itself, and no copy, if it starts on a boundary of 64 bytes."""
+    room = np.full(size + 64, value)
     start = -room.ctypes.data % 64 // room.itemsize
-    return room[start : start + 1]
+    return room[start : start + size]
 
 
 def explaining_timeouts(dataset: Any) -> Any:
