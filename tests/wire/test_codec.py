@@ -106,7 +106,8 @@ def assert_encoders_agree(items):
     fast = InsertRequest.FromString(b"".join(encode_fast.encode_items(items)))
     general = InsertRequest.FromString(encode.encode_items(items))
     assert list(fast.items) == list(general.items)
-    assert sorted(fast.chunks, key=lambda chunk: chunk.chunk_key) == list(general.chunks)
+    order = items.chunk_keys.tolist()
+    assert sorted(fast.chunks, key=lambda x: order.index(x.chunk_key)) == list(general.chunks)
 
 
 @given(blocks())
