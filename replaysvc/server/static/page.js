@@ -61,7 +61,7 @@ function chart(parent, lines, format, { fromZero = true } = {}) {
   const plot = new uPlot(
     {
       ...size(),
-      padding: [8, 24, 0, 0],
+      padding: [8, 32, 0, 0],
       cursor: { y: false, drag: { x: false }, sync: { key: "all" } },
       scales: { y: fromZero ? { range: (plot, low, high) => [0, high * 1.1 || 1] } : {} },
       axes: [
