@@ -44,7 +44,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: server
-          image: replaysvc:0.1.0
+          image: replaysvc:0.2.0
           env:
             - {name: REPLAYSVC_LOG_FORMAT, value: json}
             - {name: REPLAYSVC_JOURNAL, value: "true"}
