@@ -220,3 +220,8 @@ def _shut_down(sender: Sender, timeout: float) -> None:
         threading.Thread(target=sender.shut_down, args=(timeout,), daemon=True).start()
     else:
         sender.shut_down(timeout)
+
+
+def keep_given_origins(adder: BaseAdder) -> None:
+    """For an import, whose steps were made by others."""
+    adder._origin.is_given = True

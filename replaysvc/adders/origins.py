@@ -31,6 +31,7 @@ class Origin:
     def __init__(self, servers: Servers, name: str | None = None) -> None:
         self.weights: str | None = None  # the name that its tables give as their `origin`
         self.fixed_version: int | None = None
+        self.is_given = False  # the steps come with theirs, as from a dataset
         self._servers, self._name = servers, name
 
     @functools.cached_property
@@ -56,6 +57,8 @@ class Origin:
         if type(extras) is not dict:
             extras = _as_dict(extras)
         if ACTOR in extras or POLICY_VERSION in extras:
+            if self.is_given:
+                return dict(extras)
             raise SpecError(
                 f"the adder fills in extras[{ACTOR!r}] and extras[{POLICY_VERSION!r}]: leave them "
                 "out. To choose the version, set adder.policy_version"

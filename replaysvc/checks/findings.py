@@ -35,6 +35,9 @@ def difference(
 
 
 def from_change(change: Change, severity: Severity, verdict: str) -> Finding:
+    breaks = tuple(party.value for party in change.breaks)
+    if change.drops_weights:
+        return Finding(str(change), severity=severity, breaks=breaks)
     return Finding(
         f"{change.field or 'the table'} was {change.old}, is now {change.new} ({verdict})",
         change.table,
@@ -42,7 +45,7 @@ def from_change(change: Change, severity: Severity, verdict: str) -> Finding:
         expected=change.new,
         found=change.old,
         severity=severity,
-        breaks=tuple(party.value for party in change.breaks),
+        breaks=breaks,
     )
 
 

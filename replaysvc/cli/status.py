@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import time
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -41,6 +42,8 @@ def command(
     key: options.Key = None,
 ) -> None:
     """Show a server's tables, actors, weights and checkpoints. Works on stock Reverb too."""
+    if re.match(r"[^:]+:\d+\s*,", address):
+        raise typer.BadParameter("status shows one server: run it for each shard")
     shards = Shards([address], timeout, options.tls(ca, cert, key))
     terminal = output.console()
     reports = _watch(shards, timeout) if watch else [_look(shards, timeout)[1]]

@@ -66,9 +66,14 @@ class Change(NamedTuple):
             f"breaks {', '.join(party.value for party in self.breaks)}" if self.breaks else "safe"
         )
 
+    @property
+    def drops_weights(self) -> bool:
+        return self.field == _WEIGHTS
+
     def __str__(self) -> str:
+        if self.drops_weights:
+            return f"the weights {self.table!r} are gone, with any stored values ({self.verdict})"
         subject = f"table {self.table!r}: {self.field}" if self.field else f"table {self.table!r}"
-        subject = f"the weights' name {self.table!r}" if self.field == _WEIGHTS else subject
         return f"{subject} was {self.old}, is now {self.new} ({self.verdict})"
 
 

@@ -189,6 +189,8 @@ def _read_shape(sizes: Any, open_sizes: bool) -> tuple[int | None, ...]:
     sizes = sizes if isinstance(sizes, list | tuple) else [sizes]
     if len(sizes) > limits.MAX_DIMENSIONS:
         raise FieldError(f"has more than {limits.MAX_DIMENSIONS} dimensions")
+    if any(isinstance(size, str) and size in ("None", "?") for size in sizes):
+        raise FieldError("write null for a size that varies")
     if not open_sizes and any(size is None for size in sizes):
         raise FieldError("give every size, or add a `max_length` for lists of any length")
     return tuple(None if x is None else values.whole(x, 0, limits.MAX_INT32) for x in sizes)

@@ -104,12 +104,12 @@ def arrays_for(array: Any) -> Arrays:
     """The operations of the library that made `array`, which is therefore imported already."""
     if isinstance(array, np.ndarray):
         return _HostStrings(np) if array.dtype.hasobject else Arrays(np)
-    tf, jax = sys.modules.get("tensorflow"), sys.modules.get("jax")
+    tf, jax, torch = map(sys.modules.get, ("tensorflow", "jax", "torch"))
     if tf is not None and tf.is_tensor(array):
         return _TensorFlowArrays(tf)
     if jax is not None and isinstance(array, jax.Array):
         return _JaxArrays(jax.numpy)
-    if (torch := sys.modules.get("torch")) is not None and torch.is_tensor(array):
+    if torch is not None and torch.is_tensor(array):
         return _TorchArrays(torch, array.device)
     kind = f"{type(array).__module__}.{type(array).__name__}"
     raise SpecError(f"expected NumPy, TensorFlow, JAX or PyTorch arrays, got a {kind}")

@@ -30,8 +30,10 @@ def is_fresh(data: Nest, oldest_version: int) -> NDArray[np.bool_]:
     actors, versions = (extras[key].reshape(len(extras[key]), -1) for key in ORIGIN)
     if actors.shape != versions.shape:  # `first_row_only` names one of the two
         actors, versions = actors[:, :1], versions[:, :1]
-    # No actor has the id 0: those rows are padding, or an episode's last.
-    fresh: NDArray[np.bool_] = ((versions >= max(0, oldest_version)) | (actors == 0)).all(axis=1)
+    # No actor has the id 0: those rows are padding, or an episode's last. They are passed over,
+    # unless a sample has no others. Its age is then unknown, and it counts as version 0.
+    is_filler = (actors == 0) & actors.any(axis=1, keepdims=True)
+    fresh: NDArray[np.bool_] = ((versions >= max(0, oldest_version)) | is_filler).all(axis=1)
     return fresh
 
 

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator
 import dm_env
 
 from replaysvc.adders import Adder
+from replaysvc.adders.base import keep_given_origins
 from replaysvc.client import Client
 from replaysvc.columns import column_for
-from replaysvc.config.items import Row
+from replaysvc.config.items import ORIGIN, Row, row_of
 from replaysvc.datasets.offline.saved import Progress
 from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
 from replaysvc.formats import fitting
@@ -72,6 +73,8 @@ def import_dataset(
         )
     row = Row(**dict(declaration.environment), extras=declaration.extras or ())
     source = open_source(dataset, split, last_step, progress)
+    if declaration.origin and {("extras", key) for key in ORIGIN} <= by_path(source.spec).keys():
+        row = row_of(declaration)
     row = _with_padded_lists(row, source.spec)
     lengths = source.lengths[source.lengths > 0]
     notes = list(source.notes)
@@ -92,6 +95,8 @@ def import_dataset(
     steps, total = 0, int(lengths.sum())
     with contextlib.ExitStack() as stack:
         adders = [stack.enter_context(replay.adder(table, shard=i)) for i in range(len(tables))]
+        for adder in adders:
+            keep_given_origins(adder)
         episodes = itertools.groupby(_blocks(dataset, source), operator.itemgetter(0))
         for done, (number, blocks) in enumerate(episodes):
             length = int(source.lengths[number])

@@ -130,7 +130,7 @@ def _holds_only(values: Any, kind: type | tuple[type, ...]) -> bool:
 def write(folder: Path, dataset_id: str, spec: Row, episodes: Iterable[Row]) -> list[str]:
     """Takes columns with a blank last row, and returns notes. Images are not compressed."""
     _require_storable(spec)
-    texts = nests.map_leaves(lambda leaf: _TextSurvey(), spec)
+    texts = nests.builder(spec)([_TextSurvey(label(path)) for path in by_path(spec)])
     empty_spaces = (_space(spec[part], texts[part]) for part in range(2))
     storage = MinariStorage.new(folder / "data", *empty_spaces, jpeg_encoding=False)
     storage.update_metadata({"dataset_id": dataset_id, "minari_version": minari.__version__})
@@ -186,17 +186,19 @@ def _require_storable(spec: Row) -> None:
 class _TextSurvey:
     """What the Text space of one column must admit."""
 
-    def __init__(self) -> None:
-        self.longest, self.characters = 1, {" "}
+    def __init__(self, field: str) -> None:
+        self.longest, self.characters, self._field = 1, {" "}, field
 
     def decoded(self, column: Any) -> Any:
         if column.dtype != nests.STRING:
             return column
-        try:
-            texts = [value.decode() for value in column]
-        except UnicodeDecodeError as error:
-            found = error.object[:40]
-            raise SpecError(f"Minari holds only UTF-8, not {found!r}. Try rlds:DIR") from None
+        texts = [value.decode(errors="replace") for value in column]
+        for value, text in zip(column, texts, strict=True):
+            if "\0" in text or text.encode() != value:
+                raise SpecError(
+                    f"Minari holds only UTF-8 with no NUL, and {self._field} has {value[:40]!r}. "
+                    "Try rlds:DIR"
+                )
         self.longest = max(self.longest, *map(len, texts))
         self.characters.update(*texts)
         return np.array(texts, object)

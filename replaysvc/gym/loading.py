@@ -57,7 +57,7 @@ def _make_registered(name: str) -> Any:
         raise SpecError(
             "a Gymnasium id needs `pip install gymnasium`; name others as module:factory"
         ) from None
-    for package in ("ale_py", "mo_gymnasium"):  # importing one registers its environments
+    for package in ("ale_py", "mo_gymnasium", "minigrid"):  # an import registers its ids
         if name not in gymnasium.registry:
             with contextlib.suppress(ImportError):
                 importlib.import_module(package)

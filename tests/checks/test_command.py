@@ -136,6 +136,13 @@ def test_only_a_breaking_change_fails_against_an_older_file(check):
     assert json.loads(result.out)["checks"][1]["findings"][0]["breaks"] == ["actors", "stored data"]
 
 
+def test_dropped_weights_are_not_called_a_table(check):
+    Path("old.yaml").write_text(FILE + "weights: [policy]\n")
+    result = check(FILE, "--against", "old.yaml")
+    assert result.status == 1
+    assert "error: the weights 'policy' are gone, with any stored values" in result.out
+
+
 def test_looking_at_a_server_takes_nothing_from_it(check, filled):
     before = filled.replay.tables()["queue"]
     assert check(SERVED, "--server", filled.address).status == 0

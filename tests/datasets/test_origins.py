@@ -20,6 +20,7 @@ KINDS = {
     "truncated": {"sequence": {"length": 4, "period": 2, "end_of_episode": "truncate"}},
     "episode": {"episode": {"max_length": 20}},
 }
+APART = {"length": 4, "period": 4}
 ONE_STEP = {"n_step": {"steps": 1, "discount": 1.0}, "max_size": 1000}
 CONFIG = {
     "weights": ["policy", "critic"],
@@ -27,6 +28,14 @@ CONFIG = {
     "extras": {"log_prob": SCALAR},
     "tables": {
         **{name: {**kind, "max_size": 1000, "origin": "policy"} for name, kind in KINDS.items()},
+        **{
+            name: {"sequence": {**APART, **more}, "max_size": 9, "origin": "policy"}
+            for name, more in {
+                "apart": {},
+                "apart_truncated": {"end_of_episode": "truncate"},
+                "first_row": {"first_row_only": ["policy_version"]},
+            }.items()
+        },
         "queue": {**ONE_STEP, "queue": True, "origin": "policy"},
         "demos": {**ONE_STEP, "extras": []},
         "groups": {"signature": {"x": SCALAR}, "max_size": 9, "queue": True, "origin": "policy"},
@@ -138,6 +147,17 @@ def test_a_window_is_as_old_as_its_oldest_step(replay):
         play(adder, steps=3)
     data = next(replay.batches("episode", 32, max_policy_lag=0)).data
     assert (data.action == [newest] * 3 + [0]).all()
+
+
+@pytest.mark.parametrize("table", ["apart", "apart_truncated", "first_row"])
+def test_a_sequence_with_no_step_does_not_pass_for_fresh(replay, table):
+    with replay.adder(table) as adder:
+        publish(replay)
+        play(adder, steps=8)  # so the last row is a window by itself
+        version = publish(replay)
+        play(adder, steps=3)
+    with replay.batches(table, 50, max_policy_lag=0) as batches:
+        assert set(next(batches).data.action[:, 0]) == {version}
 
 
 def test_a_queue_loses_only_the_old_and_the_wait_for_fresh_data_says_so(replay, address):

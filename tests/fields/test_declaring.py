@@ -38,6 +38,7 @@ def image(*shape, codec="jpeg", **more):
     [
         (leaf(4, None), "add a `max_length`"),
         (leaf(4, max_length=9), "exactly one null"),
+        (leaf("None", max_length=9), "write null"),
         (leaf(None, None, max_length=9), "exactly one null"),
         (leaf(None, max_length=0), "max_length: must be at least 1"),
         (leaf(None, 0, max_length=9), "a size of 0"),

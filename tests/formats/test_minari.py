@@ -428,18 +428,39 @@ def test_lists_and_jpeg_go_out_decoded_and_come_back(dataset, serve, tmp_path, m
     assert_same(transitions(replay, "raw"), transitions(replay))
 
 
+@pytest.mark.parametrize("dataset", ["minari:d-v0", "rlds:d"])
+def test_origins_go_out_and_come_back(dataset, serve, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    replay = serve(environment=PLAIN, weights=["w"], tables={"demos": steps(origin="w")})
+    with replay.adder("demos", name="actor-3") as adder:
+        adder.add_first(dm_env.restart(np.zeros(3)))
+        for adder.policy_version, make in ((1, dm_env.transition), (5, dm_env.termination)):
+            adder.add(0, make(0.0, np.zeros(3)))
+    held = transitions(replay)
+    assert held.extras["policy_version"].tolist() == [1, 5]
+    export_dataset(replay.checkpoint(), dataset, "demos")
+    replay.clear("demos")
+    assert import_dataset(dataset, replay, "demos").steps == 2
+    assert_same(transitions(replay), held)
+
+
 def test_tables_that_minari_cannot_hold(serve, minari_folder):
     odd = PLAIN | {"reward": {"a": {"dtype": "float32"}}, "action": {"x/y": {"dtype": "bfloat16"}}}
     binary = PLAIN | {"action": {"dtype": "string"}}
     tables = {"odd": steps(environment=odd), "n": N_STEP | {"max_size": 9}}
-    replay = serve(environment=PLAIN, tables=tables | {"binary": steps(environment=binary)})
-    with replay.adder("binary") as adder:
-        adder.add_first(dm_env.restart(np.zeros(3)))
-        adder.add(b"\xff", dm_env.termination(0.0, np.zeros(3)))
+    texts = {"binary": b"\xff", "nul": b"a\0b"}
+    replay = serve(
+        environment=PLAIN, tables=tables | dict.fromkeys(texts, steps(environment=binary))
+    )
+    for table, text in texts.items():
+        with replay.adder(table) as adder:
+            adder.add_first(dm_env.restart(np.zeros(3)))
+            adder.add(text, dm_env.termination(0.0, np.zeros(3)))
     saved = replay.checkpoint()
     for table, message in {
         "odd": r"the reward is a nest; action\['x/y'\] is bfloat16\[\]; .* has a slash",
-        "binary": r"only UTF-8, not b'\\xff'",
+        "binary": r"only UTF-8 with no NUL, and action has b'\\xff'",
+        "nul": r"action has b'a\\x00b'",
         "n": "export a step or episode table",
         "od": "did you mean 'odd'",
     }.items():

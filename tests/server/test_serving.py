@@ -157,6 +157,11 @@ def test_status_as_a_table(shared):
     assert "__replaysvc" not in result.stdout
 
 
+def test_status_refuses_a_list_of_shards(shared):
+    result = cli("status", f"{shared.address},{shared.address}")
+    assert (result.returncode, "one server" in result.stderr) == (2, True)
+
+
 def test_status_watches_in_json_until_interrupted(shared):
     command = [*COMMAND, "status", shared.address, "--watch", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=default_sigint) as watch:
