@@ -78,7 +78,7 @@ def train(replay, steps, seed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=2500)
     parser.add_argument("--seed", type=int, default=0)
     with (
         replaysvc.serve(Path(__file__).with_suffix(".yaml")) as server,
