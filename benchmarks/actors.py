@@ -118,7 +118,7 @@ def supervising(seconds):
     heading(
         "The supervisor",
         *("actors", "listed", "notes/s", "its CPU", "engine's CPU", "its MB"),
-        *("actors(), ms", "/metrics, ms", "page, ms"),
+        *("first actors(), ms", "later, ms", "/metrics, ms", "page, ms"),
     )
     table = Work("small", "steps").table("ours")
     for count in (20, 2000):
@@ -133,13 +133,16 @@ def supervising(seconds):
             sent = [pool.submit(send_notes, server.address, table, part, stop) for part in parts]
             for process in processes:
                 process.cpu_percent()
-            time.sleep(max(seconds, 2 * REPORT_SECONDS))
+            time.sleep(max(seconds, 5 * REPORT_SECONDS))
             loads = [f"{process.cpu_percent():.0f}%" for process in processes]
             stop.set()
             rate = sum(each.result() for each in sent) / (time.monotonic() - began)
             replay = replaysvc.connect(server.address)
+            with Stopwatch() as first:  # it waits behind any notes that are still unread
+                listed = len(replay.actors())
+                waited = 1000 * first.elapsed
             row(
-                *(count, len(replay.actors()), rate, *loads, supervisor.memory_info().rss / 1e6),
+                *(count, listed, rate, *loads, supervisor.memory_info().rss / 1e6, waited),
                 milliseconds(replay.actors),
                 *(milliseconds(get, server.admin_address, x) for x in ("/metrics", "/recent.json")),
             )

@@ -14,8 +14,6 @@ from replaysvc.wire.rpc import control
 from replaysvc.wire.rpc.channel import Channel
 
 _CALL_SECONDS = 10.0
-# Notes gather meanwhile. A response costs far more than each note in it.
-_PAUSE_SECONDS = 0.005
 # An asker removes its answer. One that died would leave it to be saved in every checkpoint.
 _ANSWER_SECONDS = 10.0
 
@@ -49,7 +47,6 @@ class NoteReader:
                 for messages in control.follow(self._channel, control.NOTE_TABLE):
                     for at, message in messages:
                         self._handle(schema.parse(Note, message) or Note(), at)
-                    time.sleep(_PAUSE_SECONDS)
             time.sleep(0.02)
 
     def _handle(self, note: Note, at: float) -> None:

@@ -259,6 +259,14 @@ def test_two_thousand_actors_are_listed_in_few_series_and_a_small_status():
         assert ("\x1b" in text, "and 1,981 more" in text) == (False, True)
 
 
+def test_a_question_is_answered_after_two_thousand_actors_have_each_reported_alone(server):
+    server.start({"t": {**ONE_STEP, "environment": NUMBERED, "max_size": 99}})
+    reports = (Report(adder=i % 2000, name=str(i % 2000), steps=i) for i in range(6000))
+    post(server.address, *(Note(reports=[report]) for report in reports))
+    with replaysvc.connect(server.address, 5) as replay:
+        assert sorted(x.steps for x in replay.actors().values()) == list(range(4000, 6000))
+
+
 def test_a_full_list_forgets_the_closed_and_never_the_live(monkeypatch):
     monkeypatch.setattr(roster, "MAX_ADDERS", 3)
     listed = roster.Roster([])
