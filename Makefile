@@ -20,19 +20,17 @@ test: .venv/dev.stamp
 	$(BIN)/pytest -q -n 3 --dist loadfile -m "not slow"
 
 test-slow: .venv/dev.stamp .venv-newest/newest.stamp
-	$(BIN)/pytest -q -m slow
+	REPLAYSVC_TEST_EXAMPLES=240 $(BIN)/pytest -q -m "slow or hypothesis" --timeout 900
 	.venv-newest/bin/pytest -q -m slow tests/server/test_install.py
 	$(NEWEST_TESTS) $(addprefix tests/,adders datasets fields gym steps watching wire) \
-		tests/test_weights.py tests/server/test_journal.py
+		tests/test_weights.py $(addprefix tests/server/test_,embedded.py journal.py)
 
 # On the newest libraries, without dm-reverb: servers run on the engine that is installed here.
 NEWEST_TESTS := .venv-newest/bin/pytest -q -n 3 --dist loadfile -m "not slow and not reverb"
 test-newest: .venv-newest/newest.stamp
 	.venv-newest/bin/replaysvc install-engine
-	$(NEWEST_TESTS) tests/formats $(addprefix tests/server/test_,embedded.py engine.py install.py) \
-		$(addprefix tests/datasets/test_,devices.py transitions.py) \
-		$(addprefix tests/,fields/test_everywhere.py steps/test_everywhere.py gym/test_record.py) \
-		$(addprefix tests/,adders/test_values.py wire/test_codec.py checks/test_testing.py)
+	$(NEWEST_TESTS) tests/formats $(addprefix tests/server/test_,engine.py install.py) \
+		$(addprefix tests/,steps/test_everywhere.py gym/test_record.py checks/test_testing.py)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

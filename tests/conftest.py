@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -6,6 +7,8 @@ import pytest
 from tests.harness import ServerProcess
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Tests run side by side, and idle threads of a numerical library spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -16,6 +19,10 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else each collection walks all of the frameworks that the tests import
 
 
 @pytest.fixture

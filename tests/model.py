@@ -3,8 +3,12 @@
 import dm_env
 import numpy as np
 import tree
+from hypothesis import settings
 
 from replaysvc import Step, Transition
+
+# For a property whose every example is stored in a server and read back.
+few_examples = settings(max_examples=settings.default.max_examples // 4)
 
 
 def leaf(*shape, dtype="float32", **more):

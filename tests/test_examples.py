@@ -52,7 +52,11 @@ def test_runs(name):
 
 @pytest.mark.parametrize(
     "ending",
-    [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL],
+    [
+        pytest.param(signal.SIGINT, marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, marks=pytest.mark.slow),
+        signal.SIGKILL,
+    ],
     ids=lambda ending: ending.name,
 )
 def test_sac_resumes_with_its_replay_and_networks(ending):

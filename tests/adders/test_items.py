@@ -6,7 +6,7 @@ import dm_env
 import numpy as np
 import pytest
 import tree
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import replaysvc
@@ -14,7 +14,7 @@ from replaysvc.adders import options
 from replaysvc.trajectories import windows
 from tests import model
 from tests.harness import running_server
-from tests.model import Episode, assert_same_items, drain, expected_items, leaf, queue
+from tests.model import Episode, assert_same_items, drain, expected_items, few_examples, leaf, queue
 
 OBSERVATIONS = {
     "small": ({"size": 3}, leaf(3)),
@@ -77,6 +77,7 @@ def make_episodes(seed, lengths, observation):
     return [Episode(rng, length, terminal=length % 2, **shape) for length in lengths]
 
 
+@few_examples
 @given(table_choices, episode_lengths, st.booleans(), st.booleans())
 def test_a_single_adder_stores_what_the_model_does(replay, choice, lengths, delta, in_blocks):
     observation, indices = choice
@@ -130,7 +131,7 @@ def vector_steps(streams, mode):
             yield "add_first", (np.stack([e.observations[0] for e in current]), ended), {}
 
 
-@settings(max_examples=40)
+@few_examples
 @given(
     table_choices,
     st.lists(episode_lengths, min_size=1, max_size=3),

@@ -106,7 +106,7 @@ adder.add_first(dm_env.restart(0))
     assert "this adder is closed" in errors
 
 
-@pytest.mark.parametrize("table", ["free", "queue"])
+@pytest.mark.parametrize("table", ["free", pytest.param("queue", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("make_lock", [threading.Lock, threading.RLock])
 def test_a_block_priority_may_take_the_lock_that_is_held_around_add(replay, table, make_lock):
     lock = make_lock()

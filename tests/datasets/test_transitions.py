@@ -21,6 +21,7 @@ from replaysvc.datasets.transitions import (
 )
 from replaysvc.specs.samples import Step
 from tests.harness import running_server
+from tests.model import few_examples
 
 MASKS = [("mask", "is_last"), ("mask",), ()]
 
@@ -228,6 +229,7 @@ def add_episodes(adder, environment, episodes, random):
             adder.add(random.integers(2), timestep, {"note": random.integers(9)})
 
 
+@few_examples
 @given(
     terms=st.sampled_from(list(TERMS)),
     steps=st.sampled_from(STEPS),

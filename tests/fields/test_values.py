@@ -9,7 +9,7 @@ import dm_env
 import numpy as np
 import pytest
 import simplejpeg
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import replaysvc
@@ -17,7 +17,7 @@ from replaysvc import Ragged, SpecError, views
 from replaysvc.config import limits
 from tests.fields import story
 from tests.harness import running_server
-from tests.model import leaf, queue
+from tests.model import few_examples, leaf, queue
 
 TEXT = leaf(dtype="string")
 IMAGES = {
@@ -67,7 +67,7 @@ def round_trip(replay, table, items, **options):
         return next(batches).data
 
 
-@settings(max_examples=20)
+@few_examples
 @given(st.lists(st.text() | st.binary(max_size=300), min_size=1, max_size=20))
 def test_any_text_comes_back_as_its_bytes(replay, names):
     assert round_trip(replay, "name", names).tolist() == story.as_bytes(names)
@@ -86,7 +86,7 @@ def test_text_may_come_in_arrays(replay, dtype):
 tokens = st.lists(st.integers(-(2**31), 2**31 - 1), max_size=5)
 
 
-@settings(max_examples=20)
+@few_examples
 @given(st.lists(st.lists(tokens, min_size=2, max_size=2), min_size=1, max_size=6), st.booleans())
 def test_any_lists_come_back_and_go_in_again(replay, groups, pad_lists):
     data = {"response": groups, "reward": np.ones((len(groups), 2))}

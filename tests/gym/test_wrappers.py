@@ -327,6 +327,16 @@ def vector_case(name, mode):
     return spied(VECTOR[name], mode)
 
 
+in_each_mode = pytest.mark.parametrize(
+    "mode",
+    [
+        AutoresetMode.NEXT_STEP,
+        pytest.param(AutoresetMode.SAME_STEP, marks=pytest.mark.slow),
+        pytest.param(AutoresetMode.DISABLED, marks=pytest.mark.slow),
+    ],
+)
+
+
 def test_every_wrapper_has_a_case():
     assert set(wrappers.__all__) - {"vector"} <= set(SINGLE)
     assert set(wrappers.vector.__all__) <= set(VECTOR)
@@ -348,7 +358,7 @@ def test_inside_a_wrapper_what_the_environment_did_is_stored(recording, name):
     assert logged(spies) == env.stored()
 
 
-@pytest.mark.parametrize("mode", AutoresetMode)
+@in_each_mode
 @pytest.mark.parametrize("name", VECTOR)
 def test_around_a_vector_wrapper_what_the_actor_saw_is_stored(recording, name, mode):
     envs, spies = vector_case(name, mode)
@@ -356,7 +366,7 @@ def test_around_a_vector_wrapper_what_the_actor_saw_is_stored(recording, name, m
     assert play_vector(envs, spies, mode, name) == envs.stored()
 
 
-@pytest.mark.parametrize("mode", AutoresetMode)
+@in_each_mode
 @pytest.mark.parametrize("name", VECTOR)
 def test_inside_a_vector_wrapper_what_the_environments_did_is_stored(recording, name, mode):
     envs, spies = vector_case(name, mode)
@@ -418,7 +428,9 @@ def test_a_reset_mask_that_is_ignored_is_refused(recording):
     assert len(envs.stored()) == 16
 
 
-@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize(
+    "mode", [AutoresetMode.NEXT_STEP, pytest.param(AutoresetMode.SAME_STEP, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     ("lives", "wrap"),
     [

@@ -183,8 +183,8 @@ def play(adder, lengths):
 @pytest.mark.parametrize(
     ("table", "view", "length", "batch_size"),
     [
-        ("ratio", None, 1, 64),
-        ("ratio", views.Window(8, "skip"), 10, 64),
+        pytest.param("ratio", None, 1, 64, marks=pytest.mark.slow),
+        pytest.param("ratio", views.Window(8, "skip"), 10, 64, marks=pytest.mark.slow),
         ("reused", views.Window(8, "skip"), 10, 64),
         ("reused", views.NStep(3, 1), 50, 1000),
     ],
@@ -200,7 +200,7 @@ def test_one_thread_keeps_the_ratio_and_never_waits_for_itself(
     assert sampled == pytest.approx(8 * 6000, rel=0.1)
 
 
-@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_nor_does_it_wait_for_itself_with_two_iterators(replay, addresses, shards):
     client, sampled = replaysvc.connect(addresses[:shards], 30), 0
     with (

@@ -14,7 +14,7 @@ from replaysvc import SpecError, views
 from replaysvc.adders import options
 from tests.adders.test_items import vector_steps
 from tests.harness import running_server
-from tests.model import Episode, assert_same_items, drain, leaf, queue
+from tests.model import Episode, assert_same_items, drain, few_examples, leaf, queue
 from tests.steps import oracle
 
 OBSERVATIONS = {
@@ -103,6 +103,7 @@ def assert_gives(replay, table, view, expected):
     assert_same_items([found[number] for number in expected], list(expected.values()))
 
 
+@few_examples
 @given(observations, kinds, lengths, flushes, st.integers(1, WINDOW - 1))
 def test_n_step_is_as_the_oracle_says(replay, observation, kind, lengths, flush_at, steps):
     table, episodes = f"{observation}_{kind}", make_episodes(observation, lengths)
@@ -110,6 +111,7 @@ def test_n_step_is_as_the_oracle_says(replay, observation, kind, lengths, flush_
     assert_gives(replay, table, views.NStep(steps, 0.9), oracle.transitions(episodes, steps, 0.9))
 
 
+@few_examples
 @given(observations, segment_kinds, lengths, flushes)
 def test_n_step_equals_an_n_step_table(replay, observation, kind, lengths, flush_at):
     tables = [f"{observation}_{kind}", f"{observation}_n_step"]
@@ -119,6 +121,7 @@ def test_n_step_equals_an_n_step_table(replay, observation, kind, lengths, flush
     assert_gives(replay, tables[0], views.NStep(3, 0.9), stored)
 
 
+@few_examples
 @given(
     observations,
     kinds,
@@ -137,6 +140,7 @@ def test_windows_are_as_the_oracle_says(
     assert_gives(replay, table, views.Window(length, ending, untimed), expected)
 
 
+@few_examples
 @given(observations, segment_kinds, lengths, st.integers(1, WINDOW))
 def test_a_continued_window_runs_into_the_next_episode(replay, observation, kind, lengths, length):
     table, episodes = f"{observation}_{kind}", make_episodes(observation, lengths)
@@ -152,6 +156,7 @@ def test_a_continued_window_is_padded_where_a_flush_cut_it(replay):
     assert_gives(replay, "small_segment16", views.Window(4, "continue"), expected)
 
 
+@few_examples
 @given(observations, segment_kinds, lengths)
 def test_reset_and_close_keep_an_episode_as_a_truncated_one(replay, observation, kind, lengths):
     table, episodes = f"{observation}_{kind}", make_episodes(observation, lengths)
@@ -169,6 +174,7 @@ def test_reset_and_close_keep_an_episode_as_a_truncated_one(replay, observation,
     )
 
 
+@few_examples
 @given(
     observations, segment_kinds, st.sampled_from(["next_step", "same_step", "disabled"]), flushes
 )

@@ -259,6 +259,7 @@ def test_two_thousand_actors_are_listed_in_few_series_and_a_small_status():
         assert ("\x1b" in text, "and 1,981 more" in text) == (False, True)
 
 
+@pytest.mark.slow
 def test_a_question_is_answered_after_two_thousand_actors_have_each_reported_alone(server):
     server.start({"t": {**ONE_STEP, "environment": NUMBERED, "max_size": 99}})
     reports = (Report(adder=i % 2000, name=str(i % 2000), steps=i) for i in range(6000))
