@@ -21,6 +21,7 @@ RUNS = {
     "hindsight_torch.py": (5, 0.5),
     "apex_torch.py": (5, 150),
 }
+IN_CI = ("dqn_tensorflow.py", "actor_critic_jax.py", "apex_torch.py")  # one of each framework
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +46,9 @@ def test_every_example_is_listed():
     assert all(name in (EXAMPLES / "README.md").read_text() for name in RUNS)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in IN_CI else pytest.mark.slow) for name in RUNS]
+)
 def test_runs(name):
     assert len(scores(name, f"--steps={RUNS[name][0]}")) == 1
 

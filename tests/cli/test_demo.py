@@ -43,6 +43,7 @@ def test_the_game_follows_the_dm_env_contract():
         env.observation_spec().validate(timestep.observation)
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_something_and_makes_no_noise():
     assert final_catch_rate([*DEMO, "--steps", "1200"]) > 30  # Standing still catches 1 in 9.
 

@@ -120,6 +120,7 @@ def use_tensorflow(address, kind):
         next(left_alive[-1])
 
 
+@pytest.mark.slow
 def test_tensorflow_on_two_logical_cpus_and_an_exit_while_waiting(replay, address):
     in_new_process(use_tensorflow, address, "CPU")
 
@@ -301,6 +302,7 @@ def test_torch_on_a_gpu(replay, address):
     in_new_process(use_torch, address, "cuda")
 
 
+@pytest.mark.slow
 def test_torch_in_a_spawned_worker(replay):
     torch = pytest.importorskip("torch")
     dataset = replay.torch_dataset("items", 4, image_dtype=torch.float16)

@@ -139,6 +139,7 @@ def test_damage_is_named(copy, offline, name, damage):
     assert f"is damaged ({name}" in failure(copy, offline)
 
 
+@pytest.mark.slow
 def test_a_damaged_folder_is_rebuilt_after_two_interrupted_tries(copy, server):
     flip_a_byte(installed(copy) / REVERB_LIBRARY)
     for number in (signal.SIGINT, signal.SIGKILL):
