@@ -61,11 +61,22 @@ def test_5000_connections_are_held_under_the_usual_soft_limit(server, many_files
 
 
 @pytest.mark.parametrize("limit", [64, 256])
+def test_clients_get_every_file_but_those_kept_for_saving(server, limit):
+    # Idle, because a save or a connection that is closing holds a file for a moment.
+    server.start(TABLES, **limited(limit, limit))
+    engine = psutil.Process(server.engine_pid)
+    eventually(lambda: server.get("/readyz")[0] == 200 and engine.num_fds() < 18)
+    with connections(server.port, 300) as made:
+        assert limit - 50 < sum(map(is_answered, made)) <= limit - 32
+        eventually(lambda: engine.num_fds() == limit - 32)
+
+
+@pytest.mark.parametrize("limit", [64, 256])
 def test_at_the_limit_it_says_so_saves_and_recovers(server, limit):
     server.start(TABLES, "--checkpoint-every", 0.5, **limited(limit, limit))
     server.insert("numbers", range(1, 11))
     with connections(server.port, 300) as made:
-        assert limit - 50 < sum(map(is_answered, made)) <= limit - 32
+        assert 0 < sum(map(is_answered, made)) <= limit - 32
         problem = server.wait_for_event("refusing_clients")["message"]
         assert f"limit of {limit} open files" in problem
         eventually(lambda: server.get("/readyz") == (503, f"{problem}\n"))
