@@ -97,6 +97,12 @@ def test_a_mistyped_option_gets_the_same_error_at_the_call(option, call):
     assert isinstance(error.value, SpecError)
 
 
+@pytest.mark.parametrize("call", MISTYPED["read_ahead"])
+def test_a_timeout_for_a_reader_is_pointed_to_connect(call):
+    with pytest.raises(TypeError, match=r"no option 'timeout': .* connect\(address, timeout="):
+        call(timeout=1)
+
+
 def test_views_pickle():
     for view in (views.NStep(3, 0.9), views.Window(4, "skip", ["state"]), views.Hindsight(max)):
         assert pickle.loads(pickle.dumps(view)) == view

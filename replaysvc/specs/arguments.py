@@ -14,6 +14,8 @@ from replaysvc.specs.messages import likely_fix
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+_TIMEOUT_FIX = "to limit the waits for a server, use connect(address, timeout=seconds)"
+
 
 class UnknownOption(SpecError, TypeError):
     """A keyword that the call does not take. It is a TypeError too, as Python's own would be."""
@@ -32,7 +34,8 @@ def require_seconds(value: Any, name: str) -> None:
 def require_known(keywords: Iterable[str], known: Collection[str]) -> None:
     for name in keywords:
         if name not in known:
-            raise UnknownOption(f"there is no option {name!r}: {likely_fix(name, known)}")
+            fix = _TIMEOUT_FIX if name == "timeout" else likely_fix(name, known)
+            raise UnknownOption(f"there is no option {name!r}: {fix}")
 
 
 def checks_keywords(

@@ -12,6 +12,7 @@ import sys
 import psutil
 import pytest
 
+from replaysvc import connect
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.server.embedded import serve
 from replaysvc.wire.rpc.connection import Connection
@@ -101,6 +102,11 @@ adder.add(2, dm_env.transition(0.0, 3))
 def test_a_block_gives_a_server_that_can_be_pickled():
     with serve(CONFIG) as server:
         assert table_names(pickle.loads(pickle.dumps(server))) == ["numbers"]
+
+
+def test_a_client_that_dials_the_admin_port_is_told_so():
+    with serve(CONFIG) as server, pytest.raises(ReplayError, match="is it the admin port"):
+        connect(server.admin_address, timeout=2).tables()
 
 
 def test_as_a_decorator_it_serves_during_each_call(tmp_path):

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import pathlib
 import queue
+import re
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -31,6 +32,8 @@ _OPTIONS = (
 )
 # The server understood these calls and said no. Any other failure may pass.
 _REFUSALS = ("INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "UNIMPLEMENTED")
+# How gRPC words an answer in another protocol.
+_NOT_GRPC = re.compile(r"Expected SETTINGS frame|http1\.x server")
 NO_ANSWER = "no answer"
 
 
@@ -121,6 +124,8 @@ class Channel:
         details = repr(str(error.details())[:300])
         if error.code().name in _REFUSALS:
             return ReplayError(f"the server at {self.address} refused the call: {details}")
+        if _NOT_GRPC.search(details):
+            return Unreachable("what answers there does not speak gRPC: is it the admin port?")
         return Unreachable(NO_ANSWER if is_expiry(error) else details)
 
     def close(self) -> None:
