@@ -13,7 +13,7 @@ class Relay:
         self.rate = rate
         self.bytes_moved = 0
         self._server_port, self._port = server_port, 0
-        self._sockets = []
+        self._sockets, self._closing = [], threading.Lock()
         self._is_cut = False
         self._turns = {"up": threading.Lock(), "down": threading.Lock()}
         self.reopen()
@@ -29,8 +29,9 @@ class Relay:
 
     def close(self):
         """Ends every connection, and refuses new ones."""
-        while self._sockets:
-            _hang_up(self._sockets.pop(0))
+        with self._closing:
+            while self._sockets:
+                _hang_up(self._sockets.pop(0))
 
     def reopen(self):
         listener = socket.create_server(("127.0.0.1", self._port))
@@ -53,7 +54,12 @@ class Relay:
                 except OSError:
                     _hang_up(near)
                     continue
-                self._sockets += [near, far]
+                with self._closing:
+                    if listener not in self._sockets:  # closed since it accepted this one
+                        _hang_up(near)
+                        _hang_up(far)
+                        return
+                    self._sockets += [near, far]
                 broken = threading.Event()
                 for way in (("up", near, far), ("down", far, near)):
                     threading.Thread(target=self._pump, args=(*way, broken), daemon=True).start()
