@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias
@@ -41,6 +42,12 @@ if TYPE_CHECKING:
 
 _Path: TypeAlias = str | os.PathLike[str]
 _Priorities: TypeAlias = Priority | Mapping[str, Priority]
+
+# For a client's methods, whose waits are limited by the timeout that it was made with.
+_checks_keywords = functools.partial(
+    checks_keywords,
+    fixes={"timeout": "to limit the waits for a server, use connect(address, timeout=seconds)"},
+)
 
 
 class _TableAdderOptions(AdderOptions, acme.KindOptions, total=False):
@@ -100,7 +107,7 @@ class Client:
         reports.send_now(self._shards)
         return fetch_actors(self._shards)
 
-    @checks_keywords()
+    @_checks_keywords()
     def peek(
         self, table: str, n: int = 16, *, view: View[Data] | None = None, mask: bool = False
     ) -> Data:
@@ -119,7 +126,7 @@ class Client:
         newest: Data = RecentItems(self._shards, table, int(n), view, mask).newest()
         return newest
 
-    @checks_keywords(_TableAdderOptions)
+    @_checks_keywords(_TableAdderOptions)
     def adder(
         self,
         table: str | Sequence[str],
@@ -138,7 +145,7 @@ class Client:
         priorities = priorities_by_table(table, options.pop("priority_fns", priority))
         return acme.adder_for(self._shards, priorities, options)
 
-    @checks_keywords(_VectorAdderOptions)
+    @_checks_keywords(_VectorAdderOptions)
     def vector_adder(
         self,
         table: str | Sequence[str],
@@ -158,7 +165,7 @@ class Client:
         priorities = priorities_by_table(table, options.pop("priority_fns", priority))
         return VectorAdder(make_plan(self._shards, priorities, options), num_envs, autoreset_mode)
 
-    @checks_keywords()
+    @_checks_keywords()
     def insert(
         self, table: str, items: Nest, priorities: ArrayLike | Literal["max"] | None = None
     ) -> None:
@@ -171,7 +178,7 @@ class Client:
         """
         insert.insert(self._shards, table, items, priorities)
 
-    @checks_keywords(ReadOptions)
+    @_checks_keywords(ReadOptions)
     def batches(
         self,
         table: Tables,
@@ -190,7 +197,7 @@ class Client:
         """
         return Batches(plan_reading(self._shards, table, batch_size, view, options))
 
-    @checks_keywords(ReadOptions)
+    @_checks_keywords(ReadOptions)
     def dataset(
         self,
         table: Tables,
@@ -215,7 +222,7 @@ class Client:
             devices.stage(batches, device, scale_images, read_ahead=ahead)
         )
 
-    @checks_keywords(ReadOptions)
+    @_checks_keywords(ReadOptions)
     def distributed_dataset(
         self,
         strategy: tf.distribute.Strategy,
@@ -243,7 +250,7 @@ class Client:
             strategy, part, global_batch_size, scale_images, read_ahead=whole.reads_ahead
         )
 
-    @checks_keywords(ReadOptions)
+    @_checks_keywords(ReadOptions)
     def jax_batches(
         self,
         table: Tables,
@@ -265,7 +272,7 @@ class Client:
         reading = plan_reading(self._shards, table, batch_size, view, options)
         return JaxBatches(reading, sharding, image_dtype)
 
-    @checks_keywords(ReadOptions)
+    @_checks_keywords(ReadOptions)
     def torch_dataset(
         self,
         table: Tables,
@@ -286,7 +293,7 @@ class Client:
 
         return TorchDataset(self._shards, table, batch_size, view, options, device, image_dtype)
 
-    @checks_keywords()
+    @_checks_keywords()
     def weights(self, name: str) -> Weights:
         """The place where a learner publishes a policy's weights, and actors fetch them.
 
@@ -296,17 +303,17 @@ class Client:
         require_name(name, "name")
         return self._weights.setdefault(name, Weights(self._shards, name))
 
-    @checks_keywords()
+    @_checks_keywords()
     def can_sample(self, table: str, count: int = 1) -> bool:
         """Whether the table would give `count` samples without waiting for another process."""
         return limiter.can_sample(self._shards, table, count)
 
-    @checks_keywords()
+    @_checks_keywords()
     def can_insert(self, table: str, count: int = 1) -> bool:
         """Whether the table would take `count` items on top of this process's unsent ones."""
         return limiter.can_insert(self._shards, table, count)
 
-    @checks_keywords()
+    @_checks_keywords()
     def update_priorities(
         self, table: str | Iterable[str], keys: ArrayLike, priorities: ArrayLike
     ) -> tf.Operation | None:
@@ -319,13 +326,13 @@ class Client:
         """
         return self._updates.update(table, keys, priorities)
 
-    @checks_keywords()
+    @_checks_keywords()
     def delete(self, table: str | Iterable[str], keys: ArrayLike) -> None:
         """Removes the items with these keys, and returns once they are gone."""
         self._updates.delete(table, keys)
         self._updates.flush(every_shard=True)
 
-    @checks_keywords()
+    @_checks_keywords()
     def mutate_priorities(
         self,
         table: str,
@@ -345,7 +352,7 @@ class Client:
             self._updates.delete(table, deletes)
         self._updates.flush(every_shard=deletes is not None and len(deletes) > 0)
 
-    @checks_keywords()
+    @_checks_keywords()
     def clear(self, table: str) -> None:
         """Removes every item of a table, on every shard, with what this process has read ahead."""
         reports.send_now(self._shards)  # or copies of cleared items would arrive afterwards
@@ -354,7 +361,7 @@ class Client:
             if reader.reads(table, self._shards.identities):
                 reader.forget(table)
 
-    @checks_keywords()
+    @_checks_keywords()
     def flush(self, timeout: float | None = None) -> None:
         """Returns once earlier priority updates are applied, and raises their errors.
 

@@ -103,6 +103,19 @@ def test_a_timeout_for_a_reader_is_pointed_to_connect(call):
         call(timeout=1)
 
 
+@pytest.mark.parametrize(
+    ("call", "fix"),
+    [
+        (lambda **k: adders.SequenceAdder(CLIENT, 1, 1).reset(**k), "did you mean 'timeout_ms'"),
+        (lambda **k: replaysvc.open_checkpoint("data", **k), "use one of path, progress"),
+        (lambda **k: replaysvc.serve({}, **k), "did you mean 'hang_timeout'"),
+    ],
+)
+def test_a_timeout_for_other_calls_is_answered_with_their_own_options(call, fix):
+    with pytest.raises(TypeError, match=f"no option 'timeout': {fix}"):
+        call(timeout=1)
+
+
 def test_views_pickle():
     for view in (views.NStep(3, 0.9), views.Window(4, "skip", ["state"]), views.Hindsight(max)):
         assert pickle.loads(pickle.dumps(view)) == view
