@@ -51,9 +51,9 @@ TABLES = {
     "numbered": {**STEPS, "max_size": 10_000_000, "queue": True},
     "replay": {**STEPS, "max_size": 2_000, "sampler": {"prioritized": 0.6}},
 }
-FLAGS = ("--checkpoint-every", 2)
+FLAGS = ("--no-journal", "--checkpoint-every", 2)
 SPAWN = multiprocessing.get_context("spawn")
-JOURNAL_FLAGS = ("--journal", "--checkpoint-every", 10)
+JOURNAL_FLAGS = ("--checkpoint-every", 10)
 
 
 def act(address, index, heartbeats, done, results):

@@ -44,7 +44,7 @@ def serving(work, *flags):
 def adding(rounds, seconds):
     heading("Adding, with the final flush", "steps a second", "without", "with", "ratio", "range")
     for title, work in WORKS.items():
-        with serving(work) as plain, serving(work, "--journal") as journaled:
+        with serving(work, "--no-journal") as plain, serving(work) as journaled:
             rates = [
                 [_rate(each, work, seconds) for each in (plain, journaled)] for _ in range(rounds)
             ]
@@ -68,7 +68,7 @@ def _rate(server, work, seconds):
 def flushing():
     heading("One step and a flush, on an idle server", "milliseconds", "median", "99th percentile")
     first, steps = workloads.episodes("small")[0]
-    for title, flags in {"without the journal": (), "with it": ("--journal",)}.items():
+    for title, flags in {"without the journal": ("--no-journal",), "with it": ()}.items():
         with (
             serving(SMALL, *flags) as server,
             replaysvc.connect(server.address).adder(SMALL.table("ours")) as adder,
@@ -94,7 +94,7 @@ def recovering(steps):
     heading("Recovery after kill -9", "journal", "items", "MB", "seconds", "microseconds an item")
     for title, work in list(WORKS.items())[::2]:
         for count in (steps, 10 * steps):
-            with serving(work, "--journal", "--journal-limit", 1e6) as server:
+            with serving(work, "--journal-limit", 1e6) as server:
                 trials.add("ours", server.address, work, steps=count)
                 server.kill()
                 size = sum(each.path.stat().st_size for each in journal.segments(server.data))

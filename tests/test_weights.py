@@ -49,7 +49,7 @@ def shards(tmp_path):
 
 def start(server, config=CONFIG):
     server.file.write_text(yaml.safe_dump(config))
-    return server.start()
+    return server.start(None, "--no-journal")
 
 
 def policy(address, timeout=PATIENCE):

@@ -47,7 +47,6 @@ spec:
           image: replaysvc:0.2.0
           env:
             - {name: REPLAYSVC_LOG_FORMAT, value: json}
-            - {name: REPLAYSVC_JOURNAL, value: "true"}
           ports:
             - {name: grpc, containerPort: 8000}
             - {name: admin, containerPort: 8001}

@@ -42,7 +42,7 @@ def command(
         Listen, _flag("listen", "Who can reach both ports: this machine, or anyone.")
     ] = Listen.LOOPBACK,
     data_dir: Annotated[
-        str | None, _flag("data-dir", "Keep checkpoints here. Without it nothing is kept.", "DIR")
+        str | None, _flag("data-dir", "Keep the data here. Without it nothing is kept.", "DIR")
     ] = None,
     checkpoint_every: Annotated[
         float, _flag("checkpoint-every", "The pause between saves. 0 is no timer.", "SECONDS")
@@ -51,7 +51,12 @@ def command(
         int, _flag("keep-checkpoints", "How many generations to keep.", "N")
     ] = Settings.keep_checkpoints,
     journal: Annotated[
-        bool, _flag("journal", "Sync each write to the data directory, so that no crash loses it.")
+        bool | None,
+        typer.Option(
+            "--journal/--no-journal",
+            envvar="REPLAYSVC_JOURNAL",
+            help="Sync each write, so that no crash loses it. On by default with --data-dir.",
+        ),
     ] = Settings.journal,
     journal_limit: Annotated[
         float, _flag("journal-limit", "Save once the journal has grown by this much.", "MIB")

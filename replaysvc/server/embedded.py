@@ -106,7 +106,7 @@ def serve(
     data_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: float = Settings.checkpoint_every,
     keep_checkpoints: int = Settings.keep_checkpoints,
-    journal: bool = Settings.journal,
+    journal: bool | None = Settings.journal,
     journal_limit: float = Settings.journal_limit,
     seed_from: str | os.PathLike[str] | None = None,
     allow_discard: Iterable[str] = (),
@@ -122,10 +122,11 @@ def serve(
         port: For clients. 0 is any free port.
         admin_port: For /healthz, /readyz and /metrics. 0 is any free port.
         listen: Who can reach both ports: this machine, or anyone.
-        data_dir: Where checkpoints are kept. Without it nothing is kept.
+        data_dir: Where checkpoints and the journal are kept. Without it nothing is kept.
         checkpoint_every: Seconds between saves. 0 is no timer.
         keep_checkpoints: How many generations to keep.
         journal: Syncs each write to `data_dir`, so that a crash loses nothing that was flushed.
+            On by default with a `data_dir`.
         journal_limit: A save starts once the journal has grown by this many MiB.
         seed_from: A checkpoint, ours or Reverb's, to load if `data_dir` has none.
         allow_discard: Tables whose stored items may be dropped if they no longer fit.

@@ -84,7 +84,7 @@ class Engine:
         while_waiting: Callable[[], None],
     ) -> None:
         """Returns once the checkpoint is loaded. The port stays closed until "open"."""
-        journal_tables = journal.TABLES if settings.journal else {}
+        journal_tables = journal.TABLES if settings.has_journal else {}
         entries = {**config.tables, **reserved_tables(config), **journal_tables}.items()
         tables = [schema.encode_table(*entry) for entry in entries]
         plan = {

@@ -24,7 +24,7 @@ class Settings:
     seed_from: str | None = None
     allow_discard: tuple[str, ...] = ()
     hang_timeout: float = 120.0
-    journal: bool = False
+    journal: bool | None = None  # None: on if there is a data directory
     journal_limit: float = 1024.0  # in MiB
 
     def __post_init__(self) -> None:
@@ -34,7 +34,7 @@ class Settings:
         self._require_number("checkpoint_every", float, 0, _LONGEST_WAIT)
         self._require_number("hang_timeout", float, 1, _LONGEST_WAIT)
         self._require_number("journal_limit", float, 1, _LONGEST_WAIT)
-        if not isinstance(self.journal, bool):
+        if not isinstance(self.journal, bool | None):
             raise SpecError(f"journal must be True or False, not {self.journal!r}")
         if self.journal and not self.data_dir:
             raise SpecError("the journal needs a data directory: give --data-dir (data_dir=) too")
@@ -42,6 +42,10 @@ class Settings:
             raise SpecError(f"listen must be 'loopback' or 'all', not {self.listen!r}")
         if self.port and self.port == self.admin_port:
             raise SpecError(f"the port and the admin port must differ, and both are {self.port}")
+
+    @property
+    def has_journal(self) -> bool:
+        return bool(self.data_dir) and self.journal is not False
 
     def _require_number(self, name: str, kind: type, least: float, most: float) -> None:
         value = getattr(self, name)

@@ -108,7 +108,7 @@ class _Supervisor:
         self._restorer = Restorer(config, settings, store, port, stop.check)
         self._saver = Saver(config, settings, store, state)
         self._checkpoint_requests: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._journal = Journal(config, settings, store, state) if settings.journal else None
+        self._journal = Journal(config, settings, store, state) if settings.has_journal else None
         # The save in progress, and the requests that wait for it.
         self._saving: tuple[Future[Path], list[int]] | None = None
         self._retry_at = -math.inf
@@ -145,7 +145,7 @@ class _Supervisor:
             announcements.announce_start(restored, self._store, self._state)
             if restored.checkpoint and restored.checkpoint.manifest and not restored.is_seed:
                 self._saver.note_newest(restored.checkpoint.path, restored.checkpoint.manifest)
-            self._store.note_serving(self._settings.journal)
+            self._store.note_serving(self._settings.has_journal)
             if self._journal:
                 self._journal.begin_run(restored.own_taken_at)
             try:

@@ -101,7 +101,7 @@ def test_graceful_restarts_under_load_keep_every_item_once_and_in_order(server):
 
 
 def test_a_kill_loses_only_what_came_after_the_checkpoint_and_both_sides_say_so(server, caplog):
-    actor = Actor(server.start(TABLES).address)
+    actor = Actor(server.start(TABLES, "--no-journal").address)
     with under_load([actor]) as wait_for_progress:
         safe = actor.adder.stats().items_acknowledged
         with replaysvc.connect(server.address, PATIENCE) as replay:
@@ -122,7 +122,7 @@ def test_a_kill_loses_only_what_came_after_the_checkpoint_and_both_sides_say_so(
 
 def test_a_spare_shard_that_crashes_after_the_adder_went_home_is_counted(server, tmp_path):
     (tmp_path / "spare").mkdir()
-    spare = ServerProcess(tmp_path / "spare").start(TABLES)
+    spare = ServerProcess(tmp_path / "spare").start(TABLES, "--no-journal")
     try:
         with Relay(server.start(TABLES).port) as home:
             actor = Actor([home.address, spare.address], shard=0)
@@ -150,7 +150,7 @@ def test_a_spare_shard_that_crashes_after_the_adder_went_home_is_counted(server,
 def test_an_adder_that_slept_through_several_restarts_counts_what_the_first_lost(
     server, first_loss
 ):
-    with Relay(server.start(TABLES).port) as relay:
+    with Relay(server.start(TABLES, "--no-journal").port) as relay:
         actor = Actor(relay.address)
         actor.step(501)
         actor.adder.flush()
@@ -158,7 +158,7 @@ def test_an_adder_that_slept_through_several_restarts_counts_what_the_first_lost
         server.kill()
         if first_loss == "wiped disk":
             shutil.rmtree(server.data)
-        server.start()
+        server.start(None, "--no-journal")
         time.sleep(2)  # longer than the margin that the count allows for an old status
         server.checkpoint()
         server.kill()
@@ -182,7 +182,7 @@ def test_garbage_in_the_status_table_is_named_and_waited_out(server, garbage):
 
 
 def test_a_restart_acknowledges_nothing_that_a_full_queue_has_not_taken(server):
-    server.start({"queue": steps(queue=True, max_size=5)})
+    server.start({"queue": steps(queue=True, max_size=5)}, "--no-journal")
     actor = Actor(server.address)
     actor.step(21)
     eventually(lambda: actor.adder.stats().items_acknowledged == 5)

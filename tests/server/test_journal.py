@@ -24,7 +24,6 @@ from tests.server.test_delivery import Actor, drain
 from tests.server.test_restoring import flip_a_byte
 
 TABLES = {"numbers": numbers(100_000)}
-ON = "--journal"
 
 
 def insert(server, values, table="numbers", priorities=None, timeout=PATIENCE):
@@ -59,7 +58,7 @@ def test_what_has_returned_survives_a_kill(server):
         "paced": numbers(rate_limit=ratio),
         "queue": numbers(4, queue=True),
     }
-    server.start(tables, ON)
+    server.start(tables)
     insert(server, range(8))
     insert(server, range(5), "cleared")
     server.checkpoint()
@@ -89,7 +88,7 @@ def test_what_has_returned_survives_a_kill(server):
     }
     offline = {name: saved(server.data, name) for name in tables}
     assert {name: list(items) for name, items in offline.items()} == expected
-    view = server.start(None).view()  # without the flag
+    view = server.start(None, "--no-journal").view()
     assert (view.status.start, view.status.last_loss.recovered) == (Status.UNCLEAN, True)
     assert server.events("recovered")
     assert not server.events("data_lost")
@@ -103,7 +102,7 @@ def test_what_has_returned_survives_a_kill(server):
 
 
 def test_living_actors_lose_no_step_and_double_none(server):
-    server.start(STEP_TABLES, ON, "--checkpoint-every", 0.3)
+    server.start(STEP_TABLES, "--checkpoint-every", 0.3)
     actors = [Actor(server.address, first=index * 10**7) for index in range(2)]
     done = threading.Event()
 
@@ -123,7 +122,7 @@ def test_living_actors_lose_no_step_and_double_none(server):
                 wait_for_steps()
                 end()
                 if end != server.crash_engine:
-                    server.start(None, ON, "--checkpoint-every", 0.3)
+                    server.start(None, "--checkpoint-every", 0.3)
         finally:
             done.set()
         expected = list(results)
@@ -154,7 +153,7 @@ def test_frames_steps_and_weights_come_back(server):
             )
         )
     )
-    server.start(None, ON)
+    server.start()
     film = np.random.default_rng(0).integers(0, 256, (32, 32, 304), np.uint8)
     weights = np.random.default_rng(0).random(1 << 20)
     with replaysvc.connect(server.address, PATIENCE) as replay, replay.adder(list(kinds)) as adder:
@@ -175,27 +174,27 @@ def test_frames_steps_and_weights_come_back(server):
             np.testing.assert_equal(found.data, expected.data)
             np.testing.assert_equal(found.info.key, expected.info.key)
     server.data = backup
-    with replaysvc.connect(server.start(None, ON).address, PATIENCE) as replay:
+    with replaysvc.connect(server.start().address, PATIENCE) as replay:
         np.testing.assert_equal(replay.weights("policy").latest()[1], {"w": weights})
 
 
 @pytest.mark.parametrize("syncs", [True, False])
 def test_a_power_cut_loses_nothing_but_only_thanks_to_the_sync(server, syncs):
     disk = Disk(server)
-    server.start(TABLES, ON)
+    server.start(TABLES)
     insert(server, range(10))
     server.checkpoint()
     if not syncs:
         disk.set("lying")
     insert(server, range(10, 20))
     disk.cut_power()
-    assert list(held(server.start(None, ON))) == list(range(20 if syncs else 10))
+    assert list(held(server.start())) == list(range(20 if syncs else 10))
     assert server.events("recovered")
 
 
 def test_a_stuck_or_full_disk_acknowledges_nothing_and_says_why(server):
     disk = Disk(server)
-    server.start({**STEP_TABLES, **TABLES}, ON)
+    server.start({**STEP_TABLES, **TABLES})
     actor = Actor(server.address)
     disk.set("stuck")
     actor.step(2000)  # four times what it may have in flight
@@ -218,14 +217,14 @@ def test_a_stuck_or_full_disk_acknowledges_nothing_and_says_why(server):
         assert actor.adder.stats().items_acknowledged == 0
         disk.cut_power()
         disk.set("full", False)
-        server.start(None, ON)
+        server.start()
         held_back.close(PATIENCE)
         replay.flush(PATIENCE)
     assert actor.finish() == drain(server)
 
 
 def test_writing_goes_on_once_there_is_room(server):
-    server.start(TABLES, ON)
+    server.start(TABLES)
     insert(server, [0])
     (segment,) = journal.segments(server.data)
     pid, unlimited = server.process.pid, resource.RLIM_INFINITY
@@ -242,7 +241,7 @@ def test_writing_goes_on_once_there_is_room(server):
 
 
 def test_damage_is_named_and_counted_and_the_rest_comes_back(server):
-    server.start(STEP_TABLES, ON)
+    server.start(STEP_TABLES)
     actor = Actor(server.address)
     for _ in range(5):
         actor.step(100)
@@ -250,7 +249,7 @@ def test_damage_is_named_and_counted_and_the_rest_comes_back(server):
     server.kill()
     (segment,) = journal.segments(server.data)
     flip_a_byte(segment.path)
-    server.start(None, ON)
+    server.start()
     assert f"{segment.path} is damaged from byte" in server.events("journal_loss")[0]["message"]
     assert server.events("data_lost")
     lost = set(actor.finish()) - set(drain(server))
@@ -258,7 +257,7 @@ def test_damage_is_named_and_counted_and_the_rest_comes_back(server):
 
 
 def test_a_damaged_checkpoint_loses_nothing_while_the_journal_reaches_back(server):
-    server.start(TABLES, ON)
+    server.start(TABLES)
     for value in range(3):
         insert(server, [value])
         server.checkpoint()
@@ -266,32 +265,32 @@ def test_a_damaged_checkpoint_loses_nothing_while_the_journal_reaches_back(serve
     server.kill()
     flip_a_byte(server.data / "generation-00000003/items.tfrecord")
     shutil.copytree(server.data, worse := server.data.with_name("worse"))
-    assert list(held(server.start(None, ON))) == [0, 1, 2, 3]
+    assert list(held(server.start())) == [0, 1, 2, 3]
     assert server.events("recovered")
     server.kill()
 
     server.data = worse
     flip_a_byte(server.data / "generation-00000002/items.tfrecord")
-    assert list(held(server.start(None, ON))) == [0, 2, 3]
+    assert list(held(server.start())) == [0, 2, 3]
     assert "does not reach back" in server.events("journal_loss")[0]["message"]
     assert server.events("data_lost")
 
 
 @pytest.mark.slow
 def test_a_kill_during_recovery_is_harmless(server):
-    server.start(TABLES, ON)
+    server.start(TABLES)
     insert(server, range(30_000))
     server.kill()
-    server.launch(None, ON)
+    server.launch()
     eventually(lambda: any(server.data.glob(".replaysvc/scratch/merged/items*")))
     server.kill()
     assert not server.events("serving")
-    assert server.start(None, ON).view().tables["numbers"].size == 30_000
+    assert server.start().view().tables["numbers"].size == 30_000
 
 
 def test_a_long_journal_brings_a_checkpoint_on_and_is_pruned(server):
     table = {"signature": {"shape": [1 << 15], "dtype": "int64"}, "max_size": 2}
-    server.start({"numbers": table}, ON, "--journal-limit", 1, "--checkpoint-every", 0)
+    server.start({"numbers": table}, "--journal-limit", 1, "--checkpoint-every", 0)
     values = np.random.default_rng(0).integers(0, 1 << 62, (5, 1 << 15))
     for count in range(1, 5):
         insert(server, values)
@@ -300,37 +299,37 @@ def test_a_long_journal_brings_a_checkpoint_on_and_is_pruned(server):
 
 
 def test_writes_that_bypass_the_journal_are_counted(server):
-    server.start(TABLES, ON)
+    server.start(TABLES)
     server.insert("numbers", [1, 2, 3])  # as a stock client does
     insert(server, [4])
     server.crash_engine()
     assert server.events("recovered")[0]["unjournaled_items"] == 3
     assert list(held(server)) == [4]
     server.stop()
-    loss = server.start(None, ON).view().status.last_loss
+    loss = server.start().view().status.last_loss
     assert (loss.recovered, loss.unjournaled_items) == (True, 3)
 
 
 def test_a_changed_file_applies_to_the_journal_too(server):
-    server.start({**TABLES, "other": numbers()}, ON)
+    server.start({**TABLES, "other": numbers()})
     insert(server, range(10))
     insert(server, [1], "other")
     server.kill()
     smaller = {"numbers": numbers(4)}
-    code, error = server.refusal(smaller, ON)
+    code, error = server.refusal(smaller)
     assert (code, error.endswith("--allow-discard other")) == (2, True)
-    server.start(smaller, ON, "--allow-discard", "other")
+    server.start(smaller, "--allow-discard", "other")
     insert(server, [10])
     server.kill()
-    assert list(held(server.start(None, ON))) == [7, 8, 9, 10]
+    assert list(held(server.start())) == [7, 8, 9, 10]
 
 
 def test_a_seed_brings_its_journal_and_needs_no_flag_for_other_tables(server, tmp_path):
-    server.start({**TABLES, "other": numbers()}, ON)
+    server.start({**TABLES, "other": numbers()})
     insert(server, [1, 2])
     server.kill()
     seed, server.data = server.data, tmp_path / "new"
-    server.start(TABLES, ON, "--seed-from", seed)
+    server.start(TABLES, "--seed-from", seed)
     assert [event["table"] for event in server.events("left_out")] == ["other"]
     insert(server, [3])
     server.crash_engine()
@@ -340,7 +339,7 @@ def test_a_seed_brings_its_journal_and_needs_no_flag_for_other_tables(server, tm
 
 @pytest.mark.slow
 def test_a_crash_does_not_wait_for_a_save_to_be_verified(server):
-    server.start(TABLES, ON)
+    server.start(TABLES)
     insert(server, range(60_000))
     server.request(Request(id=1, checkpoint={}))
     eventually(lambda: any(server.data.glob(".replaysvc/scratch/written/DONE")))
@@ -351,7 +350,7 @@ def test_a_crash_does_not_wait_for_a_save_to_be_verified(server):
 
 
 def test_a_slow_or_cut_link_and_ctrl_c_double_nothing(server):
-    server.start(STEP_TABLES, ON)
+    server.start(STEP_TABLES)
     with Relay(server.port, rate=200_000) as relay:
         actor = Actor(relay.address)
         with Interrupter(seed=0, within=0.05) as interrupter:
@@ -375,8 +374,8 @@ def test_an_actor_takes_what_is_not_synced_to_another_shard(server, tmp_path):
     (tmp_path / "second").mkdir()
     second, disk = ServerProcess(tmp_path / "second"), Disk(server)
     with contextlib.ExitStack() as stack:
-        stack.callback(second.start(STEP_TABLES, ON).kill)
-        actor = Actor([server.start(STEP_TABLES, ON).address, second.address], shard=0)
+        stack.callback(second.start(STEP_TABLES).kill)
+        actor = Actor([server.start(STEP_TABLES).address, second.address], shard=0)
         actor.step(100)
         actor.adder.flush()
         disk.set("stuck")
@@ -385,7 +384,23 @@ def test_an_actor_takes_what_is_not_synced_to_another_shard(server, tmp_path):
         disk.cut_power()
         disk.set("stuck", False)
         expected = actor.finish()
-        assert drain(server.start(None, ON)) + drain(second) == expected
+        assert drain(server.start()) + drain(second) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "is_on"),
+    [(["--journal"], "false", True), ([], "false", False), (["--no-journal"], "true", False)],
+)
+def test_the_flag_and_then_the_variable_decide(server, flags, variable, is_on):
+    server.start(TABLES, *flags, env=os.environ | {"REPLAYSVC_JOURNAL": variable})
+    assert server.view().status.HasField("journal") == is_on
+
+
+@pytest.mark.parametrize(("options", "is_on"), [({}, True), ({"journal": False}, False)])
+def test_serve_keeps_a_journal_in_a_data_directory(tmp_path, options, is_on):
+    with replaysvc.serve({"tables": TABLES}, data_dir=tmp_path, **options) as server:
+        insert(server, [7])
+        assert bool(journal.segments(tmp_path)) == is_on
 
 
 def test_the_journal_needs_a_data_directory():

@@ -61,7 +61,7 @@ def test_data_priorities_and_limiters_come_back(server):
 
 
 def test_a_loss_is_reported_and_remembered(server):
-    server.start(TABLES).insert("ranked", [21])
+    server.start(TABLES, "--no-journal").insert("ranked", [21])
     server.kill()
     status = server.start().view().status
     assert (status.start, status.restored_everything) == (Status.UNCLEAN, False)
@@ -75,7 +75,7 @@ def test_a_loss_is_reported_and_remembered(server):
 
 def test_a_kill_before_any_checkpoint_is_no_first_start(server):
     shutil.rmtree(server.data)
-    assert server.start(TABLES).view().status.start == Status.FIRST
+    assert server.start(TABLES, "--no-journal").view().status.start == Status.FIRST
     server.kill()
     status = server.start().view().status
     assert (status.start, status.restored_from) == (Status.UNCLEAN, 0)
