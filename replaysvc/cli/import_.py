@@ -20,6 +20,9 @@ def command(
         Literal["auto", "keep", "drop"],
         typer.Option(help="Whether the last row of an RLDS episode is a step."),
     ] = "auto",
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Leave out episodes that cannot be read or stored.")
+    ] = False,
     force: Annotated[
         bool, typer.Option("--force", help="Go on if the table would evict, or its limiter block.")
     ] = False,
@@ -28,7 +31,7 @@ def command(
     cert: options.Cert = None,
     key: options.Key = None,
 ) -> None:
-    """Add a Minari or RLDS dataset to a server's table."""
+    """Add a Minari, RLDS or LeRobot dataset to a server's table."""
     from replaysvc.formats.common import counted
     from replaysvc.formats.importing import import_dataset
 
@@ -42,7 +45,15 @@ def command(
         reading_progress() as progress,
     ):
         report = import_dataset(
-            dataset, replay, table, split=split, last_step=last_step, force=force, progress=progress
+            dataset,
+            replay,
+            table,
+            split=split,
+            last_step=last_step,
+            skip_bad=skip_bad,
+            force=force,
+            progress=progress,
         )
     done = f"{counted(report.episodes, 'episode')}, {counted(report.steps, 'step')}"
-    output.console().print(output.text(f"Imported {done}, into {table}."), soft_wrap=True)
+    skipped = f" Skipped {counted(len(report.bad_episodes), 'bad episode')}." * skip_bad
+    output.console().print(output.text(f"Imported {done}, into {table}.{skipped}"), soft_wrap=True)

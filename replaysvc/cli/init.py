@@ -19,7 +19,7 @@ def command(
         str | None, typer.Option(metavar="NAME", help="A Gymnasium id, or module:factory.")
     ] = None,
     dataset: Annotated[
-        str | None, typer.Option(metavar="NAME", help="minari:ID or rlds:DIR.")
+        str | None, typer.Option(metavar="NAME", help="minari:ID, rlds:DIR or lerobot:DIR.")
     ] = None,
     split: options.Split = None,
     file: Annotated[

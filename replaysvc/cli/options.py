@@ -26,10 +26,12 @@ Timeout = Annotated[
 Ca = Annotated[str | None, typer.Option(metavar="FILE", help="Use TLS and trust this authority.")]
 Cert = Annotated[str | None, typer.Option(metavar="FILE", help="This client's TLS certificate.")]
 Key = Annotated[str | None, typer.Option(metavar="FILE", help="The certificate's private key.")]
-Dataset = Annotated[str, typer.Argument(metavar="DATASET", help="minari:ID or rlds:DIR.")]
+Dataset = Annotated[
+    str, typer.Argument(metavar="DATASET", help="minari:ID, rlds:DIR or, to import, lerobot:DIR.")
+]
 TableName = Annotated[str, typer.Option(metavar="NAME", help="The table.")]
 Split = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Of an RLDS dataset. By default, all.")
+    str | None, typer.Option(metavar="NAME", help="Of RLDS or LeRobot. By default, all.")
 ]
 
 

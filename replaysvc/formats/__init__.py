@@ -1,4 +1,4 @@
-"""Minari and RLDS datasets, into tables and out of checkpoints. Their libraries load on use."""
+"""Minari, RLDS and LeRobot datasets, in and out of replay. Their libraries load on use."""
 
 from replaysvc.formats.common import Report
 from replaysvc.formats.exporting import export_dataset

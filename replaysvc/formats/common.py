@@ -14,13 +14,12 @@ from replaysvc.config.items import Row
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
-from replaysvc.trajectories.windows import Ints
 
 LastStep: TypeAlias = Literal["auto", "keep", "drop"]
 FieldPath: TypeAlias = tuple[str, ...]
 
-FLOAT = Leaf((), np.dtype("float32"))
-_FORMATS = ("minari", "rlds")
+NAMES = "minari:ID, rlds:DIR or lerobot:DIR"
+_FORMATS = ("minari", "rlds", "lerobot")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,33 +31,52 @@ class Report:
         steps: How many actions those have.
         cut_episodes: In an export, those of which the table holds only a part.
         notes: Whatever was left out or changed. Each is also logged as a warning.
+        bad_episodes: In an import with `skip_bad`, the numbers of those that were left out.
     """
 
     episodes: int
     steps: int
     cut_episodes: int = 0
     notes: tuple[str, ...] = ()
+    bad_episodes: tuple[int, ...] = ()
 
 
 class Source(Protocol):
     """An open dataset."""
 
     spec: Row
-    lengths: Ints  # the steps of each episode, which may be 0
+    lengths: dict[int, int]  # by the dataset's own numbers, each episode's steps, which may be 0
     notes: list[str]
 
-    def blocks(self) -> Iterator[tuple[int, Row]]:
-        """Runs of rows as columns, in order, each with its episode's place in `lengths`.
+    def episodes(self) -> Iterator[tuple[int, Iterator[Row]]]:
+        """Each episode's number, and its rows in blocks of columns, which are read on demand.
 
-        An episode has one more row than steps. Only the observation of that row counts.
+        An episode has one more row than steps. Only the observation of that row counts. An error
+        from the blocks concerns that episode alone, and the next can still be read.
         """
+
+
+def first_readable(source: Source) -> Row:
+    """The first block of the first episode that gives one."""
+    causes = []
+    for number, blocks in source.episodes():
+        try:
+            if source.lengths[number]:
+                return next(blocks)
+        except Exception as error:
+            causes.append(f"no episode can be read. Episode {number}: {cause_of(error)}")
+    raise SpecError(causes[0] if causes else "the dataset holds no steps")
+
+
+def spec_of(columns: Nest) -> Any:
+    return nests.map_leaves(lambda column: Leaf(column.shape[1:], column.dtype), columns)
 
 
 def parse_name(dataset: str) -> tuple[str, str]:
     """The format, and the id or folder."""
     kind, _, place = str(dataset).partition(":")
     if kind.lower() not in _FORMATS or not place:
-        raise SpecError(f"the dataset is {str(dataset)!r}, expected minari:ID or rlds:DIR")
+        raise SpecError(f"the dataset is {str(dataset)!r}, expected {NAMES}")
     return kind.lower(), place
 
 
@@ -74,12 +92,17 @@ def explained(dataset: str, verb: str) -> Iterator[None]:
         fix = f'pip install "replaysvc[{extra}]"'
         raise ReplayError(f"{dataset} needs `{fix}`: {error}") from None
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error)[:500]}"
-        raise ReplayError(f"cannot {verb} {dataset}: {cause}") from error
+        raise ReplayError(f"cannot {verb} {dataset}: {cause_of(error)}") from error
+
+
+def cause_of(error: Exception) -> str:
+    if isinstance(error, ReplayError):
+        return str(error)
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
 
 
 def with_named_extras(row: Row) -> Row:
-    """Both formats keep extras by name. The order of the leaves stays the same."""
+    """The formats keep extras by name. The order of the leaves stays the same."""
     extras = row.extras
     if isinstance(extras, Mapping) or nests.is_named_tuple(extras):
         return row

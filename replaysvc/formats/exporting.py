@@ -55,6 +55,8 @@ def export_dataset(
         progress: Called now and then with what is being read, and the part that is done.
     """
     kind, place = parse_name(dataset)
+    if kind == "lerobot":
+        raise SpecError("LeRobot's format can only be imported: export as minari:ID or rlds:DIR")
     with explained(dataset, "write"):
         writer = importlib.import_module(f"replaysvc.formats.{kind}")
         destination = writer.folder_of(place)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import numpy as np
 
 from replaysvc.config import model
 from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
-from replaysvc.formats.common import by_path, counted, label, with_named_extras
+from replaysvc.formats.common import FieldPath, by_path, counted, label, with_named_extras
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories.windows import Ints, windowing_of
@@ -39,6 +39,11 @@ def check_fields(declared: Row, dataset: Row) -> list[str]:
     if problems:
         raise SpecError(f"{_listed(problems, '; ')}. `replaysvc init --dataset` shows its fields")
     return notes + [f"not declared, and so left out: {_listed(left_out, ', ')}"] * bool(left_out)
+
+
+def check_later_fields(first: Row, seen: Set[FieldPath]) -> list[str]:
+    later = sorted(map(label, seen - by_path(first).keys()))
+    return [f"left out, as the first episode lacks them: {_listed(later, ', ')}"] * bool(later)
 
 
 def _can_hold(declared: Leaf, found: Leaf) -> bool:

@@ -3,37 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-import dm_env
+import numpy as np
 
 from replaysvc.adders import Adder
 from replaysvc.adders.base import keep_given_origins
+from replaysvc.checks.rehearsal import rehearsal_adder
 from replaysvc.client import Client
-from replaysvc.columns import column_for
 from replaysvc.config.items import ORIGIN, Row, row_of
+from replaysvc.config.model import Kind
 from replaysvc.datasets.offline.saved import Progress
-from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
+from replaysvc.errors import ReplayError, SpecError
 from replaysvc.formats import fitting
-from replaysvc.formats.common import (
-    LastStep,
-    Report,
-    Source,
-    by_path,
-    counted,
-    explained,
-    label,
-    with_named_extras,
-)
+from replaysvc.formats.common import LastStep, Report, by_path, counted
+from replaysvc.formats.episodes import Episodes
 from replaysvc.formats.sources import open_source
-from replaysvc.specs import nests
 from replaysvc.specs.arguments import checks_keywords
 from replaysvc.wire.rpc.retry import log
-from replaysvc.wire.rpc.shards import shards_of
+from replaysvc.wire.rpc.shards import Shards, shards_of
 
-_ERRORS = (SpecError, ReplayTimeout, ReplayError)
+_MOST_CAUSES = 20
 
 
 @checks_keywords()
@@ -44,23 +34,26 @@ def import_dataset(
     *,
     split: str | None = None,
     last_step: LastStep = "auto",
+    skip_bad: bool = False,
     force: bool = False,
     progress: Progress | None = None,
 ) -> Report:
     """Adds a dataset's episodes to a table, and returns once the server holds them.
 
     Args:
-        dataset: "minari:ID" or "rlds:DIR".
+        dataset: "minari:ID", "rlds:DIR" or "lerobot:DIR".
         replay: What `connect` gave. Shards take the episodes in turn.
         table: A step, n-step, sequence or episode table. It gets the fields that it declares.
-        split: Of an RLDS dataset, such as "train" or "train[:10%]". By default, all.
-        last_step: Whether the last row of an RLDS episode is a step. "auto" takes it as one if any
-            episode has an action or a reward there.
+        split: Of an RLDS or LeRobot dataset, such as "train". By default, all.
+        last_step: Whether the last row of an RLDS episode is a step. "auto" takes it as one where
+            it has an action or a reward.
+        skip_bad: Leaves out the episodes that cannot be read or stored, and imports the rest.
         force: Goes on although the table would evict items, or its limiter would wait for samples.
         progress: Called now and then with what is being read, and the part that is done.
 
     Raises:
-        SpecError: Before anything is added, if the dataset does not fit the table.
+        SpecError: Before anything is added, if the dataset does not fit the table, or has bad
+            episodes, which it names.
     """
     if not isinstance(replay, Client):
         raise SpecError(f"replay is {replay!r}, expected what replaysvc.connect returns")
@@ -75,80 +68,60 @@ def import_dataset(
     source = open_source(dataset, split, last_step, progress)
     if declaration.origin and {("extras", key) for key in ORIGIN} <= by_path(source.spec).keys():
         row = row_of(declaration)
-    row = _with_padded_lists(row, source.spec)
-    lengths = source.lengths[source.lengths > 0]
-    notes = list(source.notes)
-    if empty := len(source.lengths) - len(lengths):
+    episodes, notes = Episodes(dataset, source, row, progress), list(source.notes)
+    if empty := len(source.lengths) - len(episodes.lengths):
         notes.append(f"{counted(empty, 'episode')} left out, with no step")
-    try:
-        notes += fitting.check_fields(row, source.spec)
-        notes += fitting.check_lengths(declaration.kind, lengths)
-        tables = [server.table(table) for server in shards.fetch_info()]
-        if len(tables) < len(shards.connections):
-            raise ReplayError(f"not all of {shards.name} answer: import when they do")
-        notes += fitting.check_room(tables, declaration.kind, lengths, force)
-    except SpecError as error:
-        raise SpecError(f"{dataset} does not fit table {table!r}: {error}") from None
+    with _as_misfit(dataset, table):
+        notes += fitting.check_fields(episodes.declared, episodes.found)
+        if not skip_bad:  # at once, since reading every episode may take long
+            _check_size(shards, table, declaration.kind, episodes, force)
+    bad = episodes.remove_bad(lambda: _with_origins(rehearsal_adder({table: declaration})))
+    if bad and not (skip_bad and episodes.lengths):
+        fix = ". Import the rest with --skip-bad" * bool(episodes.lengths)
+        summary = f"{dataset} has {counted(len(bad), 'bad episode')}, so nothing was imported{fix}"
+        raise SpecError("\n".join([summary, *_described(bad)]))
+    notes += [f"left out as bad: {line}" for line in _described(bad)]
+    notes += fitting.check_later_fields(source.spec, episodes.seen)
+    with _as_misfit(dataset, table):
+        notes += _check_size(shards, table, declaration.kind, episodes, force)
     for note in notes:
         log.warning("%s: %s", dataset, note)
 
-    steps, total = 0, int(lengths.sum())
     with contextlib.ExitStack() as stack:
-        adders = [stack.enter_context(replay.adder(table, shard=i)) for i in range(len(tables))]
-        for adder in adders:
-            keep_given_origins(adder)
-        episodes = itertools.groupby(_blocks(dataset, source), operator.itemgetter(0))
-        for done, (number, blocks) in enumerate(episodes):
-            length = int(source.lengths[number])
-            try:
-                _add(adders[done % len(adders)], _rows(row, (x for _, x in blocks)), length)
-            except ReplayError as error:
-                place = f"stopped in episode {number} of {dataset}, after {counted(done, 'other')}"
-                kind = next(x for x in _ERRORS if isinstance(error, x))
-                raise kind(f"{place}: {error}") from error.__cause__
-            steps += length
-            progress(dataset, steps / total)
-    return Report(len(lengths), steps, notes=tuple(notes))
+        adders = (replay.adder(table, shard=i) for i in range(len(shards.connections)))
+        episodes.add_to([_with_origins(stack.enter_context(adder)) for adder in adders])
+    steps = sum(episodes.lengths.values())
+    return Report(len(episodes.lengths), steps, notes=tuple(notes), bad_episodes=tuple(bad))
 
 
-def _with_padded_lists(declared: Row, dataset: Row) -> Row:
-    """An export writes a list as `values` and `lengths`. An adder takes those as a `Ragged`."""
-    found = by_path(dataset)
-    leaves = [
-        column_for(leaf, label(path)).spec(False) if (*path, "lengths") in found else leaf
-        for path, leaf in by_path(with_named_extras(declared)).items()
-    ]
-    row: Row = nests.builder(declared)(leaves)
-    return row
+def _with_origins(adder: Adder) -> Adder:
+    keep_given_origins(adder)
+    return adder
 
 
-def _blocks(dataset: str, source: Source) -> Iterator[tuple[int, Row]]:
-    with explained(dataset, "read"):
-        yield from (each for each in source.blocks() if source.lengths[each[0]])
+def _check_size(
+    shards: Shards, table: str, kind: Kind, episodes: Episodes, force: bool
+) -> list[str]:
+    lengths = np.fromiter(episodes.lengths.values(), np.int64)
+    notes = fitting.check_lengths(kind, lengths)
+    tables = [server.table(table) for server in shards.fetch_info()]
+    if len(tables) < len(shards.connections):
+        raise ReplayError(f"not all of {shards.name} answer: import when they do")
+    return notes + fitting.check_room(tables, kind, lengths, force)
 
 
-def _rows(declared: Row, blocks: Iterable[Row]) -> Iterator[Row]:
-    """One by one, with the declared fields only."""
-    paths, build = list(by_path(with_named_extras(declared))), nests.builder(declared)
-    for block in blocks:
-        columns = by_path(block)
-        if missing := [label(path) for path in paths if path not in columns]:
-            raise SpecError(f"it lacks {', '.join(missing)}")
-        if len(sizes := {len(columns[path]) for path in paths}) > 1:
-            raise SpecError(f"its fields have from {min(sizes)} to {max(sizes)} rows")
-        yield from map(build, zip(*(columns[path] for path in paths), strict=True))
+@contextlib.contextmanager
+def _as_misfit(dataset: str, table: str) -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError(f"{dataset} does not fit table {table!r}: {error}") from None
 
 
-def _add(adder: Adder, rows: Iterator[Row], length: int) -> None:
-    t = 0
-    for t, (row, after) in enumerate(itertools.pairwise(rows), 1):
-        try:
-            if t == 1:
-                adder.add_first(dm_env.restart(row.observation))
-            kind = dm_env.StepType.LAST if t == length else dm_env.StepType.MID
-            timestep = dm_env.TimeStep(kind, row.reward, row.discount, after.observation)
-            adder.add(row.action, timestep, row.extras)
-        except SpecError as error:
-            raise SpecError(f"step {t - 1}: {error}") from None
-    if t != length:
-        raise SpecError(f"it has {counted(t, 'step')}, and was said to have {length:,}")
+def _described(bad: dict[int, str]) -> list[str]:
+    """Every episode's number, and the causes of the first few."""
+    numbers = list(bad)
+    lines = [f"episode {number}: {bad[number]}" for number in numbers[:_MOST_CAUSES]]
+    if others := numbers[_MOST_CAUSES:]:
+        lines.append(f"episodes {', '.join(map(str, others))}")
+    return lines

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,22 @@ from minari.storage import get_dataset_path
 
 from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
-from replaysvc.formats.common import FLOAT, blank_row, by_path, counted, label, plain
+from replaysvc.formats.common import (
+    blank_row,
+    by_path,
+    counted,
+    first_readable,
+    label,
+    plain,
+    spec_of,
+)
 from replaysvc.gym.spaces import spec_from_space
 from replaysvc.specs import nests
 from replaysvc.specs.messages import closest
 from replaysvc.specs.nests import Leaf, Nest
 
 _SPACES = ("observation_space", "action_space")
+_FIRST_WITH_JPEG = (0, 5, 3)
 
 
 def folder_of(dataset_id: str) -> Path:
@@ -39,43 +49,49 @@ def folder_of(dataset_id: str) -> Path:
 class MinariSource:
     def __init__(self, dataset_id: str) -> None:
         self._dataset = _load(dataset_id)
-        recorded = self._dataset.storage.get_episode_metadata(range(len(self._dataset)))
-        self.lengths = np.fromiter((each["total_steps"] for each in recorded), np.int64)
-        if not self.lengths.any():
-            raise SpecError(f"minari:{dataset_id} holds no steps")
-        unusable: list[str] = []
-        first = self._episode(int(np.flatnonzero(self.lengths)[0]), unusable)
-        self.notes = [f"{name} is left out: it is not one array a step" for name in unusable]
-        observation, action = (
+        self.lengths = {number: self._length(number) for number in range(len(self._dataset))}
+        self._observation, self._action = (
             nests.leaves_from(spec_from_space(getattr(self._dataset, key), key)) for key in _SPACES
         )
-        reward, extras = nests.map_leaves(
-            lambda column: Leaf(column.shape[1:], column.dtype), (first.reward, first.extras)
-        )
-        self.spec = Row(observation, action, reward, FLOAT, extras)
+        self._unusable: set[str] = set()
+        first = spec_of(first_readable(self)[2:])
+        self.spec = Row(self._observation, self._action, *first)
+        self.notes = [
+            f"{name} is left out: it is not one array a step" for name in sorted(self._unusable)
+        ]
 
-    def blocks(self) -> Iterator[tuple[int, Row]]:
-        for number in np.flatnonzero(self.lengths).tolist():
-            yield number, self._episode(number, [])
+    def episodes(self) -> Iterator[tuple[int, Iterator[Row]]]:
+        return ((number, self._blocks(number)) for number in self.lengths)
 
-    def _episode(self, number: int, unusable: list[str]) -> Row:
+    def _length(self, number: int) -> int:
+        try:
+            (recorded,) = self._dataset.storage.get_episode_metadata([number])
+            return int(recorded["total_steps"])
+        except (OSError, KeyError, ValueError):
+            return 1  # not 0, so that the episode is read, and found to be bad
+
+    def _blocks(self, number: int) -> Iterator[Row]:
         # One at a time, or Arrow would read far ahead.
-        episode, steps = self._dataset[number], int(self.lengths[number])
-        rewards = np.asarray(episode.rewards)
+        episode, steps = self._dataset[number], self.lengths[number]
+        rewards, actions = np.asarray(episode.rewards), _columns(episode.actions)
         if len(rewards) != steps:
-            raise SpecError(
-                f"Minari read {len(rewards):,} steps of episode {number}, which has {steps:,}. "
-                "It reads very long episodes whole only from hdf5"
-            )
+            hint = ". It reads very long episodes whole only from hdf5" * (steps > 30_000)
+            raise SpecError(f"Minari read {len(rewards):,} steps, expected {steps:,}{hint}")
+        if steps == 1:  # Minari 0.5.0 stored a lone action without the dimension of time.
+            actions = nests.map_leaves(_with_time, self._action, actions)
         rest = (
-            _columns(episode.actions),
+            actions,
             # One episode's rewards may happen to be whole numbers, and the next one's not.
             rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64),
             np.logical_not(episode.terminations).astype(np.float32),
-            _extras(episode.infos or {}, steps, "infos", unusable),
+            _extras(episode.infos or {}, steps, "infos", self._unusable),
         )
         padded = nests.map_leaves(lambda x: np.concatenate([x, blank_row(x)]), rest)
-        return Row(_columns(episode.observations), *padded)
+        yield Row(_columns(episode.observations), *padded)
+
+
+def _with_time(leaf: Leaf, values: Any) -> Any:
+    return np.asarray(values)[None] if np.ndim(values) == len(leaf.shape) else values
 
 
 def _load(dataset_id: str) -> Any:
@@ -91,7 +107,13 @@ def _load(dataset_id: str) -> Any:
             "would run whatever code the file names as its environment. If you trust it, add "
             "them with minari.serialization.serialize_space"
         )
-    return minari.load_dataset(dataset_id)
+    storage = MinariStorage.read(folder / "data")
+    version = tuple(map(int, re.findall(r"\d+", metadata.get("minari_version", ""))))
+    if "jpeg_encoding" not in metadata and version < _FIRST_WITH_JPEG:
+        # Minari would take these datasets' raw images for JPEG.
+        both = storage.observation_space, storage.action_space
+        storage = type(storage)(storage.data_path, *both, jpeg_encoding=False)
+    return minari.MinariDataset(storage)
 
 
 def _columns(values: Any) -> Nest:
@@ -103,7 +125,7 @@ def _columns(values: Any) -> Nest:
     return np.array(values, object) if isinstance(values, list) else values
 
 
-def _extras(infos: dict[str, Any], steps: int, name: str, unusable: list[str]) -> dict[str, Any]:
+def _extras(infos: dict[str, Any], steps: int, name: str, unusable: set[str]) -> dict[str, Any]:
     """What `step` returned with each action's reward. The info of `reset` has no place."""
     extras: dict[str, Any] = {}
     for key, values in infos.items():
@@ -118,7 +140,7 @@ def _extras(infos: dict[str, Any], steps: int, name: str, unusable: list[str]) -
         if is_typed and column.shape[:1] in ((steps,), (steps + 1,)):
             extras[key] = column[-steps:]
         else:
-            unusable.append(f"{name}[{key!r}]")
+            unusable.add(f"{name}[{key!r}]")
     return extras
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import operator
-from collections.abc import Collection, Iterable, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,12 +19,13 @@ from replaysvc.config import chunk_sizes
 from replaysvc.config.items import Row
 from replaysvc.datasets.offline.saved import Progress
 from replaysvc.errors import SpecError
-from replaysvc.formats.common import FLOAT, LastStep, by_path, counted, label, plain
+from replaysvc.formats.common import LastStep, by_path, cause_of, counted, label, plain
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
 _STANDARD = (*Row._fields[:4], *_FLAGS)
+_FLOAT = Leaf((), np.dtype("float32"))
 _INFO = "dataset_info.json"
 _BLOCK_BYTES, _BLOCK_ROWS = 8 << 20, 1024
 _SHARD_EPISODES = 1000
@@ -34,7 +37,7 @@ def folder_of(place: str) -> Path:
 
 class _Ending(NamedTuple):
     rows: int
-    is_marked: bool  # by `is_last`
+    is_last: bool
     is_terminal: bool
     has_action: bool
     has_reward: bool
@@ -48,9 +51,11 @@ class RldsSource:
     ) -> None:
         self._builder = tfds.builder_from_directory(_dataset_folder(folder_of(place)))
         self._split, info = split or "all", self._builder.info
-        if not isinstance(dict(info.features.items()).get("steps"), tfds.features.Dataset):
-            raise SpecError(f"{place} is not RLDS: its examples have no nested dataset `steps`")
-        self._fields = list(info.features["steps"].feature.keys())
+        steps = dict(info.features.items()).get("steps")
+        # A `Dataset` is a kind of `Sequence`, and both are stored alike.
+        if not isinstance(steps, tfds.features.Sequence) or not hasattr(steps.feature, "keys"):
+            raise SpecError(f"{place} is not RLDS: its examples have no sequence `steps`")
+        self._fields = list(steps.feature.keys())
         for key in ("observation", "is_last"):
             if key not in self._fields:
                 raise SpecError(f"the steps of {place} have no {key!r}, only {self._fields}")
@@ -59,76 +64,93 @@ class RldsSource:
             self.notes.append(f"all the splits are read, {list(info.splits)}: choose with `split`")
         if metadata := [key for key in info.features if key not in ("steps", "invalid")]:
             self.notes.append(f"the episodes' own fields are left out: {metadata}")
-        step = nests.leaves_from(self._episodes(self._fields).element_spec["steps"].element_spec)
-        self.spec = _row(step, FLOAT, FLOAT)
+        step = nests.leaves_from(self._episodes(self._fields).element_spec[1]["steps"].element_spec)
+        self.spec = _row(step, _FLOAT, _FLOAT)
         leaves = nests.leaves(step)
         block_rows = min(_BLOCK_ROWS, _BLOCK_BYTES // sum(leaf.nbytes for leaf in leaves))
         self._block_rows = 1 if any(None in x.shape for x in leaves) else max(1, block_rows)
 
-        total, endings = info.splits[self._split].num_examples, []
+        total, self._endings = info.splits[self._split].num_examples, {}
         for number, blocks in self._read(["action", "reward", *_FLAGS]):
-            endings.append(_ending(blocks))
+            self._endings[number] = _ending(blocks)
             progress(f"the episodes' lengths in {place}", (number + 1) / total)
-        if total > len(endings):
+        if left_out := total - len(self._endings):
+            self.notes.append(f"{counted(left_out, 'episode')} left out: invalid or empty")
+        self.lengths = {
+            number: ending.rows - 1 + _is_step(ending, last_step)
+            for number, ending in self._endings.items()
+        }
+        kept = sum(_is_step(ending, last_step) for ending in self._endings.values())
+        if kept:
             self.notes.append(
-                f"{counted(total - len(endings), 'episode')} left out: invalid or empty"
+                f"in {counted(kept, 'episode')} the last row is taken as a step, with its action "
+                "and reward, and its observation is repeated as the final one"
             )
-        rows = np.array([each.rows for each in endings], np.int64)
-        self._endings, self.lengths = (
-            endings,
-            rows - 1 + self._choose_last_steps(endings, last_step),
-        )
+        elif rewards := sum(ending.has_reward for ending in self._endings.values()):
+            self.notes.append(f"{counted(rewards, 'reward')} dropped with episodes' last steps")
 
-    def blocks(self) -> Iterator[tuple[int, Row]]:
-        for number, (_, blocks) in enumerate(self._read(self._fields)):
-            final, start = self.lengths[number] - 1, 0  # the last step, and the block's first row
-            for block in blocks:
-                count = len(block["is_last"])
-                rows = _row(block, np.zeros(count, np.float32), np.ones(count, np.float32))
-                if "is_terminal" in block and 0 <= final - start < count:
-                    rows = _ended(rows, final - start, self._endings[number].is_terminal)
-                start += count
-                yield number, rows
-            if start == self.lengths[number]:  # the last row was a step
-                yield number, nests.map_leaves(lambda column: column[-1:], rows)
+    def episodes(self) -> Iterator[tuple[int, Iterator[Row]]]:
+        errors: collections.deque[str] = collections.deque(["rows are missing"], maxlen=1)
+        groups = self._read(self._fields, errors.append)
+        found = -1
+        blocks: Iterable[dict[str, Any]] = ()
+        for number in self.lengths:
+            if found < number:
+                found, blocks = next(groups, (sys.maxsize, blocks))
+            yield number, self._blocks(number, blocks if found == number else (), errors)
 
-    def _choose_last_steps(self, endings: list[_Ending], last_step: LastStep) -> Any:
-        """For each episode, whether its last row is a step. RLDS says no, but robots' often are."""
-        marked = [each for each in endings if each.is_marked]
-        has_steps = any(each.has_action or each.has_reward for each in marked)
-        keeps_all = last_step == "keep" or (last_step == "auto" and has_steps)
-        keeps = np.array([keeps_all or not each.is_marked for each in endings], bool)
-        if last_step == "drop":
-            keeps[:] = False
-            if rewards := sum(each.has_reward for each in endings):
-                self.notes.append(f"{counted(rewards, 'reward')} dropped with episodes' last steps")
-        elif keeps.any():
-            self.notes.append(
-                f"in {counted(int(keeps.sum()), 'episode')} the last row is taken as a step, with "
-                "its action and reward, and its observation is repeated as the final one"
-            )
-        return keeps
+    def _blocks(
+        self, number: int, blocks: Iterable[dict[str, Any]], errors: Sequence[str]
+    ) -> Iterator[Row]:
+        final, start = self.lengths[number] - 1, 0  # the last step, and the block's first row
+        for block in blocks:
+            count = len(block["is_last"])
+            rows = _row(block, np.zeros(count, np.float32), np.ones(count, np.float32))
+            if "is_terminal" in block and 0 <= final - start < count:
+                rows = _ended(rows, final - start, self._endings[number].is_terminal)
+            start += count
+            yield rows
+        if start < self._endings[number].rows:
+            raise SpecError(errors[-1])
+        if start == self.lengths[number]:  # the last row was a step
+            yield nests.map_leaves(lambda column: column[-1:], rows)
 
-    def _read(self, fields: Collection[str]) -> Iterator[tuple[int, Iterator[dict[str, Any]]]]:
-        """Each valid episode's number, and its steps in blocks. Images are decoded by the block."""
+    def _read(
+        self, fields: Collection[str], on_error: Callable[[str], None] | None = None
+    ) -> Iterator[tuple[int, Iterator[dict[str, Any]]]]:
+        """Each valid episode's number, and its steps in blocks. Images are decoded by the block.
 
-        def blocks(number: Any, episode: Any) -> Any:
+        With `on_error`, it goes on without the rows that cannot be decoded.
+        """
+
+        def batches(number: Any, episode: Any) -> Any:
             return episode["steps"].batch(self._block_rows).map(lambda block: (number, block))
 
         options = tf.data.Options()
         options.autotune.enabled = False  # its buffers may take half of the machine's memory
-        episodes = self._episodes(fields).enumerate()
+        episodes = self._episodes(fields)
         valid = episodes.filter(lambda _, episode: tf.logical_not(episode.get("invalid", False)))
-        found = valid.flat_map(blocks).with_options(options).as_numpy_iterator()
-        for number, group in itertools.groupby(found, operator.itemgetter(0)):
+        found = valid.flat_map(batches).with_options(options).as_numpy_iterator()
+
+        def decoded() -> Any:
+            while True:
+                try:
+                    return next(found, None)
+                except tf.errors.InvalidArgumentError as error:
+                    if on_error is None:
+                        raise
+                    on_error(cause_of(error))
+
+        for number, group in itertools.groupby(iter(decoded, None), operator.itemgetter(0)):
             yield int(number), map(operator.itemgetter(1), group)
 
     def _episodes(self, fields: Collection[str]) -> Any:
         features = self._builder.info.features
-        wanted = {key: features["steps"][key] for key in fields if key in self._fields}
+        wanted = {key: features["steps"].feature[key] for key in fields if key in self._fields}
         chosen = {"steps": tfds.features.Dataset(wanted)}
         chosen |= {"invalid": features["invalid"]} if "invalid" in features else {}
-        return self._records().map(tfds.features.FeaturesDict(chosen).deserialize_example)
+        parse = tfds.features.FeaturesDict(chosen).deserialize_example
+        return self._records().enumerate().map(lambda number, record: (number, parse(record)))
 
     def _records(self) -> Any:
         """Undecoded, since `as_dataset` cannot leave out a step's images, or read array_record."""
@@ -176,6 +198,16 @@ def _ended(rows: Row, step: int, is_terminal: bool) -> Row:
         return discounts
 
     return rows._replace(discount=nests.map_leaves(decided, rows.discount))
+
+
+def _is_step(ending: _Ending, last_step: LastStep) -> bool:
+    """Whether an episode's last row is a step. RLDS says no, but a robot's often is.
+
+    One dataset may hold both kinds, as D4RL's do, so each episode is judged alone.
+    """
+    if last_step != "auto":
+        return last_step == "keep"
+    return ending.has_action or ending.has_reward or not (ending.is_last or ending.is_terminal)
 
 
 def _ending(blocks: Iterator[dict[str, Any]]) -> _Ending:

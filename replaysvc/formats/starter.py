@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -16,6 +17,7 @@ from replaysvc.config.model import Config
 from replaysvc.datasets.offline.saved import Progress
 from replaysvc.errors import SpecError
 from replaysvc.formats.common import Source, counted, explained
+from replaysvc.formats.padding import padded_spec
 from replaysvc.formats.sources import open_source
 from replaysvc.gym.starter import environment_text, fields_text
 from replaysvc.specs import nests
@@ -31,6 +33,7 @@ version: 1
 
 # The types are the dataset's own. An import rounds to narrower ones, such as a float32 reward,
 # and leaves out the extras and the parts of an observation that are not declared.
+# Add `codec: jpeg` to a camera's image, to store it about ten times smaller, and not exactly.
 environment:
 {environment}
 tables:
@@ -59,7 +62,7 @@ def starter_file(
     source = open_source(dataset, split, "auto", progress)
     with explained(dataset, "read"):
         fields = _measured(source, functools.partial(progress, dataset))._asdict()
-    extras, steps = fields.pop("extras"), int(source.lengths.sum())
+    extras, steps = fields.pop("extras"), sum(source.lengths.values())
     max_size = (math.ceil(steps / _SPARE_STEPS) + 1) * _SPARE_STEPS
     try:
         demos = {"steps": {}, "max_size": max_size, "extras": extras}
@@ -69,7 +72,7 @@ def starter_file(
     assert config.environment
     return _TEMPLATE.format(
         name=ascii(dataset),
-        episodes=counted(int((source.lengths > 0).sum()), "episode"),
+        episodes=counted(sum(map(bool, source.lengths.values())), "episode"),
         steps=counted(steps, "step"),
         environment=environment_text(config.environment),
         gigabytes=max(0.1, memory.estimate_bytes(config.tables["demos"]) / 1e9),
@@ -84,17 +87,20 @@ def _measured(source: Source, progress: Callable[[float], None]) -> Row:
     shapes: dict[int, set[tuple[int, ...]]] = {
         column: set() for column, leaf in enumerate(leaves) if None in leaf.shape
     }
-    for number, block in source.blocks() if shapes else ():
-        columns = nests.leaves(block)
-        for column, seen in shapes.items():
-            seen.update(np.shape(row) for row in columns[column])
-        progress((number + 1) / len(source.lengths))
+    for done, (_, blocks) in enumerate(source.episodes() if shapes else (), 1):
+        with contextlib.suppress(SpecError):  # an import will name the bad episodes
+            for columns in map(nests.leaves, blocks):
+                for column, seen in shapes.items():
+                    seen.update(np.shape(row) for row in columns[column])
+        progress(done / len(source.lengths))
     for column, seen in shapes.items():
         sizes = [set(each) for each in zip(*seen, strict=True)]
-        leaves[column] = dataclasses.replace(
-            leaves[column],
-            shape=tuple(max(each) if len(each) == 1 else None for each in sizes),
-            max_length=max((max(each) for each in sizes if len(each) > 1), default=None),
-        )
+        varying = [max(each) for each in sizes if len(each) > 1]
+        if len(varying) > 1:
+            leaves[column] = padded_spec(leaves[column], tuple(map(max, sizes)))
+        else:
+            shape = tuple(max(each) if len(each) == 1 else None for each in sizes)
+            longest = max(varying, default=None)
+            leaves[column] = dataclasses.replace(leaves[column], shape=shape, max_length=longest)
     measured: Row = nests.builder(source.spec)(leaves)
     return measured

@@ -7,7 +7,9 @@ import pytest
 from tests.harness import cli
 
 
-@pytest.mark.parametrize("extra, library", [("minari", "minari"), ("rlds", "tensorflow")])
+@pytest.mark.parametrize(
+    "extra, library", [("minari", "minari"), ("rlds", "tensorflow"), ("lerobot", "pyarrow")]
+)
 def test_a_missing_library_is_named_with_its_extra(extra, library, tmp_path):
     (tmp_path / f"{library}.py").write_text("raise ImportError('not here')")
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
@@ -22,7 +24,7 @@ def test_a_missing_library_is_named_with_its_extra(extra, library, tmp_path):
     [
         (["init"], "either --env, or --dataset"),
         (["init", "--env", "CartPole-v1", "--dataset", "minari:d-v0"], "either --env, or"),
-        (["export", "data", "d-v0", "--table", "demos"], "expected minari:ID or rlds:DIR"),
+        (["export", "data", "d-v0", "--table", "demos"], "expected minari:ID, rlds:DIR or"),
     ],
 )
 def test_bad_usage(arguments, message, tmp_path):

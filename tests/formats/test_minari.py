@@ -2,7 +2,9 @@
 
 import collections
 import json
+import re
 import resource
+import shutil
 import signal
 import subprocess
 import threading
@@ -278,21 +280,76 @@ def test_odd_episodes(serve):
     create("d-v0", [3] * 4, change=odd)
     counted = steps(extras={"per_step": {"dtype": "int64"}})
     replay = serve(environment=PLAIN, tables={"demos": steps(), "counted": counted})
-    message = "stopped in episode 3 of minari:d-v0, after 3 others: step 1: .*reward holds nan"
-    with pytest.raises(SpecError, match=message):
-        import_dataset("minari:d-v0", replay, "demos")
+    report = import_dataset("minari:d-v0", replay, "demos", skip_bad=True)
+    assert re.match("left out as bad: episode 3: step 1: .*reward holds nan", report.notes[-1])
     held = transitions(replay)
-    assert held.discount[:9].tolist() == [1, 1, 0, 1, 1, 1, 0, 1, 0]
+    assert held.discount.tolist() == [1, 1, 0, 1, 1, 1, 0, 1, 0]
     assert_same(held.reward[3:6], minari.load_dataset("d-v0")[1].rewards)
-    with pytest.raises(SpecError, match=r"episode 2 .*: it lacks extras\['per_step'\]"):
+    with pytest.raises(SpecError, match=r"episode 2: it lacks extras\['per_step'\]"):
         import_dataset("minari:d-v0", replay, "counted")
+    import_dataset("minari:d-v0", replay, "counted", skip_bad=True)
     assert transitions(replay, "counted").extras["per_step"].tolist() == [0, 1, 2] * 2
+
+
+@STORAGES
+def test_bad_episodes_leave_the_table_as_it_was(storage, serve, minari_folder):
+    def flawed(number, fields):
+        return {
+            4: {"infos": {"late": list(range(6))}},
+            6: {"observations": fields["observations"][:-1]},
+            8: {"rewards": np.full(5, np.inf)},
+        }.get(number, {})
+
+    source = create("d-v0", [5] * 10, change=flawed, data_format=storage)
+    good = [1, 2, 3, 4, 5, 7, 9]
+    expected = joined([source[number].observations for number in good], slice(-1))
+    data = minari_folder / "d-v0/data"
+    if storage == "hdf5":
+        with pytest.importorskip("h5py").File(data / "main_data.hdf5", "a") as file:
+            del file["episode_0"]
+    else:
+        shutil.rmtree(data / "0")
+    replay = serve(environment=PLAIN, tables={"demos": steps(50)})
+    with pytest.raises(SpecError, match=r"3 bad episodes, so nothing .* --skip-bad") as caught:
+        import_dataset("minari:d-v0", replay, "demos")
+    assert re.findall(r"^episode (\d+): ", str(caught.value), re.MULTILINE) == ["0", "6", "8"]
+    assert replay.tables()["demos"].inserts == 0
+    report = import_dataset("minari:d-v0", replay, "demos", skip_bad=True)
+    assert (report.episodes, report.steps, report.bad_episodes) == (7, 35, (0, 6, 8))
+    assert report.notes[-1] == "left out, as the first episode lacks them: extras['late']"
+    assert_same(transitions(replay).observation, expected)
+
+
+def test_every_bad_episode_is_named_and_some_must_be_good(serve):
+    create("d-v0", [1] * 23, change=lambda *_: {"rewards": np.array([np.nan])})
+    replay = serve(environment=PLAIN, tables={"demos": steps()})
+    with pytest.raises(SpecError, match=r"(?s)imported\n.*episode 19: .*\nepisodes 20, 21, 22$"):
+        import_dataset("minari:d-v0", replay, "demos", skip_bad=True)
+
+
+def test_what_minari_0_5_0_wrote(serve, minari_folder):
+    """A lone action has no dimension of time, and no key says that images are raw."""
+    action = spaces.Dict(key=spaces.Discrete(4), push=spaces.Box(-1, 1, (1,)), turn=VECTOR)
+    episodes = list(create("d-v0", [1, 3, 1], RICH["image"], action))
+    data = minari_folder / "d-v0/data"
+    with pytest.importorskip("h5py").File(data / "main_data.hdf5", "a") as file:
+        for actions in (file["episode_0/actions"], file["episode_2/actions"]):
+            for key in action:
+                actions[key] = actions.pop(key)[0]
+    metadata = json.loads((data / "metadata.json").read_text()) | {"minari_version": "0.5.0"}
+    del metadata["jpeg_encoding"]
+    (data / "metadata.json").write_text(json.dumps(metadata))
+    replay = serve(starter_file("minari:d-v0"))
+    assert import_dataset("minari:d-v0", replay, "demos") == Report(3, 5)
+    held = transitions(replay)
+    assert_same(held.action, joined([each.actions for each in episodes]))
+    assert_same(held.observation, joined([each.observations for each in episodes], slice(-1)))
 
 
 def test_bad_names_and_files(minari_folder):
     create("door/human-v0", [3])
     for name, message in {
-        "door/human-v0": "expected minari:ID or rlds:DIR",
+        "door/human-v0": "expected minari:ID, rlds:DIR or",
         "minari:door/humna-v0": "did you mean 'door/human-v0'",
         "minari:pen/cloned-v2": "run `minari download pen/cloned-v2`",
         "minari:door/human": "is no Minari id",
@@ -300,11 +357,11 @@ def test_bad_names_and_files(minari_folder):
     }.items():
         with pytest.raises(SpecError, match=message):
             starter_file(name)
-    with pytest.raises(SpecError, match="only an RLDS dataset has splits"):
+    with pytest.raises(SpecError, match="a Minari dataset has no splits"):
         starter_file("minari:door/human-v0", split="train")
     data = minari_folder / "door/human-v0/data"
     (data / "main_data.hdf5").write_bytes((data / "main_data.hdf5").read_bytes()[:900])
-    with pytest.raises(ReplayError, match=r"cannot read minari:door/human-v0: .*truncated"):
+    with pytest.raises(ReplayError, match=r"no episode can be read. Episode 0: .*truncated"):
         starter_file("minari:door/human-v0")
     metadata = json.loads((data / "metadata.json").read_text())
     del metadata["action_space"]
@@ -319,7 +376,7 @@ def test_an_episode_that_arrow_splits_is_refused():
     long = {"observations": np.zeros((rows, 3), np.float32), "actions": flags.astype(int)}
     long |= {"rewards": flags * 1.0, "terminations": flags, "truncations": flags}
     create("d-v0", [1], change=lambda *_: long, data_format="arrow")
-    with pytest.raises(SpecError, match=r"steps of episode 0, which has 139,999"):
+    with pytest.raises(SpecError, match=r"steps, expected 139,999\. It reads very long"):
         starter_file("minari:d-v0")
 
 
@@ -343,7 +400,7 @@ def test_a_journal_carries_an_import_across_a_crash_and_into_an_export(server):
     server.start(None, "--journal")
 
     def crash_half_way(subject, done):
-        if done == 0.5:
+        if (subject, done) == ("minari:d-v0", 0.5):
             eventually(lambda: replay.tables()["demos"].size)
             server.crash_engine()
 

@@ -46,7 +46,7 @@ def offline(monkeypatch):
     monkeypatch.setattr("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True)
 
 
-def create(folder, step, episodes, storage="tfrecord", **metadata):
+def create(folder, step, episodes, storage="tfrecord", holder=features.Dataset, **metadata):
     """As dataset authors do. `episodes` is a list, or one for each split."""
     splits = episodes if isinstance(episodes, dict) else {"train": episodes}
 
@@ -54,7 +54,7 @@ def create(folder, step, episodes, storage="tfrecord", **metadata):
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self):
-            fields = features.FeaturesDict({"steps": features.Dataset(step), **metadata})
+            fields = features.FeaturesDict({"steps": holder(step), **metadata})
             return tfds.core.DatasetInfo(builder=self, features=fields, disable_shuffling=True)
 
         def _split_generators(self, _):
@@ -123,13 +123,13 @@ def test_a_round_trip_is_exact(storage, serve, tmp_path, monkeypatch):
 
 def test_a_reward_on_the_last_step_is_kept_or_reported(serve, tmp_path):
     success = episode(3, True, action=np.array([1, 2, 3]), reward=np.float32([0, 0, 1]))
-    failure = episode(2, False, action=np.array([4, 0]), reward=np.float32([0, 0]))
+    failure = episode(2, False, action=np.array([4, 5]), reward=np.float32([0, 0]))
     source, replay = create(tmp_path, PLAIN, [failure, success]), serve(**TABLE)
     done = cli("import", source, replay.server_address, "--table", "demos")
     assert done.stdout == "Imported 2 episodes, 5 steps, into demos.\n"
     assert done.stderr.count("in 2 episodes the last row is taken as a step") == 1
     held = transitions(replay)
-    assert (held.action.tolist(), held.reward.tolist()) == ([4, 0, 1, 2, 3], [0, 0, 0, 0, 1])
+    assert (held.action.tolist(), held.reward.tolist()) == ([4, 5, 1, 2, 3], [0, 0, 0, 0, 1])
     assert held.discount.tolist() == [1, 1, 1, 1, 0]
     assert held.next_observation[:, 0].tolist() == [1, 1, 1, 2, 2]
 
@@ -137,6 +137,42 @@ def test_a_reward_on_the_last_step_is_kept_or_reported(serve, tmp_path):
     report = import_dataset(source, replay, "demos", last_step="drop")
     assert report == Report(2, 3, notes=("1 reward dropped with episodes' last steps",))
     assert transitions(replay).discount.tolist() == [1, 1, 0]
+
+
+def test_a_last_row_of_zeros_is_no_step_though_other_episodes_end_in_one(serve, tmp_path):
+    """As D4RL is in TFDS."""
+    timed_out = episode(3, False, action=np.array([7, 8, 9]), reward=np.float32([1, 1, 1]))
+    unmarked = episode(2, True, is_last=np.zeros(2, bool))
+    episodes = [episode(4, True), timed_out, episode(3, False), unmarked]
+    replay = serve(**TABLE)
+    report = import_dataset(create(tmp_path, PLAIN, episodes), replay, "demos")
+    assert report.notes[0].startswith("in 1 episode the last row is taken as a step")
+    held = transitions(replay)
+    assert held.action.tolist() == [1, 2, 3, 7, 8, 9, 1, 2, 1]
+    assert held.discount.tolist() == [1, 1, 0, 1, 1, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("holder", [features.Dataset, features.Sequence])
+def test_images_of_open_size_and_some_that_are_damaged(holder, serve, tmp_path):
+    sizes = [(5, 6), (5, 6), (9, 2), (3, 3), (3, 7), (4, 4)]
+    images = [list(np.full((3, *size, 3), 10 + n, np.uint8)) for n, size in enumerate(sizes)]
+    images[1][1], images[3], images[5] = b"no image", [b"no image"] * 3, [b"no image"] * 3
+    step = PLAIN | {"observation": features.Image(shape=(None, None, 3))}
+    episodes = [episode(3, True, observation=each) for each in images]
+    source = create(tmp_path, step, episodes, holder=holder)
+    replay = serve(text := starter_file(source))
+    with pytest.raises(SpecError, match="episode 1: InvalidArgumentError"):
+        import_dataset(source, replay, "demos")
+    assert import_dataset(source, replay, "demos", skip_bad=True).bad_episodes == (1, 3, 5)
+    held = transitions(replay).observation
+    assert held["values"].shape == (6, 9, 7, 3)
+    for values, (height, width, _), number in zip(
+        held["values"], held["shape"], [0, 0, 2, 2, 4, 4], strict=True
+    ):
+        assert_same(values[:height, :width], images[number][0])
+        assert values.sum() == images[number][0].sum()
+    with pytest.raises(SpecError, match=r"shape \(9, 2, 3\), expected at most \(8, 7, 3\)"):
+        import_dataset(source, serve(text.replace("[9, 7, 3]", "[8, 7, 3]")), "demos")
 
 
 def test_odd_episodes_splits_and_metadata(serve, tmp_path):
