@@ -35,7 +35,7 @@ def make_network():
 
 def loaded(weights):
     network = make_network()
-    network.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+    network.load_state_dict(weights)
     return network
 
 
@@ -53,7 +53,8 @@ def act(address, number, seed):
     torch.set_num_threads(1)
     replay, random = replaysvc.connect(address), np.random.default_rng([seed, number])
     policy, epsilon = replay.weights("policy"), EPSILONS[number % len(EPSILONS)]
-    version, weights = policy.wait()
+    example = make_network().state_dict()
+    version, weights = policy.wait(like=example)
     network = loaded(weights)
 
     def surprise(items):
@@ -70,7 +71,7 @@ def act(address, number, seed):
             observation, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 observation, _ = env.reset()
-        if newer := policy.latest(newer_than=version):
+        if newer := policy.latest(newer_than=version, like=example):
             version, network = newer[0], loaded(newer[1])
 
 
@@ -79,8 +80,9 @@ def learn(address, steps, seed):
     torch.set_num_threads(1)
     with replaysvc.connect(address) as replay:
         policy = replay.weights("policy")
-        earlier = policy.latest()  # a learner that is started again goes on from its last weights
-        network = loaded(earlier[1]) if earlier else make_network()
+        network = make_network()
+        if earlier := policy.latest(like=network.state_dict()):  # a restarted learner goes on
+            network.load_state_dict(earlier[1])
         target = copy.deepcopy(network)
         optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=True)
         version = policy.publish(network.state_dict())

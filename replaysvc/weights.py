@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import random
 import secrets
-import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
 
 from replaysvc.errors import ReplayError
 from replaysvc.specs.arguments import checks_keywords, require_count, require_seconds
+from replaysvc.specs.conversion import converted_like
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec import weights as codec
+from replaysvc.wire.generated.weights_pb2 import WeightsHead
+from replaysvc.wire.held_weights import last_lost, newest
 from replaysvc.wire.inflight import Block
-from replaysvc.wire.rpc import retry, watchdog
-from replaysvc.wire.rpc.channel import Channel
+from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.connection import Connection, call_with_retries
-from replaysvc.wire.rpc.retry import Wait, WaitReason, log
+from replaysvc.wire.rpc.retry import Wait, WaitReason
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.rpc.tasks import Task
-from replaysvc.wire.versions import Versions
+from replaysvc.wire.versions import Versions, watched
 from replaysvc.wire.weights import WeightsTables, make_chunks
 from replaysvc.wire.writer import Writer
 
-_Result = TypeVar("_Result")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.05
 # How long `publish` waits to see whether a missing shard is back.
 _PATIENCE_SECONDS = 0.25
@@ -40,11 +43,11 @@ class Weights:
     def __init__(self, shards: Shards, name: str) -> None:
         self._shards, self._name = shards, name
         self._label = f"weights {name!r} at {shards.name}"
-        self._tables, self._versions = WeightsTables(name), Versions(shards, name)
-        self._noting = threading.RLock()
-        # By shard: a version that it announces and does not hold. A checkpoint can fall between.
-        self._absent: dict[Connection, int] = {}
-        self._has_warned = False
+        self._tables, self._held = WeightsTables(name), shards.held_weights
+        self._heads = Versions(shards, name, with_claims=False)
+        self._claims = Versions(shards, name, with_claims=True)
+        # By shard: a head whose body it lacks. A checkpoint can fall between the two.
+        self._absent: dict[Connection, WeightsHead] = {}
 
     def publish(self, values: Nest) -> int:
         """Stores a new version on every shard that answers.
@@ -58,45 +61,65 @@ class Weights:
         chunks = make_chunks(codec.encode(values))
         claim, wait = secrets.randbits(64), self._wait()
 
-        def claim_version() -> tuple[int, list[Connection]]:
-            found = self._versions.fetch_once(_PATIENCE_SECONDS)
-            after = max(self._seen, *found.values())
+        def claim_version() -> tuple[WeightsHead, list[Connection]]:
+            found = self._claims.fetch_once(_PATIENCE_SECONDS)
+            heads = [*self._held.of_each_epoch(self._name), *(x.head for x in found.values())]
+            last, in_use = newest(*heads), [*heads, *(x.claim.stamped for x in found.values())]
+            after = max(each.version for each in in_use)
             first = min(found, key=self._shards.connections.index)  # as other publishers choose
-            version = _watched(first, lambda c: self._tables.claim_version(c, after, claim))
-            return version, list(found)
+            version = watched(first, lambda c: self._tables.claim_version(c, after, claim))
+            epoch = max(last.epoch, *(x.claim.epoch for x in found.values()))
+            head = WeightsHead(
+                version=version,
+                body_version=version,
+                bytes=sum(size for _, size, _ in chunks),
+                epoch=epoch,
+                continues=last.continues if epoch == last.epoch else last.version,
+                last_lost=last_lost(last, in_use),
+            )
+            head.last_lost = last_lost(head, in_use)
+            return head, list(found)
 
-        version, connections = call_with_retries(claim_version, wait, self._shards.connections)
-        self._upload(self._tables.blocks(chunks, version), connections)
-        self._note(version)
-        return version
+        head, connections = call_with_retries(claim_version, wait, self._shards.connections)
+        self._upload(self._tables.blocks(chunks, head), connections)
+        self._held.note_published(self._name, head)
+        return head.version
 
     @checks_keywords()
-    def latest(self, newer_than: int | None = None) -> tuple[int, Nest] | None:
-        """The newest version and its values as NumPy arrays, or None if there is nothing new.
+    def latest(
+        self, newer_than: int | None = None, *, like: Nest = None
+    ) -> tuple[int, Nest] | None:
+        """The newest version and its values, or None if there is nothing new.
 
-        It is never older than one that this client has fetched or published.
+        They are never older than those that this client has fetched or published. If a crash lost
+        those, the next to be published count as new, although their number may be lower.
 
         Args:
             newer_than: The version that the caller has.
+            like: An example, such as a model's `state_dict()`. The values come in its structure
+                and types, and on its devices. Without it, they are NumPy arrays.
         """
-        return self._fetch(newer_than, self._wait())[1]
+        return self._fetch(newer_than, like, self._wait())[1]
 
     @checks_keywords()
-    def wait(self, newer_than: int | None = None, timeout: float | None = None) -> tuple[int, Nest]:
+    def wait(
+        self, newer_than: int | None = None, timeout: float | None = None, *, like: Nest = None
+    ) -> tuple[int, Nest]:
         """As `latest`, but waits until there is something new.
 
         Args:
             newer_than: The version that the caller has.
             timeout: Seconds until `ReplayTimeout`. By default, the client's timeout.
+            like: As for `latest`.
         """
         require_seconds(timeout, "timeout")
         wait = Wait(f"no new {self._label}", self._shards.timeout if timeout is None else timeout)
         pause = _FIRST_PAUSE_SECONDS
         while True:
-            newest, found = self._fetch(newer_than, wait)
+            version, found = self._fetch(newer_than, like, wait)
             if found:
                 return found
-            reason = f"the newest is version {newest}" if newest else "none has been published"
+            reason = f"the newest is version {version}" if version else "none has been published"
             wait.check_deadline(WaitReason(reason, healthy=True))
             time.sleep(min(pause, max(0.0, wait.remaining)))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
@@ -107,46 +130,48 @@ class Weights:
     def __repr__(self) -> str:
         return f"<replaysvc {self._label}>"
 
-    @property
-    def _seen(self) -> int:
-        return self._shards.weight_versions.get(self._name, 0)
-
-    def _note(self, version: int) -> None:
-        with self._noting:
-            self._shards.weight_versions[self._name] = max(self._seen, version)
-
-    def _fetch(self, newer_than: int | None, wait: Wait) -> tuple[int, tuple[int, Nest] | None]:
+    def _fetch(
+        self, newer_than: int | None, like: Nest, wait: Wait
+    ) -> tuple[int, tuple[int, Nest] | None]:
         """The newest version that a shard has, and the weights if they are new enough."""
         if newer_than is not None:
             require_count(newer_than, "newer_than", least=-1)
-        seen = self._seen
-        oldest = max(1, seen, int(newer_than or 0) + 1)
+        after, own = max(0, int(newer_than or 0)), self._held.in_use(self._name)
+        seen = newest(*self._held.of_each_epoch(self._name))
         downloads: list[Connection] = []
 
-        def fetch() -> tuple[int, tuple[int, Nest] | None]:
-            found = self._versions.fetch_once().items()
-            held = {c: version - (self._absent.get(c) == version) for c, version in found}
-            if (newest := max(held.values())) < oldest:
-                return newest, None
-            shard = _choose([each for each in held if held[each] == newest])
-            downloads.append(own := shard.another())
-            version, content = _watched(own, self._tables.download)
-            if version < newest:
-                self._absent[shard] = newest
-            return version, (version, codec.decode(content)) if version >= oldest else None
+        def is_new(head: WeightsHead) -> bool:
+            replaces_lost = head.epoch > own.epoch and 0 < head.version <= own.version
+            return newest(head, seen) is head and (head.version > after or replaces_lost)
+
+        def fetch() -> tuple[WeightsHead, NDArray[np.uint8] | None]:
+            found = self._heads.fetch_once()
+            heads = {c: self._as_stored(c, x.head) for c, x in found.items()}
+            if not is_new(head := newest(*heads.values())):
+                return head, None
+            shard = _choose([each for each in heads if newest(heads[each], head) is heads[each]])
+            downloads.append(connection := shard.another())
+            version, content = watched(connection, self._tables.download)
+            if version < _body_version(head):
+                self._absent[shard] = found[shard].head
+            if version != _body_version(head):
+                head = _numbered(head, version)
+            return head, content if is_new(head) else None
 
         try:
-            newest, found = call_with_retries(fetch, wait, downloads)
+            head, content = call_with_retries(fetch, wait, downloads)
         finally:
             for connection in downloads:  # which also ends one that was given up
                 connection.close()
-        if found:
-            self._note(newest)
-        elif newest < seen and not self._has_warned:
-            self._has_warned = True
-            message = "%s are back at version %d, after a crash; this client keeps to %d or newer"
-            log.warning(message, self._label, newest, seen)
-        return newest, found
+        if content is None:
+            return head.version, None
+        values = codec.decode(content)
+        values = values if like is None else converted_like(like, values, "weights")
+        self._held.note_fetched(self._name, head, replaces_one=after > 0)
+        return head.version, (head.version, values)
+
+    def _as_stored(self, shard: Connection, head: WeightsHead) -> WeightsHead:
+        return _numbered(head, head.version - 1) if self._absent.get(shard) == head else head
 
     def _upload(self, blocks: Iterable[Block], connections: list[Connection]) -> None:
         """Returns once one shard has the blocks, and each of the others has them or is missing."""
@@ -164,7 +189,7 @@ class Weights:
                         if task.wait(retry.FAIR_CHANCE_SECONDS):
                             task.result()
                             is_stored = True
-                        elif not is_stored or connection in self._versions.fetch(self._wait()):
+                        elif not is_stored or connection in self._claims.fetch(self._wait()):
                             continue
                     except ReplayError as error:
                         if len(tasks) == 1 and not is_stored:
@@ -176,12 +201,15 @@ class Weights:
         return Wait(f"no answer for {self._label}", self._shards.timeout)
 
 
-def _watched(connection: Connection, action: Callable[[Channel], _Result]) -> _Result:
-    def watched(channel: Channel) -> _Result:
-        with watchdog.watching(channel, connection.silence_limit):
-            return action(channel)
+def _body_version(head: WeightsHead) -> int:
+    return head.body_version or head.version
 
-    return connection.attempt(watched)
+
+def _numbered(head: WeightsHead, version: int) -> WeightsHead:
+    """The head of another version of the same epoch."""
+    other = copy.copy(head)
+    other.version = other.body_version = version
+    return other
 
 
 def _send(writer: Writer, blocks: Iterable[Block], timeout: float | None) -> None:

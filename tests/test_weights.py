@@ -4,13 +4,16 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import gc
 import os
 import pickle
 import shutil
 import signal
 import threading
+import tracemalloc
 from pathlib import Path
 
+import dm_env
 import numpy as np
 import pytest
 import yaml
@@ -27,6 +30,7 @@ from tests.interrupts import Interrupter
 from tests.relay import Relay
 
 CONFIG = {"weights": ["policy", "critic"], "tables": {"t": numbers()}}
+SLOW = pytest.mark.slow
 Moments = collections.namedtuple("Moments", "mean count")
 
 
@@ -143,6 +147,129 @@ def test_values_are_copied_and_may_come_from_any_framework(address):
         weights.publish(model)
 
 
+def test_pytorch_gets_its_own_tensors_back_bit_for_bit(address):
+    torch = pytest.importorskip("torch")
+
+    def make(dtype, first=None):
+        return torch.nn.Sequential(first or torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3)).to(
+            dtype
+        )
+
+    model, weights = make(torch.bfloat16), policy(address)
+    weights.publish(model.state_dict())
+    for other in make(torch.bfloat16), make(torch.float32, torch.nn.LazyLinear(3)):
+        example = other.state_dict()
+        values = weights.wait(like=example)[1]
+        assert type(values) is type(example) and values._metadata == example._metadata
+        assert [x.dtype for x in values.values()] == [x.dtype for x in example.values()]
+        other.load_state_dict(values)
+        assert torch.equal(other[0].weight.bfloat16(), model[0].weight)
+    bits = torch.arange(-(2**15), 2**15, dtype=torch.int16).reshape(256, 256).T  # NaNs too
+    weights.publish(bits.view(torch.bfloat16))
+    assert torch.equal(weights.latest(like=bits.view(torch.bfloat16))[1].view(torch.int16), bits)
+
+
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg", "unsafe_rbg"])
+def test_jax_gets_its_random_keys_and_its_arrays_back(address, generator):
+    jax = pytest.importorskip("jax")
+    keys = jax.random.split(jax.random.key(7, impl=generator))
+    state, weights = {"w": jax.numpy.ones(2, "bfloat16"), "keys": keys}, policy(address)
+    weights.publish(state)
+    for like in None, state, jax.eval_shape(lambda: state):
+        values = weights.latest(like=like)[1]
+        assert values["keys"].dtype == keys.dtype
+        assert jax.random.uniform(values["keys"][1]) == jax.random.uniform(keys[1])
+        assert isinstance(values["w"], jax.Array if like else np.ndarray)
+        assert (values["w"].dtype.name, values["w"].tolist()) == ("bfloat16", [1, 1])
+
+
+def test_a_flax_nnx_model_with_dropout_makes_the_round_trip(address):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def make(seed):
+        rngs = nnx.Rngs(seed)
+        return nnx.Sequential(nnx.Linear(2, 64, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+    model, plain, typed, weights = make(0), make(1), make(2), policy(address)
+    weights.publish(nnx.to_pure_dict(nnx.state(model)))
+    nnx.update(plain, weights.latest()[1])
+    weights.publish(nnx.state(model))
+    graph, example = nnx.split(typed)
+    typed = nnx.merge(graph, weights.latest(like=example)[1])
+    expected = model(np.ones(2)).tolist()
+    assert 0 < expected.count(0) < 64
+    assert plain(np.ones(2)).tolist() == typed(np.ones(2)).tolist() == expected
+
+
+def test_like_gives_the_examples_containers_or_names_what_differs(address):
+    tf = pytest.importorskip("tensorflow")
+
+    @dataclasses.dataclass(frozen=True)
+    class State:
+        step: int
+        moments: Moments
+        layers: list
+
+    weights = policy(address)
+    weights.publish(State(7, Moments(0.5, np.int8(2)), [tf.Variable([1.0]), None]))
+    example = State(0, Moments(0.0, np.int8(0)), [tf.zeros(1, tf.half), None])
+    found = weights.latest(like=example)[1]
+    assert (type(found), type(found.step), found.step, example.step) == (State, int, 7, 0)
+    assert (type(found.moments), found.moments) == (Moments, (0.5, 2))
+    assert (found.layers[0].dtype, found.layers[0].numpy().tolist()) == (tf.half, [1])
+    for change, message in [
+        ({"step": np.zeros(2)}, r"\['step'\] is int64\[\], .* float64\[2\] in `like`"),
+        ({"moments": Moments(0, 0)}, r"\['moments'\]\.mean is float64.* int64"),
+        ({"layers": [np.zeros(1)]}, r"\['layers'\]\[1\] is in the weights, not `like`"),
+        ({"layers": [np.zeros(1), None, 0]}, r"\[2\] is in `like`, but was not published"),
+        ({"layers": 0}, r"\['layers'\] is a list, but `like` has a int"),
+        ({"step": "text"}, r"`like` for weights\['step'\] is a str"),
+    ]:
+        with pytest.raises(SpecError, match=message):
+            weights.latest(like=dataclasses.replace(example, **change))
+
+
+def test_tensors_with_no_values_to_store_are_refused_with_their_key_and_type():
+    torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
+    donated = jax.numpy.ones(2)
+    donated.delete()
+    for value, kind in [
+        (torch.ones(2).to(torch.float8_e4m3fn), "Tensor of torch.float8_e4m3fn"),
+        (torch.ones(2, device="meta"), "Tensor of torch.float32.* meta"),
+        (torch.ones(2, device="meta", dtype=torch.bfloat16), "Tensor of torch.bfloat16.* meta"),
+        (torch.nn.LazyLinear(2).state_dict()["weight"], "UninitializedParameter of"),
+        (torch.ones(2).to_sparse(), "Tensor of .*[sS]parse"),
+        (jax.numpy.ones(2, "float8_e4m3fn"), "float8_e4m3fn"),
+        (np.ones(2, "float8_e5m2"), "ndarray of float8_e5m2"),
+        (jax.ShapeDtypeStruct((2,), "float32"), "ShapeDtypeStruct of float32"),
+        (donated, "deleted"),
+    ]:
+        with pytest.raises(SpecError, match=rf"weights\['w'\], a .*{kind}"):
+            policy("localhost:1", 0).publish({"w": value})
+
+
+@pytest.mark.parametrize("journal", [pytest.param(False, marks=SLOW), True])
+def test_weights_are_freed_without_the_cycle_collector(tmp_path, journal):
+    size = 8_000_000
+    with running_server(CONFIG, data_dir=tmp_path, journal=journal) as server:
+        weights, values = policy(server.address), {"w": np.ones(size, "uint8")}
+        gc.disable()
+        tracemalloc.start()
+        try:
+            for _ in range(3):
+                weights.publish(values)
+                weights.latest()
+                weights.wait(like=values)
+                with contextlib.suppress(SpecError):
+                    weights.latest(like={"w": 0})
+                with contextlib.suppress(ReplayTimeout):
+                    policy("localhost:1", 0).publish(values)
+            eventually(lambda: tracemalloc.get_traced_memory()[0] < size, seconds=10)
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+
+
 def looped():
     nest = []
     nest.append(nest)
@@ -216,7 +343,9 @@ def test_weights_are_in_checkpoints_and_versions_outlive_a_crash(server):
     server.stop()
     start(server, {**CONFIG, "tables": {"t": numbers(), "u": numbers()}})
     assert number_in(actor.latest()) == 1
-    assert server.view().status.weights["policy"].version == 1
+    restored = server.view().status
+    assert restored.weights["policy"].version == 1
+    assert restored.weights["policy"].published_at < restored.restored_from  # its age goes on
     assert [learner.publish(filled(n)) for n in (2, 3)] == [2, 3]
     assert actor.latest()[0] == 3
     server.crash_engine()
@@ -224,6 +353,128 @@ def test_weights_are_in_checkpoints_and_versions_outlive_a_crash(server):
     assert actor.latest() is None
     assert learner.publish(filled(4)) == 4
     assert number_in(actor.latest(newer_than=3)) == 4
+
+
+SCALAR = {"shape": [], "dtype": "float32"}
+ONE_STEP = {"n_step": {"steps": 1, "discount": 1.0}, "max_size": 1000, "origin": "policy"}
+RUN = {
+    "weights": ["policy"],
+    "environment": {"observation": SCALAR, "action": SCALAR},
+    "tables": {"t": ONE_STEP},
+}
+
+
+def act(adder, action):
+    adder.add_first(dm_env.restart(0.0))
+    adder.add(action, dm_env.termination(0.0, 0.0))
+
+
+def fresh_actions(client, max_lag):
+    with client.batches("t", 200, max_policy_lag=max_lag) as batches:
+        return set(next(batches).data.action.tolist())
+
+
+def start_run(server, keep=True):
+    server.file.write_text(yaml.safe_dump(RUN))
+    return server.start(keep=keep, env=os.environ | {"REPLAYSVC_JOURNAL": "false"})
+
+
+@pytest.mark.parametrize(
+    ("saved", "lost", "head_start"),
+    [
+        (2, 6, 1),
+        (None, 1, 1),
+        *(pytest.param(*x, marks=SLOW) for x in [(10, 50, 0), (None, 50, 1), (2, 4, 3), (2, 4, 2)]),
+    ],
+)
+def test_lost_weights_give_way_to_new_ones_and_their_steps_are_too_old(
+    server, saved, lost, head_start
+):
+    """The new learner publishes `head_start` versions before the actor is back."""
+    address = start_run(server, keep=bool(saved)).address
+    learner, actor = (replaysvc.connect(address, PATIENCE) for _ in range(2))
+    for number in range(1, lost + 1):
+        learner.weights("policy").publish(-1.0)
+        if number == saved:
+            learner.checkpoint()
+    version, old = actor.weights("policy").latest()
+    server.kill()
+    start_run(server, keep=bool(saved))
+    learner = replaysvc.connect(address, PATIENCE)
+    for _ in range(head_start):
+        learner.weights("policy").publish(1.0)
+    with actor.adder("t") as adder:
+        act(adder, old)
+        adder.flush()
+        if not head_start:
+            assert learner.weights("policy").publish(1.0) == lost + 1
+        for _ in range(3):
+            version, new = actor.weights("policy").latest(newer_than=version)
+            assert actor.weights("policy").latest(newer_than=version) is None
+            act(adder, new)
+            adder.flush()
+            assert fresh_actions(learner, 0) == fresh_actions(learner, 100) == {1}
+            assert learner.weights("policy").publish(1.0) > max(lost, version)
+    if saved:
+        with replaysvc.open_checkpoint(learner.checkpoint()) as checkpoint:
+            (batch,) = checkpoint.batches("t", 99, max_policy_lag=100)
+        assert set(batch.data.action) == {1}
+
+
+@pytest.mark.parametrize("number", [1, pytest.param(3, marks=SLOW)])
+def test_an_actor_that_adds_nothing_gets_the_first_weights_after_a_loss(server, number):
+    learner, actor = policy(start_run(server, keep=False).address), policy(server.address)
+    assert [learner.publish(-1.0) for _ in range(number)][-1] == actor.latest()[0] == number
+    server.crash_engine()
+    assert actor.latest(newer_than=number) is None
+    assert policy(server.address).publish(1.0) == 1
+    assert actor.wait(newer_than=number) == (1, 1.0)
+    assert actor.latest(newer_than=1) is None
+
+
+@pytest.mark.parametrize("is_clean", [False, pytest.param(True, marks=SLOW)])
+def test_a_restart_makes_no_step_too_old_if_the_weights_go_on(server, is_clean):
+    """After a clean stop any learner goes on from them; after a crash, the one that lived."""
+    start_run(server)
+    learner, actor = (replaysvc.connect(server.address, PATIENCE) for _ in range(2))
+    with actor.adder("t") as adder:
+        for _ in range(3):
+            learner.weights("policy").publish(0.0)
+        actor.weights("policy").latest()
+        act(adder, 3)
+        adder.flush()
+        server.stop() if is_clean else server.kill()
+        start_run(server)
+        act(adder, 3)
+    other = replaysvc.connect(server.address, PATIENCE)
+    assert fresh_actions(other, 0) == {3}
+    assert (other if is_clean else learner).weights("policy").publish(0.0) == 4
+    assert fresh_actions(other, 1) == {3}
+
+
+@SLOW
+def test_shards_that_both_lose_their_weights_agree_on_what_is_too_old(shards):
+    for server in shards:
+        server.kill()
+        shutil.rmtree(server.data)
+        start_run(server, keep=False)
+    both = [server.address for server in shards]
+    actor = replaysvc.connect(both, PATIENCE)
+    version = [actor.weights("policy").publish(-1.0) for _ in range(3)][-1]
+    for server in shards:
+        server.crash_engine()
+    learner = replaysvc.connect(both, PATIENCE)
+    assert learner.weights("policy").publish(1.0) == 1
+    adders = [actor.adder("t") for _ in shards]  # one for each
+    for adder in adders:
+        act(adder, -1)
+    for expected in (4, 5):
+        version, new = actor.weights("policy").wait(newer_than=version)
+        for adder in adders:
+            act(adder, new)
+            adder.flush()
+        assert fresh_actions(learner, 100) == {1}
+        assert learner.weights("policy").publish(1.0) == expected
 
 
 def test_a_checkpoint_of_format_1_opens(server):

@@ -68,8 +68,8 @@ class BaseAdder:
     def policy_version(self) -> int:
         """What a table with an `origin` stores with each step.
 
-        It is the version that the client last fetched or published, until a number is assigned.
-        Assigning None makes it follow the client again.
+        It is the version that this thread last fetched or published, until a number is assigned.
+        Assigning None makes it follow the weights again.
         """
         return self._origin.version
 

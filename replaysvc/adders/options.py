@@ -15,6 +15,7 @@ from replaysvc.errors import SpecError
 from replaysvc.specs.arguments import require_count
 from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories.builders import PaddingFn
+from replaysvc.wire.held_weights import HeldWeights
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
@@ -108,7 +109,7 @@ class Servers(Protocol):
 
     connections: list[Connection]
     timeout: float | None
-    weight_versions: dict[str, int]
+    held_weights: HeldWeights
 
     def table(self, name: str) -> TableInfo: ...
 

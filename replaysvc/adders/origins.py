@@ -32,7 +32,8 @@ class Origin:
         self.weights: str | None = None  # the name that its tables give as their `origin`
         self.fixed_version: int | None = None
         self.is_given = False  # the steps come with theirs, as from a dataset
-        self._servers, self._name = servers, name
+        self._held, self._name = servers.held_weights, name
+        self._stamped: int | None = None
 
     @functools.cached_property
     def name(self) -> str:
@@ -45,12 +46,17 @@ class Origin:
 
     @property
     def version(self) -> int:
+        """For a step that the calling thread adds."""
         if self.fixed_version is not None:
             return self.fixed_version
-        versions = self._servers.weight_versions
         if self.weights:
-            return versions.get(self.weights, 0)
-        return max(versions.copy().values(), default=0)
+            return self._held.in_use(self.weights).version
+        return max((self._held.in_use(name).version for name in self._held.names), default=0)
+
+    @property
+    def reported_version(self) -> int:
+        """For a thread other than the one that adds."""
+        return self.version if self._stamped is None else self._stamped
 
     def stamp(self, extras: Nest, shape: tuple[int, ...] = ()) -> dict[str, Any]:
         """The user's extras, with the two of the origin."""
@@ -63,7 +69,7 @@ class Origin:
                 f"the adder fills in extras[{ACTOR!r}] and extras[{POLICY_VERSION!r}]: leave them "
                 "out. To choose the version, set adder.policy_version"
             )
-        actor, version = self.id, self.version
+        actor, version = self.id, self._take_version()
         if shape:
             ids, versions = (np.full(shape, each, np.int32) for each in (actor, version))
             return {**extras, ACTOR: ids, POLICY_VERSION: versions}
@@ -78,12 +84,17 @@ class Origin:
         # The batch's size, and in sequences their length, show in any column.
         is_timed = isinstance(spec, Step) and "start_of_episode" in parts
         shape = np.shape(parts["start_of_episode"]) if is_timed else (len(_first_column(parts)),)
-        for key, value in ((ACTOR, self.id), (POLICY_VERSION, self.version)):
+        for key, value in ((ACTOR, self.id), (POLICY_VERSION, self._take_version())):
             if key not in extras:
                 extras[key] = np.full(shape[: 1 + len(declared[key].shape)], value, np.int32)
         if isinstance(items, Mapping):
             return {**parts, "extras": extras}
         return items._replace(extras=extras)
+
+    def _take_version(self) -> int:
+        self._held.note_step()
+        self._stamped = version = self.version
+        return version
 
 
 def _first_column(nest: Nest) -> Sized:

@@ -76,7 +76,7 @@ class _Watched:
             recent_episodes=recent,
             mean_return=sum(value for value, _ in tally.recent) / max(1, recent),
             mean_length=sum(length for _, length in tally.recent) / max(1, recent),
-            policy_version=self._origin.version,
+            policy_version=self._origin.reported_version,
             idle_seconds=now - self._active_at,
             is_waiting=waited - lately[2] > max(now - lately[0], REPORT_SECONDS / 2) / 2,
             is_closed=is_closed,

@@ -11,6 +11,7 @@ from replaysvc.adders.options import Options, Plan
 from replaysvc.config.model import Table
 from replaysvc.errors import ReplayError
 from replaysvc.notifier import Notifier
+from replaysvc.wire.held_weights import HeldWeights
 from replaysvc.wire.inflight import Block, InFlight
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.tables import TableInfo, declared_table
@@ -29,7 +30,7 @@ class _Declarations:
     def __init__(self, tables: Mapping[str, Table]) -> None:
         self.connections: list[Connection] = []
         self.timeout: float | None = None
-        self.weight_versions: dict[str, int] = {}
+        self.held_weights = HeldWeights()
         self._tables = tables
 
     def table(self, name: str) -> TableInfo:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ from replaysvc.datasets.stages import Stage
 from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import ReplaySample
+from replaysvc.wire.generated.weights_pb2 import WeightsHead
+from replaysvc.wire.held_weights import last_lost, newest
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import Unreachable
 from replaysvc.wire.rpc.retry import WaitReason
@@ -24,8 +26,21 @@ from replaysvc.wire.tables import TableInfo
 from replaysvc.wire.versions import Versions
 
 
-def is_fresh(data: Nest, oldest_version: int) -> NDArray[np.bool_]:
-    """For each sample, whether all its steps are of this version or a later one."""
+def fresh_versions(
+    max_lag: int, heads: Sequence[WeightsHead], claims: Sequence[WeightsHead] = ()
+) -> range:
+    """It leaves out the numbers of weights that a crash lost, and those that no publisher took."""
+    head = newest(*heads)
+    lost = last_lost(head, [*heads, *(claim.stamped for claim in claims)])
+    if lost >= head.version > 0:
+        return range(head.version, head.version + 1)
+    # Actors can have a version that is claimed, before its head is there.
+    highest = max(each.version for each in (*heads, *claims))
+    return range(max(head.version - max_lag, lost + 1 if lost else 0), highest + 1)
+
+
+def is_fresh(data: Nest, allowed: range) -> NDArray[np.bool_]:
+    """For each sample, whether all its steps are of these versions."""
     extras = extras_of(data[0] if type(data) is tuple else data)  # a pair of items and lengths
     actors, versions = (extras[key].reshape(len(extras[key]), -1) for key in ORIGIN)
     if actors.shape != versions.shape:  # `first_row_only` names one of the two
@@ -33,7 +48,8 @@ def is_fresh(data: Nest, oldest_version: int) -> NDArray[np.bool_]:
     # No actor has the id 0: those rows are padding, or an episode's last. They are passed over,
     # unless a sample has no others. Its age is then unknown, and it counts as version 0.
     is_filler = (actors == 0) & actors.any(axis=1, keepdims=True)
-    fresh: NDArray[np.bool_] = ((versions >= max(0, oldest_version)) | is_filler).all(axis=1)
+    is_allowed = (versions >= allowed.start) & (versions < allowed.stop)
+    fresh: NDArray[np.bool_] = (is_allowed | is_filler).all(axis=1)
     return fresh
 
 
@@ -59,7 +75,7 @@ class FreshStage:
         self.too_old = 0
         self._stage, self._shards, self._max_lag, self._width = stage, shards, max_lag, width
         self._weights, self._consumes = table.declaration.origin, table.max_times_sampled > 0
-        self._versions, self._newest = Versions(shards, self._weights), 0
+        self._versions, self._allowed = Versions(shards, self._weights, with_claims=True), range(1)
         self._fresh: ReplaySample | None = None  # too few for a batch
         self._too_old_before_this_batch = 0
         self._outage: WaitReason | None = None
@@ -71,8 +87,8 @@ class FreshStage:
         if not left_out or not (reason.healthy or reason == retry.NO_ANSWER_YET):
             return reason
         fresh = (
-            f"it waits for fresh data: {left_out:,} samples were more than {self._max_lag} "
-            f"versions behind version {self._newest} of {self._weights!r}"
+            f"it waits for fresh data: {left_out:,} samples were not from versions "
+            f"{self._allowed[0]} to {self._allowed[-1]} of {self._weights!r}"
         )
         return WaitReason(f"{fresh}, and {reason.reason}" if reason.healthy else fresh, True)
 
@@ -112,14 +128,15 @@ class FreshStage:
     def _leave_out_the_old(self) -> bool:
         """False if no server could be asked for the newest version."""
         try:
-            published = self._versions.fetch_once().values()
+            found = self._versions.fetch_once().values()
         except Unreachable as error:
             self._outage = retry.unreachable(error)
             return False
-        own = self._shards.weight_versions.get(self._weights, 0)
-        self._outage, self._newest = None, max(own, *published)
+        heads = [*(x.head for x in found), *self._shards.held_weights.of_each_epoch(self._weights)]
+        self._outage = None
+        self._allowed = fresh_versions(self._max_lag, heads, [x.claim for x in found])
         assert self._fresh
-        chosen = is_fresh(self._fresh.data, self._newest - self._max_lag)
+        chosen = is_fresh(self._fresh.data, self._allowed)
         self.too_old += len(chosen) - int(chosen.sum())
         self._keep(chosen)
         return True

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import time
 
 from replaysvc.server.state import ServerState
 from replaysvc.wire.rpc.channel import Call, Channel
-from replaysvc.wire.weights import WeightsTables
+from replaysvc.wire.weights import WeightsTables, fetch_with_time
 
 
 class WeightsWatcher:
@@ -21,12 +20,11 @@ class WeightsWatcher:
     def update(self, channel: Channel, timeout: float) -> None:
         for name, tables in self._tables.items():
             if not self._has_started:
-                tables.start(channel, timeout)
+                tables.start(channel, self._state.read().started_at, timeout)
             with contextlib.closing(Call(channel, "SampleStream", timeout)) as call:
-                head = tables.fetch_head(call)
+                head, inserted_at = fetch_with_time(call, tables.head)
             with self._state.edit(announce=False) as status:
                 known = status.weights[name]
-                if known.version != head.version:
-                    known.version, known.bytes = head.version, head.bytes
-                    known.published_at = time.time() if head.version else 0
+                known.version, known.bytes = head.version, head.bytes
+                known.published_at = inserted_at if head.version else 0
         self._has_started = True

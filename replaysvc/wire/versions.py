@@ -5,35 +5,51 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.messages import likely_fix
+from replaysvc.wire import weights
+from replaysvc.wire.generated.weights_pb2 import WeightsHead
+from replaysvc.wire.held_weights import NO_WEIGHTS
 from replaysvc.wire.rpc import retry, watchdog
 from replaysvc.wire.rpc.channel import NO_ANSWER, Call, Channel, Unreachable
-from replaysvc.wire.rpc.connection import Connection, call_with_retries
+from replaysvc.wire.rpc.connection import Connection, ServerInfo, call_with_retries
 from replaysvc.wire.rpc.retry import Backoff, Wait
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.rpc.tasks import Task
+from replaysvc.wire.tables import TableInfo
 from replaysvc.wire.weights import WeightsTables
+
+_Result = TypeVar("_Result")
+
+
+class Found(NamedTuple):
+    """On one shard."""
+
+    head: WeightsHead
+    claim: WeightsHead
 
 
 class Versions:
     """Threads may share it. A shard that stops answering delays one call, and no later one."""
 
-    def __init__(self, shards: Shards, name: str) -> None:
+    def __init__(self, shards: Shards, name: str, *, with_claims: bool) -> None:
         self._shards, self._name, self._tables = shards, name, WeightsTables(name)
+        self._with_claims = with_claims
         # Those known to have these weights. Asking any other would only be refused.
         self._declared: set[Connection] = set()
         self._calls: dict[Connection, Call] = {}
         # For each missing shard: when to ask it again, and the question that was last put to it.
-        self._missing: dict[Connection, tuple[Backoff, Task[int]]] = {}
+        self._missing: dict[Connection, tuple[Backoff, Task[Found]]] = {}
 
-    def fetch(self, wait: Wait) -> dict[Connection, int]:
+    def fetch(self, wait: Wait) -> dict[Connection, Found]:
         """Of the shards that answer, once one does."""
         return call_with_retries(self.fetch_once, wait, self._shards.connections)
 
-    def fetch_once(self, patience: float = 0.0) -> dict[Connection, int]:
+    def fetch_once(self, patience: float = 0.0) -> dict[Connection, Found]:
         """One attempt. Missing shards get `patience` seconds to show that they are back."""
         refuse_after_fork()
         first, *others = self._shards.connections
@@ -47,8 +63,8 @@ class Versions:
             tasks[connection] = Task(functools.partial(self._ask_shard, connection))
             if missing:
                 self._missing[connection] = missing[0], tasks[connection]
-        versions: dict[Connection, int] = {}
-        error = Unreachable(NO_ANSWER)
+        versions: dict[Connection, Found] = {}
+        reason = NO_ANSWER
         for connection in sorted(tasks, key=self._missing.__contains__):
             task, is_missing = tasks[connection], connection in self._missing
             seconds = patience if is_missing and versions else retry.ATTEMPT_SECONDS
@@ -57,38 +73,40 @@ class Versions:
                     raise Unreachable(NO_ANSWER)
                 versions[connection] = task.result()
             except Unreachable as failure:
-                error = failure
+                reason = str(failure)
                 if is_missing and not task.is_done:
                     continue  # it may yet answer
                 self._missing.setdefault(connection, (Backoff(), task))[0].note_failure()
                 self._shards.note_missing(connection.address, failure)
         if not versions:
-            raise error
+            raise Unreachable(reason)
         return versions
 
-    def _ask_shard(self, connection: Connection) -> int:
+    def _ask_shard(self, connection: Connection) -> Found:
         version = self._ask(connection)
         self._missing.pop(connection, None)
         self._shards.note_missing(connection.address, None)
         return version
 
-    def _ask(self, connection: Connection) -> int:
-        def fetch(channel: Channel) -> int:
-            # Taken out while it is in use, so that a second thread opens another.
-            call, head = self._calls.pop(connection, None), None
-            with watchdog.watching(channel, connection.silence_limit):
-                if call and call.channel is channel:
-                    with contextlib.suppress(Unreachable):  # the server may have restarted since
-                        head = self._tables.fetch_head(call)
-                if call is None or head is None:
-                    head = self._tables.fetch_head(call := Call(channel, "SampleStream"))
+    def _ask(self, connection: Connection) -> Found:
+        def ask(call: Call) -> Found:
+            head = weights.fetch(call, self._tables.head)
+            claim = weights.fetch(call, self._tables.claim) if self._with_claims else NO_WEIGHTS
             self._calls[connection] = call
-            return head.version
+            return Found(head, claim)
+
+        def fetch(channel: Channel) -> Found:
+            # Taken out while it is in use, so that a second thread opens another.
+            call = self._calls.pop(connection, None)
+            if call and call.channel is channel:
+                with contextlib.suppress(Unreachable):  # the server may have restarted since
+                    return ask(call)
+            return ask(Call(channel, "SampleStream"))
 
         if connection not in self._declared:
             self._require_declared(connection)
         try:
-            return connection.attempt(fetch)
+            return watched(connection, fetch)
         except ReplayError:
             self._declared.discard(connection)  # it may come back with another replay.yaml
             raise
@@ -102,3 +120,24 @@ class Versions:
             fix = likely_fix(self._name, sorted(status.weights)) if status.weights else fix
             raise SpecError(f"{where} has no weights {self._name!r}: {fix}")
         self._declared.add(connection)
+
+
+def reserve_stamped(
+    shards: Shards, connection: Connection, server: ServerInfo, tables: Iterable[TableInfo]
+) -> None:
+    """Call it before sending steps to an engine, which may have lost the weights behind them."""
+    epoch = server.status.started_at if server.status else 0.0
+    for name in {x.declaration.origin for x in tables if x.declaration and x.declaration.origin}:
+        for head in shards.held_weights.of_each_epoch(name):
+            if head.version and head.epoch < epoch:
+                watched(connection, functools.partial(WeightsTables(name).reserve, stamped=head))
+
+
+def watched(connection: Connection, action: Callable[[Channel], _Result]) -> _Result:
+    """One attempt, which ends if the link goes silent."""
+
+    def attempt(channel: Channel) -> _Result:
+        with watchdog.watching(channel, connection.silence_limit):
+            return action(channel)
+
+    return connection.attempt(attempt)

@@ -6,6 +6,9 @@ a late arrival cannot push out a newer one.
     body    the weights, as one item of many chunks: a sample gets one version whole
     head    a `WeightsHead`, inserted once the body is there
     claim   a `WeightsHead` whose key is its version: of two publishers, only one gets it in
+
+Claims are not saved, and a crash can set the head back. Steps that carry the numbers of lost
+versions must not pass for those of new ones, so a writer reserves its number before it sends them.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from replaysvc.config.model import RESERVED_PREFIX, Table
 from replaysvc.errors import ReplayError
 from replaysvc.wire.codec import encode, schema
 from replaysvc.wire.codec.weights import MAX_ENCODED_BYTES
+from replaysvc.wire.generated.reverb_pb2 import Chunk as StoredChunk
 from replaysvc.wire.generated.reverb_pb2 import (
     InsertRequest,
     SampleRequest,
@@ -47,29 +51,49 @@ class WeightsTables:
             f"{RESERVED_PREFIX}_weights_{role}/{name}" for role in ("body", "head", "claim")
         )
 
-    def start(self, channel: Channel, timeout: float) -> None:
+    def start(self, channel: Channel, epoch: float, timeout: float) -> None:
         """Inserts version 0, so that asking never has to wait for a first one."""
-        for table in (self.head, self.claim):
-            _post(channel, table, WeightsHead(claim=1), timeout)
-
-    def fetch_head(self, call: Call) -> WeightsHead:
-        """On a `SampleStream`. Keeping one open costs half as much as making new ones."""
-        return _head_in(call.ask(_sample(self.head)))
+        _post(channel, self.head, WeightsHead(claim=1), timeout)
+        _post(channel, self.claim, WeightsHead(epoch=epoch), timeout)
 
     def claim_version(self, channel: Channel, after: int, claim: int) -> int:
         """A version that no other publisher has. Repeating it with the same `claim` is harmless."""
-        while True:
-            last = _head_in(channel.exchange("SampleStream", _sample(self.claim), None))
-            if last.claim == claim and last.version > after:
-                return last.version
-            head = WeightsHead(version=max(after, last.version) + 1, claim=claim)
-            _post(channel, self.claim, head, None)
+        with contextlib.closing(Call(channel, "SampleStream")) as call:
+            while (last := fetch(call, self.claim)).claim != claim or last.version <= after:
+                last.version = last.body_version = max(after, last.version) + 1
+                last.claim = claim
+                _post(channel, self.claim, last, None)
+        return last.version
 
-    def blocks(self, chunks: list[Chunk], version: int) -> tuple[Block, Block]:
+    def reserve(self, channel: Channel, stamped: WeightsHead) -> None:
+        """Tells publishers and readers that steps carry this version of an earlier epoch."""
+        claim = secrets.randbits(64)
+        with contextlib.closing(Call(channel, "SampleStream")) as call:
+            while True:
+                last, head = fetch(call, self.claim), fetch(call, self.head)
+                is_later = head.epoch > stamped.epoch
+                if stamped.version <= (head.continues if is_later else head.version):
+                    return
+                # New weights got the same number first. Unless more are coming, they are moved.
+                collides = is_later and stamped.version == head.version >= last.body_version
+                if last.stamped.version < stamped.version:
+                    last.version = max(last.version + 1, stamped.version)
+                    last.stamped.CopyFrom(WeightsHead(version=stamped.version, epoch=stamped.epoch))
+                elif not collides:
+                    return
+                elif last.claim == claim:
+                    head.version, head.last_lost = last.version, last.stamped.version
+                    _post(channel, self.head, head, None)
+                    return
+                else:
+                    last.version += 1
+                last.claim = claim
+                _post(channel, self.claim, last, None)
+
+    def blocks(self, chunks: list[Chunk], head: WeightsHead) -> tuple[Block, Block]:
         """The body's and the head's."""
-        head = WeightsHead(version=version, bytes=sum(size for _, size, _ in chunks))
-        body = _block(self.body, chunks, version, NO_BLOCK)
-        return body, _block(self.head, [_chunk(head.SerializeToString())], version, body)
+        body = _block(self.body, chunks, head.version, NO_BLOCK)
+        return body, _block(self.head, [_chunk(head.SerializeToString())], head.version, body)
 
     def download(self, channel: Channel) -> tuple[int, NDArray[np.uint8]]:
         keep_freed_memory()
@@ -83,6 +107,23 @@ class WeightsTables:
                 if not places:
                     return version, content
                 (entry,) = parse_answer(SampleResponse, call.receive()).entries
+
+
+def fetch(call: Call, table: str) -> WeightsHead:
+    """A head or a claim. Keeping a `SampleStream` open costs half as much as making new ones."""
+    return fetch_with_time(call, table)[0]
+
+
+def fetch_with_time(call: Call, table: str) -> tuple[WeightsHead, float]:
+    """Also when it was inserted, in Unix seconds."""
+    (entry,) = parse_answer(SampleResponse, call.ask(_sample(table))).entries
+    at = entry.info.item.inserted_at
+    return head_in(entry.data[0]), at.seconds + at.nanos / 1e9
+
+
+def head_in(chunk: StoredChunk) -> WeightsHead:
+    content = chunk.data.tensors[0].tensor_content  # under 128 bytes, so its prefix has one size
+    return parse_answer(WeightsHead, content[len(encode.literal_prefix(1)) :])
 
 
 # A key, the size of the content, and the encoded chunk.
@@ -144,12 +185,6 @@ def _sample(table: str) -> bytes:
     request = SampleRequest(table=table, num_samples=1)
     request.rate_limiter_timeout.milliseconds = _SAMPLE_MILLISECONDS
     return request.SerializeToString()
-
-
-def _head_in(response: bytes) -> WeightsHead:
-    (entry,) = parse_answer(SampleResponse, response).entries
-    content = entry.data[0].data.tensors[0].tensor_content
-    return parse_answer(WeightsHead, content[len(encode.literal_prefix(1)) :])
 
 
 def _make_room(item: Trajectory) -> tuple[NDArray[np.uint8], dict[int, NDArray[np.uint8]]]:

@@ -25,6 +25,7 @@ from replaysvc.wire.rpc.shards import Shards, require_same_items
 from replaysvc.wire.rpc.stream import Stream
 from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.tables import TableInfo
+from replaysvc.wire.versions import reserve_stamped
 
 # A small receive window makes the server gather its acknowledgements while we are busy, instead
 # of sending a few at a time. Each message costs far more than each key in it.
@@ -309,6 +310,7 @@ class Writer:
         try:
             for table in self._tables:
                 require_same_items(table, stream.server)
+            reserve_stamped(self._shards, connection, stream.server, self._tables)
         except ReplayError:
             stream.close()
             raise

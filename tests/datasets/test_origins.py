@@ -1,5 +1,6 @@
 """Each step's actor and version, the bound on their lag, and the choice of extras."""
 
+import concurrent.futures
 import pickle
 import threading
 
@@ -92,6 +93,43 @@ def test_steps_carry_their_actor_and_the_version_last_fetched(replay, address, t
     testing.assert_matches(next(testing.fake_batches(CONFIG, table, 512)), CONFIG, table, 512)
 
 
+def test_each_thread_stamps_the_weights_that_it_acts_with(replay, address):
+    shared, weights = replay, replay.weights("policy")
+    pools = [concurrent.futures.ThreadPoolExecutor(1) for _ in range(5)]
+    actor, second, learner, follower, refresher = (
+        lambda function, pool=pool: pool.submit(function).result() for pool in pools
+    )
+
+    def stamp():
+        with shared.adder("queue") as adder:
+            play(adder, 1)
+        with shared.batches("queue", 1) as batches:
+            return next(batches).data.extras["policy_version"].item()
+
+    first = learner(lambda: publish(shared))
+    assert follower(stamp) == first  # it shares the learner's model
+    actor(weights.latest)
+    for _ in range(9):
+        learner(lambda: publish(shared))
+    assert (actor(stamp), follower(stamp), learner(stamp)) == (first, first, first + 9)
+    second(weights.wait)
+    assert (actor(stamp), second(stamp)) == (first, first + 9)
+    publish(replaysvc.connect(address))
+    second(lambda: weights.latest(newer_than=first + 9))
+    assert (actor(stamp), second(stamp)) == (first, first + 10)
+    refresher(lambda: weights.latest(newer_than=first))  # it adds nothing: it fetches for others
+    assert actor(stamp) == first + 10
+
+
+def test_a_version_that_was_never_published_is_not_fresh(replay):
+    newest = publish(replay)
+    with replay.adder("n_step") as adder:
+        play(adder)
+        adder.policy_version = newest + 1000  # as in a dataset from another run
+        play(adder)
+    assert set(next(replay.batches("n_step", 64, max_policy_lag=5)).data.action) == {newest}
+
+
 def test_a_vector_adder_stamps_every_environment_and_a_pickled_client_starts_at_0(replay):
     version = publish(replay)
     assert pickle.loads(pickle.dumps(replay.adder("queue"))).policy_version == 0
@@ -167,7 +205,7 @@ def test_a_queue_loses_only_the_old_and_the_wait_for_fresh_data_says_so(replay, 
         newest = publish(replay)
         play(adder, 3)
         with replaysvc.connect(address, 1).batches("queue", 4, max_policy_lag=0) as batches:
-            reason = f"fresh data: \\d samples were more than 0 versions behind version {newest} of"
+            reason = f"fresh data: \\d samples were not from versions {newest} to {newest} of"
             with pytest.raises(ReplayTimeout, match=reason):
                 next(batches)
             threading.Timer(0.1, play, [adder, 6]).start()

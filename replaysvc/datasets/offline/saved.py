@@ -26,7 +26,7 @@ from replaysvc.datasets.offline.episodes import Episode, stored_episodes
 from replaysvc.datasets.offline.passes import rebatched, view_pass
 from replaysvc.datasets.offline.spool import Contents, Spool
 from replaysvc.datasets.offline.statistics import FieldSurvey
-from replaysvc.datasets.policy_lag import is_fresh, stores_no_versions
+from replaysvc.datasets.policy_lag import fresh_versions, is_fresh, stores_no_versions
 from replaysvc.datasets.viewing import Viewer, viewer_for
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
@@ -38,9 +38,10 @@ from replaysvc.views import View
 from replaysvc.wire.codec import schema
 from replaysvc.wire.codec.decode import Decoder, Record
 from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
+from replaysvc.wire.held_weights import NO_WEIGHTS
 from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.tables import declared_table, in_steps
-from replaysvc.wire.weights import WeightsTables
+from replaysvc.wire.weights import WeightsTables, head_in
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -262,10 +263,12 @@ class SavedReplay:
         declaration = self._table(name).declaration
         if not (declaration and declaration.origin):
             raise stores_no_versions([name])
-        heads = self._spool.contents(WeightsTables(declaration.origin).head, lambda done: None)
-        oldest = int(heads.priorities.max(initial=0)) - max_lag
+        table = WeightsTables(declaration.origin).head
+        items = self._spool.items(table, range(self._spool.size(table)))
+        heads = [head_in(chunk) for item in items for chunk in item.chunks.values()]
+        allowed = fresh_versions(max_lag, [NO_WEIGHTS, *heads])
         return lambda sample: (
-            is_fresh(sample.data, oldest) & (not where or _verdicts(where, sample))
+            is_fresh(sample.data, allowed) & (not where or _verdicts(where, sample))
         )
 
     def _item_pass(

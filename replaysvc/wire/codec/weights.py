@@ -2,11 +2,13 @@
 
 Format 1: the length of a JSON header in 8 bytes, little-endian; the header; and the arrays, each
 at a multiple of 64 bytes. In the header's `nest`, a node is null or a list of a kind and its parts.
+Its `keys` gives the generator of each array that holds JAX's random keys, by the array's position.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -17,7 +19,7 @@ from numpy.typing import NDArray
 
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.arrays import as_array
+from replaysvc.specs.conversion import as_random_keys, exact_array, random_generator
 from replaysvc.specs.nests import Nest
 
 FORMAT_VERSION = 1
@@ -33,7 +35,7 @@ def encode(values: Nest) -> list[NDArray[np.uint8]]:
     nest = flattener.node(values, "weights", 0)
     if not flattener.arrays:
         raise SpecError("weights holds no array")
-    header = json.dumps({"format": FORMAT_VERSION, "nest": nest}).encode()
+    header = json.dumps({"format": FORMAT_VERSION, "nest": nest, "keys": flattener.keys}).encode()
     if len(header) > _MAX_HEADER_BYTES:
         raise SpecError("the names in weights take over 32 MiB")
     parts = []
@@ -44,40 +46,46 @@ def encode(values: Nest) -> list[NDArray[np.uint8]]:
 
 def decode(content: NDArray[np.uint8]) -> Nest:
     """The arrays are views of `content`."""
-    position = 0
-
-    def take(size: int) -> NDArray[np.uint8]:
-        nonlocal position
-        start, position = position, position + size + -size % _ALIGNMENT
-        return content[start : start + size]
-
-    def build(node: Any) -> Nest:
-        match node:
-            case None:
-                return None
-            case ["array", str(name), shape] if name in nests.DTYPE_NAMES:
-                dtype = nests.dtype_named(name)
-                return take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-            case ["dict", keys, parts]:
-                return dict(zip(keys, map(build, parts), strict=True))
-            case ["named_tuple", name, fields, parts]:
-                return nests.named_tuple(name, tuple(fields))(*map(build, parts))
-            case ["list" | "tuple" as kind, parts]:
-                return (list if kind == "list" else tuple)(map(build, parts))
-        raise ValueError("an unknown part")
-
     try:
-        header = json.loads(take(8 + int.from_bytes(content[:8].data, "little"))[8:].tobytes())
+        size = 8 + int.from_bytes(content[:8].data, "little")
+        header = json.loads(content[8:size].tobytes())
         if header["format"] == FORMAT_VERSION:
-            return build(header["nest"])
+            return _Builder(content, size, dict(header.get("keys", ()))).node(header["nest"])
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise ReplayError(f"the stored weights are damaged: {error}") from None
     raise ReplayError("the weights are in a newer format: upgrade replaysvc")
 
 
+class _Builder:
+    """A class, as a recursive closure would keep the content alive until the collector runs."""
+
+    def __init__(self, content: NDArray[np.uint8], end: int, keys: dict[int, str]) -> None:
+        self._content, self._end, self._keys = content, end, keys
+        self._positions = itertools.count()
+
+    def node(self, node: Any) -> Nest:
+        match node:
+            case None:
+                return None
+            case ["array", str(name), shape] if name in nests.DTYPE_NAMES:
+                dtype, start = nests.dtype_named(name), self._end + -self._end % _ALIGNMENT
+                self._end = start + math.prod(shape) * dtype.itemsize
+                array = self._content[start : self._end].view(dtype).reshape(shape)
+                generator = self._keys.get(next(self._positions))
+                return as_random_keys(array, generator) if generator else array
+            case ["dict", keys, parts]:
+                return dict(zip(keys, map(self.node, parts), strict=True))
+            case ["named_tuple", name, fields, parts]:
+                return nests.named_tuple(name, tuple(fields))(*map(self.node, parts))
+            case ["list" | "tuple" as kind, parts]:
+                return (list if kind == "list" else tuple)(map(self.node, parts))
+        raise ValueError("an unknown part")
+
+
 class _Flattener:
     def __init__(self) -> None:
         self.arrays: list[NDArray[Any]] = []
+        self.keys: list[tuple[int, str]] = []
         self._nodes = self._bytes = 0
 
     def __iter__(self) -> Iterator[NDArray[np.uint8]]:
@@ -114,11 +122,9 @@ class _Flattener:
     def _leaf(self, value: Any, label: str) -> Any:
         if hasattr(value, "state_dict"):
             raise SpecError(f"{label} is a {type(value).__name__}: publish its state_dict()")
-        array = as_array(value, label)
-        if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # which `as_array` has widened
-            array = array.astype(nests.dtype_named("bfloat16"))
-        if array.dtype.name not in nests.DTYPE_NAMES:
-            raise SpecError(f"{label} is {array.dtype.name}, which replaysvc does not store")
+        array = exact_array(value, label)
+        if generator := random_generator(value):
+            self.keys.append((len(self.arrays), generator))
         self._bytes += array.nbytes
         if self._bytes > MAX_BYTES:
             raise SpecError(

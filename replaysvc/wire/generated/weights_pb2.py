@@ -14,13 +14,13 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&replaysvc/wire/generated/weights.proto\x12\x0ereplaysvc.wire\"<\n\x0bWeightsHead\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\r\n\x05\x63laim\x18\x03 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&replaysvc/wire/generated/weights.proto\x12\x0ereplaysvc.wire\"\xb5\x01\n\x0bWeightsHead\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\r\n\x05\x63laim\x18\x03 \x01(\x04\x12\r\n\x05\x65poch\x18\x04 \x01(\x01\x12\x11\n\tcontinues\x18\x05 \x01(\x04\x12\x11\n\tlast_lost\x18\x06 \x01(\x04\x12\x14\n\x0c\x62ody_version\x18\x07 \x01(\x04\x12,\n\x07stamped\x18\x08 \x01(\x0b\x32\x1b.replaysvc.wire.WeightsHeadb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'replaysvc.wire.generated.weights_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_WEIGHTSHEAD']._serialized_start=58
-  _globals['_WEIGHTSHEAD']._serialized_end=118
+  _globals['_WEIGHTSHEAD']._serialized_start=59
+  _globals['_WEIGHTSHEAD']._serialized_end=240
 # @@protoc_insertion_point(module_scope)

@@ -117,6 +117,7 @@ class Channel:
             return call.ask(request)
 
     def translate(self, error: Any) -> ReplayError:
+        error.__traceback__ = None  # gRPC's errors hold themselves, and so the callers' frames
         if self.went_silent:
             return Unreachable(NO_ANSWER)
         if not hasattr(error, "code"):  # a closed channel, or a stream that just ended

@@ -21,6 +21,7 @@ from replaysvc.wire import max_priority
 from replaysvc.wire.generated.control_pb2 import Request
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.generated.reverb_pb2 import ResetRequest
+from replaysvc.wire.held_weights import HeldWeights
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import NO_ANSWER, Tls, Unreachable
 from replaysvc.wire.rpc.connection import Connection, ServerInfo, call_with_retries
@@ -46,12 +47,8 @@ class Shards:
         self.connections = [Connection(address, tls) for address in addresses]
         self.timeout = timeout
         self.name = ", ".join(addresses)
-        # By the weights' name: the version that this client last fetched or published.
-        self.weight_versions: dict[str, int] = {}
+        self.held_weights = HeldWeights()
         self._missing: set[str] = set()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, weight_versions={})  # a copy in another process has fetched none
 
     @property
     def identities(self) -> set[int]:

@@ -26,7 +26,7 @@ class Task(Generic[_Result]):
 
     def __init__(self, function: Callable[[], _Result]) -> None:
         self.is_done = False
-        self._error: BaseException | None = None
+        self._errors: list[BaseException] = []  # at most one
         self._finished = Notifier()
         try:
             start_thread(lambda: self._run(function))
@@ -38,15 +38,16 @@ class Task(Generic[_Result]):
         return self._finished.wait_for(lambda: self.is_done, seconds)
 
     def result(self) -> _Result:
-        """What the function returned or raised. Only for a task that is done."""
-        if self._error:
-            raise self._error
+        """What the function returned or raised. Call it once, when the task is done."""
+        if self._errors:
+            raise self._errors.pop()  # if kept, it would hold the callers' frames in a cycle
         return self._result
 
     def _run(self, function: Callable[[], _Result]) -> None:
         try:
             self._result = function()
         except BaseException as error:
-            self._error = error
+            self._errors.append(error)
         self.is_done = True
         self._finished.notify()
+        del self  # an error's traceback holds this frame
