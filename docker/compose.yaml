@@ -1,4 +1,5 @@
-# A server, its volume and Prometheus, published to this machine alone. From the repository's root:
+# A server, its volume and Prometheus, published to this machine alone. That needs Docker Engine 28
+# or later: before it, the local network can reach these ports. From the repository's root:
 #   REPLAY_YAML=$PWD/replay.yaml docker compose -f docker/compose.yaml up --build
 name: replaysvc
 

@@ -137,10 +137,11 @@ class ServerProcess:
     def generations(self):
         return sorted(path.name for path in self.data.glob("generation-*"))
 
-    def get(self, path):
+    def get(self, path, **headers):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        request = urllib.request.Request(f"http://127.0.0.1:{self.admin_port}{path}", None, headers)
         try:
-            response = opener.open(f"http://127.0.0.1:{self.admin_port}{path}", timeout=PATIENCE)
+            response = opener.open(request, timeout=PATIENCE)
         except urllib.error.HTTPError as error:
             response = error
         with response:

@@ -24,8 +24,9 @@ groups:
           summary: "{{ $labels.instance }} restarted in the last hour"
           description: "`replaysvc status` shows whether anything was lost."
 
+      # A later crash that the journal recovers from sets the time back to 0.
       - alert: ReplayDataLost
-        expr: time() - (replaysvc_last_loss_time_seconds > 0) < 3600
+        expr: time() - (max_over_time(replaysvc_last_loss_time_seconds[1h]) > 0) < 3600
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} started without all of its data {{ humanizeDuration $value }} ago"

@@ -47,6 +47,7 @@ class _Watched:
 
     def __init__(self, origin: Origin, tables: Sequence[str], recording: Recording) -> None:
         self.sender, self.tries_left = recording.sender, _LAST_TRIES
+        self.delivered = Report.Counts()
         self._origin, self._tables, self._buffer = origin, tables, recording.buffer
         self._id, self._active_at = secrets.randbits(64), time.monotonic()
         # A time, with the steps and the seconds of waiting until then.
@@ -80,6 +81,7 @@ class _Watched:
             idle_seconds=now - self._active_at,
             is_waiting=waited - lately[2] > max(now - lately[0], REPORT_SECONDS / 2) / 2,
             is_closed=is_closed,
+            delivered=self.delivered,
         )
 
 
@@ -125,6 +127,10 @@ class _Link:
         note = Note(reports=reports.values(), copies=self._copier.copies([*writers, self.inserted]))
         is_through = not (note.reports or note.copies) or self._deliver(note)
         for adder, report in reports.items():
+            if is_through:
+                adder.delivered = Report.Counts(
+                    steps=report.steps, episodes=report.episodes, total_return=report.total_return
+                )
             adder.tries_left -= report.is_closed
             if report.is_closed and (is_through or not adder.tries_left):
                 self.adders.discard(adder)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import http.server
+import ipaddress
 import resource
 import socket
 import threading
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +35,7 @@ def serving(state: ServerState, settings: Settings) -> Iterator[int]:
     """Serves the admin port for the length of the block, and gives its number."""
     loopback = settings.listen == "loopback"
     bound = ports.bind(settings.admin_port, loopback=loopback, purpose="admin port")
-    with _AdminServer(bound, state) as server:
+    with _AdminServer(bound, state, loopback) as server:
         threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
         try:
             yield bound.getsockname()[1]
@@ -49,9 +51,9 @@ class _AdminServer(http.server.ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, bound: socket.socket, state: ServerState) -> None:
+    def __init__(self, bound: socket.socket, state: ServerState, loopback: bool) -> None:
         super().__init__(bound.getsockname(), _Handler, bind_and_activate=False)
-        self.state = state
+        self.state, self.is_on_loopback = state, loopback
         self.socket.close()
         self.socket = bound
         self.server_activate()
@@ -100,6 +102,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         return body
 
     def _page(self, path: str) -> tuple[int, str, bytes]:
+        if self.server.is_on_loopback and not _is_local(self.headers.get("Host", "localhost")):
+            return 403, _TEXT, b"on loopback, the Host must be localhost or an IP address\n"
         if path == "/healthz":
             return 200, _TEXT, b"ok\n"
         if path == "/readyz":
@@ -115,3 +119,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         """Logs nothing: health checks come every few seconds."""
+
+
+def _is_local(host: str) -> bool:
+    """A web page can point any other name at 127.0.0.1, and its browser then lets it read here."""
+    try:
+        name = urllib.parse.urlsplit(f"//{host}").hostname or ""
+        return name == "localhost" or bool(ipaddress.ip_address(name))
+    except ValueError:
+        return False

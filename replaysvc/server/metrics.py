@@ -6,12 +6,7 @@ import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    Metric,
-    SummaryMetricFamily,
-)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from replaysvc.server.resources import OpenFiles
@@ -19,7 +14,7 @@ from replaysvc.server.roster import Roster
 from replaysvc.server.state import ServerState
 from replaysvc.wire.actors import by_concern, count_states
 from replaysvc.wire.generated.control_pb2 import Status
-from replaysvc.wire.tables import TableInfo, in_steps
+from replaysvc.wire.tables import in_steps
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Only this many have series of their own. The silent ones come first.
@@ -41,7 +36,7 @@ class _StateCollector(Collector):
         yield _gauge("ready", "1 while a new client would be served.", not self._state.not_ready)
         yield from _open_file_metrics(self._state.open_files)
         yield from _server_metrics(status)
-        yield from _table_metrics(self._state.tables, status, now)
+        yield from _table_metrics(self._state, status, now)
         yield from _actor_metrics(self._state.roster, now)
         yield from _weights_metrics(status, now)
         yield from _journal_metrics(status.journal)
@@ -79,16 +74,19 @@ def _open_file_metrics(files: OpenFiles) -> Iterator[Metric]:
     )
 
 
-def _table_metrics(tables: dict[str, TableInfo], status: Status, now: float) -> Iterator[Metric]:
-    for kind, field, meaning in (
-        (GaugeMetricFamily, "size", "Items in the table; for a step table, steps."),
-        (GaugeMetricFamily, "max_size", "Items that the table can hold."),
-        (CounterMetricFamily, "inserts", "Items inserted."),
-        (CounterMetricFamily, "samples", "Items sampled."),
+def _table_metrics(state: ServerState, status: Status, now: float) -> Iterator[Metric]:
+    tables = {name: in_steps(table) for name, table in state.tables.items()}
+    sizes = {name: table.size for name, table in tables.items()}
+    max_sizes = {name: table.max_size for name, table in tables.items()}
+    for kind, field, meaning, values in (
+        (GaugeMetricFamily, "size", "Items in the table; for a step table, steps.", sizes),
+        (GaugeMetricFamily, "max_size", "Items that the table can hold.", max_sizes),
+        (CounterMetricFamily, "inserts", "Items inserted.", state.table_counters.inserts),
+        (CounterMetricFamily, "samples", "Items sampled.", state.table_counters.samples),
     ):
         family = kind(f"replaysvc_table_{field}", meaning, labels=["table"])
-        for name, table in tables.items():
-            family.add_metric([name], getattr(in_steps(table), field))
+        for name in tables:
+            family.add_metric([name], values[name])
         yield family
     blocked = GaugeMetricFamily(
         "replaysvc_table_blocked_seconds",
@@ -111,9 +109,10 @@ def _actor_metrics(roster: Roster, now: float) -> Iterator[Metric]:
         by_state.add_metric([state], count)
     yield by_state
     yield CounterMetricFamily("replaysvc_steps", "That all actors have reported.", totals.steps)
-    yield SummaryMetricFamily(
-        "replaysvc_episode_return", "Of all actors' episodes.", totals.episodes, totals.returns
-    )
+    yield CounterMetricFamily("replaysvc_episodes", "With a finite return.", totals.episodes)
+    # One sum would fall with each negative return, which Prometheus takes for a restart.
+    yield CounterMetricFamily("replaysvc_return_rises", "Of the sum of returns.", totals.rises)
+    yield CounterMetricFamily("replaysvc_return_falls", "Of the sum of returns.", totals.falls)
     # An actor keeps its series as it goes from adding to waiting and back.
     named = sorted(actors, key=lambda x: (x.state != "silent", x.state == "closed", x.name))
     meanings = {

@@ -90,6 +90,8 @@ class Reporter:
         with self._state.edit(announce=False) as status:
             for name, now in tables.items():
                 was = self._state.tables.get(name, now)
+                if self.has_published:  # or else `was` is of an earlier engine
+                    self._state.table_counters.add(was, now)
                 inserts_stuck = not now.inserts_allowed and now.inserts == was.inserts
                 samples_stuck = not now.samples_allowed and now.samples == was.samples
                 _note_blocked(status.inserts_blocked_since, name, inserts_stuck)

@@ -18,11 +18,17 @@ _LONGEST_TICK_SECONDS = 2.0
 
 
 class Totals(NamedTuple):
-    """Of all reports since the supervisor started. None but the returns ever goes down."""
+    """Of all reports since the supervisor started. None ever goes down."""
 
     steps: int = 0
     episodes: int = 0
-    returns: float = 0.0
+    # By how much the sum of the episodes' returns has moved each way.
+    rises: float = 0.0
+    falls: float = 0.0
+
+    @property
+    def returns(self) -> float:
+        return self.rises - self.falls
 
 
 class _Entry(NamedTuple):
@@ -106,15 +112,16 @@ class Roster:
         return True
 
     def _count(self, new: Report, old: Report | None) -> None:
-        if old:
-            steps, episodes = new.steps - old.steps, new.episodes - old.episodes
-            returns = new.total_return - old.total_return
-        else:  # it may have run for days before this supervisor started
-            steps, episodes = new.steps, new.recent_episodes
+        """Leaves out what an earlier supervisor, or another shard's, has counted."""
+        before = old if old and old.steps >= new.delivered.steps else new.delivered
+        steps, episodes = max(0, new.steps - before.steps), new.episodes - before.episodes
+        returns, was = new.total_return - before.total_return, self.totals
+        if not math.isfinite(returns):  # one NaN stays in an adder's total for good
             returns = new.mean_return * episodes
-        if steps >= 0 and episodes >= 0 and math.isfinite(self.totals.returns + returns):
-            was = self.totals
-            self.totals = Totals(was.steps + steps, was.episodes + episodes, was.returns + returns)
+        if episodes < 0 or not math.isfinite(was.rises + was.falls + abs(returns)):
+            episodes, returns = 0, 0.0
+        rises, falls = was.rises + max(0.0, returns), was.falls - min(0.0, returns)
+        self.totals = Totals(was.steps + steps, was.episodes + episodes, rises, falls)
 
     def _checked(self, given: Report) -> Report:
         """A copy of bounded size. The report itself would keep its whole note in memory."""

@@ -13,6 +13,7 @@ from replaysvc.server.copies import Copies
 from replaysvc.server.history import History
 from replaysvc.server.roster import Roster
 from replaysvc.server.settings import Settings
+from replaysvc.server.table_counters import TableCounters
 from replaysvc.wire import declarations
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.rpc import control
@@ -31,7 +32,7 @@ class ServerState:
         self.refusing_clients: str | None = None
         self.engine_is_saving = False
         self.roster, self.copies = Roster(config.tables), Copies(config.tables)
-        self.history = History()
+        self.history, self.table_counters = History(), TableCounters()
         self.created_at = time.time()
         self.changed = threading.Event()
         self._lock = threading.Lock()

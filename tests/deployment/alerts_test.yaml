@@ -44,7 +44,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'replaysvc_last_loss_time_seconds{instance="whole"}', values: 0x80}
-      - {series: 'replaysvc_last_loss_time_seconds{instance="killed"}', values: 0x9 600x70}
+      - {series: 'replaysvc_last_loss_time_seconds{instance="killed"}', values: 0x9 600x2 0x67}
     alert_rule_test:
       - eval_time: 15m
         alertname: ReplayDataLost

@@ -102,6 +102,15 @@ def test_health_and_metrics(shared):
     assert shared.metric("checkpoint_age_seconds") is None
 
 
+def test_on_loopback_the_admin_port_answers_no_name_that_a_web_page_could_own(shared):
+    for host in "localhost", "LocalHost:9000", "127.0.0.1:1", "[::1]:8001", "192.0.2.1":
+        assert shared.get("/recent.json", Host=host)[0] == 200
+    for host in "page.example", "localhost.example:80", "127.0.0.1.example", "[", "":
+        for path in "/", "/recent.json", "/metrics", "/readyz":
+            code, text = shared.get(path, Host=host)
+            assert (code, "must be localhost" in text) == (403, True)
+
+
 def test_both_ports_are_on_loopback(shared):
     assert listening_hosts(shared.engine_pid) == {"127.0.0.1"}
     assert listening_hosts(shared.process.pid) == {"127.0.0.1"}
@@ -112,6 +121,7 @@ def test_listening_on_all_warns_as_do_tables_larger_than_the_memory(server):
     server.start({"small": numbers(), "huge": huge}, "--listen", "all")
     for pid in (server.engine_pid, server.process.pid):
         assert listening_hosts(pid) in ({"::"}, {"0.0.0.0"})
+    assert server.get("/metrics", Host="server:8001")[0] == 200
     assert "no authentication" in server.events("listening_on_all")[0]["message"]
     (estimate,) = server.events("memory_estimate")
     assert estimate["level"] == "warning"

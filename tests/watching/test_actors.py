@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import replaysvc
 from replaysvc.adders import reports
 from replaysvc.server import roster
+from replaysvc.server.roster import Roster
 from replaysvc.wire import actors
 from replaysvc.wire.generated.watching_pb2 import Copy, Note, Report
 from replaysvc.wire.rpc import control
@@ -231,6 +232,21 @@ def test_an_adder_goes_on_while_its_reports_cannot(replay):
             adder.close()
         assert adder.stats().items_acknowledged == 3001
     eventually(lambda: state_of(replay, "unheard") == "closed")
+
+
+def test_the_totals_count_each_step_once_and_outlast_a_nan():
+    def report(steps, total, mean, delivered=0):
+        before = {"steps": delivered, "episodes": delivered, "total_return": delivered}
+        counts = {"steps": steps, "episodes": steps, "total_return": total}
+        roster.add([Report(adder=1, mean_return=mean, delivered=before, **counts)])
+        return roster.totals
+
+    roster, nan = Roster([]), float("nan")
+    assert report(1002, 1002, 1, delivered=1000) == (2, 2, 2, 0)  # after a restart
+    assert report(1002, 1002, 1, delivered=1000) == (2, 2, 2, 0)  # sent twice
+    assert report(1011, 1005, 1, delivered=1010) == (3, 3, 2, 5)  # back from another shard
+    assert report(1012, nan, nan) == (4, 3, 2, 5)
+    assert report(1014, nan, 3) == (6, 5, 8, 5)
 
 
 def test_two_thousand_actors_are_listed_in_few_series_and_a_small_status():

@@ -16,7 +16,16 @@ class Note(_message.Message):
     def __init__(self, reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., question: _Optional[_Union[Question, _Mapping]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("adder", "name", "actor_id", "tables", "steps", "steps_per_second", "episodes", "total_return", "recent_episodes", "mean_return", "mean_length", "policy_version", "idle_seconds", "is_waiting", "is_closed", "is_visiting", "age_seconds", "is_missing")
+    __slots__ = ("adder", "name", "actor_id", "tables", "steps", "steps_per_second", "episodes", "total_return", "recent_episodes", "mean_return", "mean_length", "policy_version", "idle_seconds", "is_waiting", "is_closed", "is_visiting", "delivered", "age_seconds", "is_missing")
+    class Counts(_message.Message):
+        __slots__ = ("steps", "episodes", "total_return")
+        STEPS_FIELD_NUMBER: _ClassVar[int]
+        EPISODES_FIELD_NUMBER: _ClassVar[int]
+        TOTAL_RETURN_FIELD_NUMBER: _ClassVar[int]
+        steps: int
+        episodes: int
+        total_return: float
+        def __init__(self, steps: _Optional[int] = ..., episodes: _Optional[int] = ..., total_return: _Optional[float] = ...) -> None: ...
     ADDER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ACTOR_ID_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +42,7 @@ class Report(_message.Message):
     IS_WAITING_FIELD_NUMBER: _ClassVar[int]
     IS_CLOSED_FIELD_NUMBER: _ClassVar[int]
     IS_VISITING_FIELD_NUMBER: _ClassVar[int]
+    DELIVERED_FIELD_NUMBER: _ClassVar[int]
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     IS_MISSING_FIELD_NUMBER: _ClassVar[int]
     adder: int
@@ -51,9 +61,10 @@ class Report(_message.Message):
     is_waiting: bool
     is_closed: bool
     is_visiting: bool
+    delivered: Report.Counts
     age_seconds: float
     is_missing: bool
-    def __init__(self, adder: _Optional[int] = ..., name: _Optional[str] = ..., actor_id: _Optional[int] = ..., tables: _Optional[_Iterable[str]] = ..., steps: _Optional[int] = ..., steps_per_second: _Optional[float] = ..., episodes: _Optional[int] = ..., total_return: _Optional[float] = ..., recent_episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., mean_length: _Optional[float] = ..., policy_version: _Optional[int] = ..., idle_seconds: _Optional[float] = ..., is_waiting: bool = ..., is_closed: bool = ..., is_visiting: bool = ..., age_seconds: _Optional[float] = ..., is_missing: bool = ...) -> None: ...
+    def __init__(self, adder: _Optional[int] = ..., name: _Optional[str] = ..., actor_id: _Optional[int] = ..., tables: _Optional[_Iterable[str]] = ..., steps: _Optional[int] = ..., steps_per_second: _Optional[float] = ..., episodes: _Optional[int] = ..., total_return: _Optional[float] = ..., recent_episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., mean_length: _Optional[float] = ..., policy_version: _Optional[int] = ..., idle_seconds: _Optional[float] = ..., is_waiting: bool = ..., is_closed: bool = ..., is_visiting: bool = ..., delivered: _Optional[_Union[Report.Counts, _Mapping]] = ..., age_seconds: _Optional[float] = ..., is_missing: bool = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("table", "request", "items", "oversize_bytes", "age_seconds")
