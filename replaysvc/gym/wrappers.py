@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from replaysvc.errors import SpecError
 from replaysvc.gym.copies import copied
 from replaysvc.gym.native import NativeSteps
+from replaysvc.gym.pending import cancel_autoresets
 from replaysvc.gym.timesteps import timestep_from
 from replaysvc.specs.arrays import as_array
 from replaysvc.specs.nests import Nest
@@ -133,6 +134,7 @@ class VectorRecorder(_Recording["VectorAdder"], gymnasium.vector.VectorWrapper):
         standard = gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv
         is_standard = isinstance(env.unwrapped, standard)
         self._native = None if is_standard else NativeSteps(adder, env.num_envs)
+        self._has_ended = np.zeros(env.num_envs, bool)  # in the last step
 
     def reset(
         self, *, seed: int | list[int] | None = None, options: dict[str, Any] | None = None
@@ -140,6 +142,8 @@ class VectorRecorder(_Recording["VectorAdder"], gymnasium.vector.VectorWrapper):
         """Resets every member, or those of `options["reset_mask"]`, and gives up their episodes."""
         mask = self._reset_mask(options or {})
         others_are_followed, self._is_following = self._is_following or bool(mask.all()), False
+        due, self._has_ended = self._has_ended & mask, self._has_ended & ~mask
+        cancel_autoresets(self.env.unwrapped, due)
         # A copy, since Gymnasium takes the mask out of the options that it is given.
         observations, info = self.env.reset(seed=seed, options=options and dict(options))
         if self._native:
@@ -155,6 +159,9 @@ class VectorRecorder(_Recording["VectorAdder"], gymnasium.vector.VectorWrapper):
             raise SpecError(_RESET_FIRST)
         stored_actions, extras = self._begin_step(actions)
         observations, rewards, terminated, truncated, info = self.env.step(actions)
+        self._has_ended = np.logical_or(
+            as_array(terminated, "terminated"), as_array(truncated, "truncated")
+        )
         outcome = observations, rewards, terminated, truncated, _by_key(info)
         (self._native or self.adder).add(stored_actions, *outcome, extras=extras)
         self._is_following = True

@@ -185,20 +185,33 @@ def test_a_single_environment(replay):
 @pytest.mark.parametrize(
     "vector",
     [
-        functools.partial(SyncVectorEnv, copy=False),
+        SyncVectorEnv,
+        functools.partial(SyncVectorEnv, copy=False, observation_mode="different"),
         functools.partial(AsyncVectorEnv, context="spawn"),
+        functools.partial(AsyncVectorEnv, context="spawn", shared_memory=False),
+        pytest.param(
+            functools.partial(AsyncVectorEnv, context="forkserver", copy=False),
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            functools.partial(
+                AsyncVectorEnv, shared_memory=False, copy=False, observation_mode="different"
+            ),
+            marks=pytest.mark.slow,
+        ),
     ],
-    ids=["sync", "async"],
+    ids=["sync", "sync in place", "async", "async by pipe", "forkserver", "by pipe in place"],
 )
 def test_vector_environments(replay, vector, mode):
+    """Resets of all members and of some come in mid-episode, and just after an end."""
     inner = vector([functools.partial(Walk, walker) for walker in range(2)], autoreset_mode=mode)
     envs, random = record(inner, replay, ["steps", "episodes"]), np.random.default_rng(0)
     envs.reset()
-    for count in range(60):
+    for count in range(90):
         *_, terminated, truncated, _ = step(envs, random.integers(3, size=2))
         restart = (terminated | truncated) & (mode == AutoresetMode.DISABLED)
         restart[1] |= count % 7 == 0
-        if count == 30:
+        if count % 11 == 10:
             envs.reset()
         elif restart.any():
             envs.reset(options={"reset_mask": restart})

@@ -428,6 +428,49 @@ def test_a_reset_mask_that_is_ignored_is_refused(recording):
     assert len(envs.stored()) == 16
 
 
+def jax_vector():
+    """Of CartPole's types."""
+    jnp = pytest.importorskip("jax.numpy")
+    module = pytest.importorskip("gymnasium.envs.functional_jax_env", exc_type=ImportError)
+
+    class Count(module.FuncEnv):
+        def initial(self, rng):
+            return jnp.zeros(4)
+
+        def transition(self, state, action, rng):
+            return state + 1
+
+        def observation(self, state, rng):
+            return state
+
+        def reward(self, state, action, next_state, rng):
+            return state[0]
+
+        def terminal(self, state, rng):
+            return state[0] < 0
+
+    count = Count()
+    count.observation_space, count.action_space = REALS, spaces.Discrete(2)
+    return module.FunctionalJaxVectorEnv(count, MEMBERS, max_episode_steps=2)
+
+
+@pytest.mark.parametrize(
+    "make", [jax_vector, lambda: gymnasium.make_vec("CartPole-v1", MEMBERS, max_episode_steps=2)]
+)
+def test_a_reset_just_after_an_end_is_followed_by_no_second_one(recording, make):
+    inner = make()
+    envs, seen = recording(inner), []
+    for seed in range(3):
+        observations = plain(envs.reset(seed=seed)[0])
+        for count in (1, 2):
+            after, rewards, terminated, _, _ = plain(envs.step(np.ones(MEMBERS, np.int32)))
+            assert inner.steps.tolist() == [count] * MEMBERS  # the members' own count
+            outcome = observations, np.ones(MEMBERS), rewards, terminated, after
+            seen += [transition(*member(outcome, index)) for index in range(MEMBERS)]
+            observations = after
+    assert sorted(seen) == envs.stored()
+
+
 @pytest.mark.parametrize(
     "mode", [AutoresetMode.NEXT_STEP, pytest.param(AutoresetMode.SAME_STEP, marks=pytest.mark.slow)]
 )
@@ -458,9 +501,11 @@ def test_ale_stores_each_step_that_was_played(recording, mode, lives, wrap):
                     transition(observations[index], 1, rewards[index], terminated[index], last)
                 )
         ends += terminated.sum()
-        if count == 20:
-            after, _ = envs.reset(options={"reset_mask": np.arange(MEMBERS) == 1})
-            frames[1] = 0
+        is_first_end = terminated.any() and ends == terminated.sum()
+        if count == 20 or is_first_end:
+            mask = terminated if is_first_end else np.arange(MEMBERS) == 1
+            after, _ = envs.reset(options={"reset_mask": mask})
+            frames[mask] = 0
         observations = plain(after)
     assert ends >= MEMBERS
     assert sorted(seen) == envs.stored()
