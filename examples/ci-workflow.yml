@@ -1,4 +1,5 @@
 # Copy to .github/workflows/replay.yml, and name your own environment.
+# If the tables have extras, add `--extras module:name`. `# accept:` in replay.yaml passes a change.
 name: replay
 on: pull_request
 permissions:
@@ -18,5 +19,6 @@ jobs:
       - run: pip install -r requirements.txt
       - name: Compare replay.yaml with the environment and with the base branch
         run: |
-          git show HEAD^:replay.yaml > "$RUNNER_TEMP/old.yaml" || cp replay.yaml "$RUNNER_TEMP/old.yaml"
+          base=$(git ls-tree --name-only HEAD^ replay.yaml)  # empty if the file is new
+          if [ -n "$base" ]; then git show HEAD^:./replay.yaml; else cat replay.yaml; fi > "$RUNNER_TEMP/old.yaml"
           replaysvc check replay.yaml --env CartPole-v1 --against "$RUNNER_TEMP/old.yaml" --format github

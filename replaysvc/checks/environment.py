@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,7 +26,10 @@ from replaysvc.specs.nests import Leaf, Nest
 def check_environment(
     tables: Mapping[str, Table], env: dm_env.Environment, episodes: int, max_steps: int, seed: int
 ) -> list[Finding]:
-    """Plays `episodes` episodes of random actions, each cut short after `max_steps` steps."""
+    """Plays `episodes` episodes of random actions, each cut short after `max_steps` steps.
+
+    While every episode was too short for some table, it plays on, for `episodes * max_steps` steps.
+    """
     tables = {name: table for name, table in tables.items() if table.kind}
     if not tables:
         return [Finding("no table declares an environment to compare with")]
@@ -39,6 +43,12 @@ def check_environment(
             for name, table in tables.items()
         ]
         general = list(_play(env, actual.action, players, episodes, max_steps, seed))
+        if absent := sorted(getattr(env, "absent_agents", ())):
+            message = (
+                f"the agents {absent} do not play in every step, and a table of all agents would "
+                "store padding as their steps: give each agent an adder of its own"
+            )
+            general.insert(0, Finding(message, severity="warning"))
         return [finding for player in players for finding in player.findings()] + general
 
 
@@ -51,7 +61,7 @@ def _play(
     seed: int,
 ) -> Iterator[Finding]:
     generator, steps, ended = np.random.default_rng(seed), 0, 0
-    for episode in range(1, episodes + 1):
+    for episode in itertools.count(1):
         for step in range(max_steps + 1):
             moment = f"episode {episode}, step {step}"
             action = random_nest(action_spec, generator) if step else None
@@ -72,10 +82,13 @@ def _play(
             if timestep.last():
                 ended += 1
                 break
+        is_starved = any(player.is_starved for player in players)
+        if episode >= episodes and not (is_starved and steps < episodes * max_steps):
+            break
     if not ended:
         message = f"no episode ended within {max_steps} steps, so no ending was checked"
         yield Finding(f"{message}: raise --max-steps", severity="warning")
-    yield Finding(f"played {steps} steps in {episodes} episodes, seed {seed}", severity="note")
+    yield Finding(f"played {steps} steps in {episode} episodes, seed {seed}", severity="note")
 
 
 def _as_dm_timestep(timestep: Any) -> Any:
@@ -114,6 +127,12 @@ class _Rehearsal:
         # Not strict: bounds and NaN are checked here, for every field and not only the first.
         self._adder = rehearsal_adder({name: table}, strict=False)
         self._is_adding = False
+        self._episodes = self._steps = self._longest = 0
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether every episode so far has ended before it filled one of the table's windows."""
+        return 0 < self._episodes == self._adder.stats().episodes_too_short
 
     def observe(self, action: Nest, timestep: Any, moment: str) -> None:
         flaws = list(timesteps.timestep_flaws(self._declared, timestep))
@@ -137,6 +156,13 @@ class _Rehearsal:
                 more = self._counts[kind] - 1
                 when = f"{moment}, and {more} more" if more else moment
                 yield dataclasses.replace(finding, message=f"{finding.message} ({when})")
+        if short := self._adder.stats().episodes_too_short:
+            message = (
+                f"{short} of {self._episodes} episodes were shorter than a window, and gave no item"
+            )
+            severity: Severity = "error" if self.is_starved else "warning"
+            fix = f"the longest had {self._longest} steps. Lower `length`, or use zero_pad"
+            yield Finding(f"{message}: {fix}", self._name, "sequence.length", severity=severity)
 
     def close(self) -> None:
         self._adder.close()
@@ -144,10 +170,13 @@ class _Rehearsal:
     def _add(self, action: Nest, timestep: Any) -> None:
         if timestep.first():
             self._adder.reset()
+            self._episodes, self._steps = self._episodes + 1, 0
             self._is_adding = True
             self._adder.add_first(timestep)
         elif self._is_adding:
             self._adder.add(action, timestep, self._extras)
+            self._steps += 1
+            self._longest = max(self._longest, self._steps)
 
     def _note(self, kind: tuple[str, str], finding: Finding, moment: str) -> None:
         self._first_seen.setdefault(kind, (finding, moment))

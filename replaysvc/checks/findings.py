@@ -51,7 +51,7 @@ def from_change(change: Change, severity: Severity, verdict: str) -> Finding:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """The findings of one check: `file`, `env`, `server`, `checkpoint` or `against`."""
+    """The findings of one check: `file`, `env`, `extras`, `server`, `checkpoint` or `against`."""
 
     check: str
     subject: str

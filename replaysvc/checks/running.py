@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from replaysvc.checkpoints.records import Progress
 from replaysvc.checks.environment import check_environment
+from replaysvc.checks.extras import check_extras, load_example
 from replaysvc.checks.findings import Finding, Outcome, Report
 from replaysvc.checks.server import check_server
 from replaysvc.checks.stored import check_against, check_checkpoint
 from replaysvc.config import loading
-from replaysvc.config.model import Config
+from replaysvc.config.model import Config, Table
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.gym.loading import load_environment
 from replaysvc.specs.messages import likely_fix
@@ -21,26 +23,30 @@ from replaysvc.wire.rpc.connection import Connection
 
 
 class Play(NamedTuple):
-    """Which environment to play, how much, and for which tables. No tables means all."""
+    """Which environment to play, and how much."""
 
     env: str
     episodes: int
     max_steps: int
     seed: int
-    tables: tuple[str, ...] = ()
 
 
 def run_checks(
     file: str,
     *,
     play: Play | None = None,
+    extras: str | None = None,
+    tables: Sequence[str] = (),
     server: Connection | None = None,
     timeout: float = 10.0,
     checkpoint: str | None = None,
     against: str | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """A replay.yaml that does not load gives a report without a configuration."""
+    """A replay.yaml that does not load gives a report without a configuration.
+
+    `play` and `extras` are compared with the named `tables`, or else with all.
+    """
     sources, outcomes = {}, []
     for path in dict.fromkeys([file, against or file]):
         try:
@@ -60,30 +66,32 @@ def run_checks(
         Finding(x.message, severity="warning", file=x.file, line=x.line) for x in source.warnings
     ]
     add("file", file, warnings)
-    if play:
-        add("env", play.env, _play(config, play))
+    for name in tables:
+        if name not in config.tables:
+            raise SpecError(f"there is no table {name!r}: {likely_fix(name, config.tables)}")
+    chosen = {name: config.tables[name] for name in tables or config.tables}
+    # What the user's code prints must not end up in a report on standard output.
+    with contextlib.redirect_stdout(sys.stderr):
+        if play:
+            add("env", play.env, _play(chosen, play))
+        if extras:
+            add("extras", extras, check_extras(chosen, load_example(extras)))
     if server:
         add("server", server.address, _compare_with_server(config, server, timeout))
     if checkpoint is not None:
         add("checkpoint", checkpoint, check_checkpoint(config, checkpoint, progress))
     if against:
-        add("against", against, check_against(config, sources[against].config))
+        add("against", against, check_against(source, sources[against]))
     return Report(file, config, outcomes)
 
 
-def _play(config: Config, play: Play) -> list[Finding]:
-    for name in play.tables:
-        if name not in config.tables:
-            raise SpecError(f"there is no table {name!r}: {likely_fix(name, config.tables)}")
-    tables = {name: config.tables[name] for name in play.tables or config.tables}
-    # What the environment prints must not end up in a report on standard output.
-    with contextlib.redirect_stdout(sys.stderr):
-        env = load_environment(play.env, play.seed)
-        try:
-            return check_environment(tables, env, play.episodes, play.max_steps, play.seed)
-        finally:
-            with contextlib.suppress(Exception):  # the findings matter more
-                env.close()
+def _play(tables: dict[str, Table], play: Play) -> list[Finding]:
+    env = load_environment(play.env, play.seed)
+    try:
+        return check_environment(tables, env, play.episodes, play.max_steps, play.seed)
+    finally:
+        with contextlib.suppress(Exception):  # the findings matter more
+            env.close()
 
 
 def _compare_with_server(config: Config, server: Connection, timeout: float) -> list[Finding]:

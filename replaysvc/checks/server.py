@@ -31,6 +31,9 @@ def _table_findings(table: Table, info: TableInfo) -> Iterator[Finding]:
         if info.signature is None and table.signature != "unchecked":
             message = "the server has no signature for it, so its items were not compared"
             yield Finding(message, info.name, severity="warning")
+        elif table.kind:
+            message = f"the server has only a signature, so `{table.kind_key}` was not compared"
+            yield Finding(message, info.name, severity="warning")
     for change in found:
         severity: Severity = "error" if change.breaks else "note"
         yield difference(info.name, change.field, change.new, change.old, severity)

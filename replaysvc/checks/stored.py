@@ -2,22 +2,52 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import os
+import re
 from pathlib import Path
 
 from replaysvc.checkpoints import reading
 from replaysvc.checkpoints.records import DamagedCheckpoint, Progress
 from replaysvc.checks.findings import Finding, from_change
 from replaysvc.config import changes
+from replaysvc.config.loading import LoadedFile
 from replaysvc.config.model import Config
 
+_ACCEPT = re.compile(r"#\s*accept:(.*)", re.IGNORECASE)
+_HOW_TO_ACCEPT = "to accept an intended change, copy its message into the file after `# accept:`"
 
-def check_against(config: Config, older: Config) -> list[Finding]:
-    """Every change, as an error if it breaks anyone."""
-    return [
-        from_change(change, "error" if change.breaks else "note", change.verdict)
-        for change in changes.compare(older, config)
-    ]
+
+def check_against(file: LoadedFile, older: LoadedFile) -> list[Finding]:
+    """Every change, as an error if it breaks anyone and no new comment of the file accepts it."""
+    # Those of the older file accepted earlier changes, and must not let the same one pass again.
+    comments = list(_accepting_comments(file) - _accepting_comments(older))
+    findings, unused = [], set(comments)
+    for change in changes.compare(older.config, file.config):
+        finding = from_change(change, "error" if change.breaks else "note", change.verdict)
+        if accepting := [text for text in comments if _quotes(text, finding)]:
+            unused.difference_update(accepting)
+            message = f"{finding.message}, accepted"
+            finding = dataclasses.replace(finding, severity="note", message=message)
+        findings.append(finding)
+    if any(finding.severity == "error" for finding in findings):
+        findings.append(Finding(_HOW_TO_ACCEPT, severity="note"))
+    stray = (f"`# accept: {text}` matches no change" for text in sorted(unused))
+    return findings + [Finding(message, severity="warning") for message in stray]
+
+
+def _accepting_comments(file: LoadedFile) -> collections.Counter[str]:
+    return collections.Counter(" ".join(text.split()) for text in _ACCEPT.findall(file.text))
+
+
+def _quotes(comment: str, finding: Finding) -> bool:
+    """Whether a comment has a change's table and message. The verdict in brackets is optional."""
+    message = re.escape(" ".join(finding.message.rpartition(" (")[0].split()))
+    found = re.search(rf"(?:^|: ){message}(?: \(|$)", comment)
+    return bool(
+        found and (finding.table is None or repr(finding.table) in comment[: found.start()])
+    )
 
 
 def check_checkpoint(

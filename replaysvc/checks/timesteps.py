@@ -32,7 +32,7 @@ def timestep_flaws(declared: Environment, timestep: Any) -> Iterator[Flaw]:
 
 def _nest_flaws(spec: Nest, value: Any, label: str) -> Iterator[Flaw]:
     if isinstance(spec, Leaf):
-        yield from _leaf_flaws(spec, value, label)
+        yield from leaf_flaws(spec, value, label)
         return
     wanted, got = dict(nests.children(spec) or ()), nests.children(value)
     if got is None and (wanted or value is not None):
@@ -50,7 +50,7 @@ def _nest_flaws(spec: Nest, value: Any, label: str) -> Iterator[Flaw]:
             yield from _nest_flaws(wanted[key], parts[key], child)
 
 
-def _leaf_flaws(leaf: Leaf, value: Any, label: str) -> Iterator[Flaw]:
+def leaf_flaws(leaf: Leaf, value: Any, label: str) -> Iterator[Flaw]:
     if leaf.max_length or leaf.dtype == nests.STRING:
         yield from _text_or_list_flaws(leaf, value, label)
         return

@@ -30,13 +30,16 @@ def _playing(metavar: str, meaning: str, least: int | None = None) -> Any:
 def command(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="One replay.yaml or more.")],
     env: Annotated[str | None, _compared("NAME", "A Gymnasium id, or module:factory.")] = None,
+    extras: Annotated[str | None, _compared("NAME", "module:name of one step's extras.")] = None,
     server: Annotated[str | None, _compared("ADDRESS", "A live server, ours or Reverb's.")] = None,
     checkpoint: Annotated[str | None, _compared("DIR", "A data folder to restore.")] = None,
     against: Annotated[str | None, _compared("OLD.yaml", "An older version of FILE.")] = None,
     episodes: Annotated[int, _playing("N", "How many episodes.", least=1)] = 3,
     max_steps: Annotated[int, _playing("N", "Cut an episode short here.", least=1)] = 2000,
     seed: Annotated[int, _playing("N", "For the environment and the actions.", least=0)] = 0,
-    table: Annotated[list[str] | None, _playing("NAME", "Only for this table. Repeats.")] = None,
+    table: Annotated[
+        list[str] | None, _compared("NAME", "Limits --env and --extras. Repeats.")
+    ] = None,
     report_format: Annotated[Format, typer.Option("--format", help="Of the report.")] = Format.TEXT,
     timeout: options.Timeout = 10.0,
     ca: options.Ca = None,
@@ -47,12 +50,18 @@ def command(
     from replaysvc.checks import formats
     from replaysvc.checks.running import Play, run_checks
 
-    given = {"--env": env, "--server": server, "--checkpoint": checkpoint, "--against": against}
+    given = {
+        "--env": env,
+        "--extras": extras,
+        "--server": server,
+        "--checkpoint": checkpoint,
+        "--against": against,
+    }
     for flag, value in given.items():
         if value == "":  # an unset variable in a CI script must not switch a check off
             raise typer.BadParameter("is empty", param_hint=flag)
-    if table and not env:
-        raise typer.BadParameter("needs --env", param_hint="--table")
+    if table and not (env or extras):
+        raise typer.BadParameter("needs --env or --extras", param_hint="--table")
     if len(files) > 1 and report_format in (Format.JSON, Format.JUNIT):
         raise typer.BadParameter(f"{report_format.value} takes one FILE", param_hint="--format")
     status = 0
@@ -60,7 +69,9 @@ def command(
         with reading_progress() as progress:
             report = run_checks(
                 file,
-                play=Play(env, episodes, max_steps, seed, tuple(table or ())) if env else None,
+                play=Play(env, episodes, max_steps, seed) if env else None,
+                extras=extras,
+                tables=table or (),
                 server=Connection(server, options.tls(ca, cert, key)) if server else None,
                 timeout=timeout,
                 checkpoint=checkpoint,

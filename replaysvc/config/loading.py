@@ -53,6 +53,7 @@ class LoadedFile(NamedTuple):
     config: Config
     document: Node
     warnings: list[FileMistake]
+    text: str
 
     def line_of(self, table: str, field: str) -> int:
         """The line that declares a field such as `observation['pixels']`, or else its table."""
@@ -94,7 +95,8 @@ def load_file(path: str | os.PathLike[str]) -> LoadedFile:
 
     file = os.fspath(path)
     try:
-        document, mistakes, warnings = yaml_text.parse(yaml_text.decode(_read(file)))
+        text = yaml_text.decode(_read(file))
+        document, mistakes, warnings = yaml_text.parse(text)
     except yaml_text.UnreadableYaml as error:
         raise FileError([FileMistake(file, *error.mistake)]) from None
     try:
@@ -106,7 +108,7 @@ def load_file(path: str | os.PathLike[str]) -> LoadedFile:
     warnings += [yaml_text.Mistake(document.line_of(x.path), str(x)) for x in doubts]
     if mistakes:
         raise FileError([FileMistake(file, *mistake) for mistake in sorted(mistakes)])
-    return LoadedFile(config, document, [FileMistake(file, *warning) for warning in warnings])
+    return LoadedFile(config, document, [FileMistake(file, *warning) for warning in warnings], text)
 
 
 def dump(config: Config) -> str:

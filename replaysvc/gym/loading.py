@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
+import operator
 import os
 import sys
 from typing import Any, NoReturn
@@ -32,17 +33,22 @@ def load_environment(name: str, seed: int | None = None) -> dm_env.Environment:
         raise SpecError(f"environment {name!r}: {type(error).__name__}: {error}") from error
 
 
+def import_named(module: str, path: str = "") -> Any:
+    """A module, which may be in the current folder, or what a dotted path names in it."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    found = importlib.import_module(module)
+    return operator.attrgetter(path)(found) if path else found
+
+
 def _make(name: str, seed: int | None) -> Any:
     module_name, _, path = name.rpartition(":")
     if not module_name:
         return _make_registered(name)
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    factory: Any = importlib.import_module(module_name)
-    if not path.replace(".", "_").isidentifier():
-        return _make_registered(path)  # Gymnasium's own `module:Id-v0`
-    for attribute in path.split("."):
-        factory = getattr(factory, attribute)
+    if not path.replace(".", "_").isidentifier():  # Gymnasium's own `module:Id-v0`
+        import_named(module_name)
+        return _make_registered(path)
+    factory = import_named(module_name, path)
     if not callable(factory):
         raise SpecError(f"{path} is a {type(factory).__name__}: name a function or a class")
     if seed is not None and "seed" in inspect.signature(factory).parameters:

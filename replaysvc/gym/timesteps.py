@@ -75,6 +75,7 @@ class DmParallelEnvironment(dm_env.Environment):  # type: ignore[misc]
         self._observation_spec = self._specs(env.observation_space, "observation")
         self._action_spec = self._specs(env.action_space, "action")
         self._observations: dict[str, Nest] = {}
+        self.absent_agents: set[str] = set()  # those that were not playing in some step
         self._in_episode = False
 
     def reset(self) -> Any:
@@ -89,6 +90,7 @@ class DmParallelEnvironment(dm_env.Environment):  # type: ignore[misc]
         if not self._in_episode:
             return self.reset()
         playing = {agent: _with_scalars(action[str(agent)]) for agent in self._env.agents}
+        self.absent_agents |= self._action_spec.keys() - set(map(str, playing))
         observations, rewards, terminated, _, _ = self._env.step(playing)
         self._in_episode = bool(self._env.agents)
         return dm_env.TimeStep(

@@ -65,6 +65,26 @@ def doubles():
     return Walk(position=specs.Array((2,), np.float64))
 
 
+class Luck(Walk):
+    """Only every tenth episode is long."""
+
+    episodes = 0
+
+    def reset(self):
+        self.episodes += 1
+        self.length = 6 if self.episodes % 10 else 30
+        return super().reset()
+
+
+Memory = collections.namedtuple("Memory", "hidden cell")
+STATE = Memory(np.zeros(8, np.float32), np.zeros(8))
+
+
+def recurrent_extras():
+    print("noise from the agent")
+    return {"log_prob": -0.5, "state": STATE}
+
+
 def shouting():
     def spoil(timestep):
         raise RuntimeError("50%\n::error::forged \x1b[2J <&>")

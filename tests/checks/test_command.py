@@ -112,6 +112,8 @@ def test_tables_of_another_environment_can_be_left_out(check):
     [
         (["--env", "no_such_module:make"], "no_such_module"),
         (["--env", ""], "is empty"),
+        (["--extras", "state"], "expected module:name"),
+        (["--extras", f"{ENVS}:STAET"], "no attribute 'STAET'"),
         (["--env", f"{ENVS}:Walk", "--table", "rolouts"], "did you mean 'rollouts'"),
         (["--server", "no port"], "host:port"),
         (["--checkpoint", "."], "holds none"),
@@ -134,6 +136,83 @@ def test_only_a_breaking_change_fails_against_an_older_file(check):
     )
     assert result.status == 1
     assert json.loads(result.out)["checks"][1]["findings"][0]["breaks"] == ["actors", "stored data"]
+
+
+def test_a_table_that_no_episode_fills_fails(check):
+    def played(length, env, *arguments, ending="write"):
+        table = f"sequence: {{length: {length}, period: 2, end_of_episode: {ending}}}"
+        text = FILE.replace("episode: {max_length: 7}", table)
+        return check(text, "--env", f"{ENVS}:{env}", "--max-steps", "40", *arguments)
+
+    never = played(8, "Walk")
+    assert never.status == 1
+    assert (
+        "replay.yaml:13: error: table 'rollouts': 20 of 20 episodes were shorter than a window, "
+        "and gave no item: the longest had 6 steps"
+    ) in never.out
+    rarely = played(8, "Luck")
+    assert (rarely.status, "warning: table 'rollouts': 9 of 10 episodes" in rarely.out) == (0, True)
+    cut_short = played(80, "Walk", "--max-steps", "5")
+    for result in (played(7, "Walk"), played(8, "Walk", ending="zero_pad"), cut_short):
+        assert (result.status, "no item" in result.out) == (0, False)
+
+
+def test_an_example_of_extras_is_compared_with_the_tables_that_have_some(check):
+    vector = "{shape: [8], dtype: float32}"
+    log_prob = "  log_prob: {shape: [], dtype: float32}\n"
+    state = f"  state: {{hidden: {vector}, cell: {vector}}}\n"
+    text = FILE.replace(log_prob, log_prob + state) + "    extras: []\n"
+    arguments = "--extras", f"{ENVS}:recurrent_extras", "--format", "json"
+    assert findings(check(text, *arguments)) == []
+    wider = check(text.replace("[8]", "[16]"), *arguments)
+    assert (wider.status, findings(wider)) == (
+        1,
+        [
+            ("transitions", f"extras['state'][{key!r}]", "float32[16]", found)
+            for key, found in (("cell", "float64[8]"), ("hidden", "float32[8]"))
+        ],
+    )
+    whole = check(text.replace("[], dtype: float32", "[], dtype: int32"), *arguments)
+    assert findings(whole) == [("transitions", "extras['log_prob']", "int32[]", "float64[]")]
+    assert "extras has the undeclared key 'state'" in check(FILE, *arguments).out
+    assert "no table declares extras" in check(text, *arguments, "--table", "rollouts").out
+
+
+@pytest.mark.parametrize("framework", ["jax.numpy", "torch"])
+def test_an_example_of_extras_may_be_a_frameworks_array(check, framework):
+    pytest.importorskip(framework)
+    module = f"extras_of_{framework[:3]}"
+    options = ", requires_grad=True" * (framework == "torch")
+    Path(f"{module}.py").write_text(
+        f"import {framework} as x\nE = {{'log_prob': x.ones((){options})}}"
+    )
+    assert check(FILE, "--extras", f"{module}:E").status == 0
+
+
+def test_a_comment_accepts_the_one_change_that_it_quotes_and_only_once(check):
+    def against(old, new):
+        Path("old.yaml").write_text(old)
+        return check(new, "--against", "old.yaml")
+
+    old = FILE + "weights: [policy]\n"
+    new = FILE.replace("steps: 3", "steps: 5").replace("shape: [2]", "shape: [4]")
+    refused = against(old, new)
+    assert (refused.status, "copy its message into the file" in refused.out) == (1, True)
+    messages = [line.partition("error: ")[2] for line in refused.out.splitlines()]
+    comments = [f"# accept: {message}\r\n" for message in messages if message]
+    assert len(comments) == 3
+    accepted = against(old, new + "".join(comments))
+    assert (accepted.status, accepted.out.count(", accepted\n")) == (0, 3)
+    for missing in comments:
+        assert against(old, new + "".join(set(comments) - {missing})).status == 1
+
+    comment = "# accept: table 'transitions': n_step.steps was 3, is now 5\n"
+    five = comment + FILE.replace("steps: 3", "steps: 5")
+    assert against(FILE, five).status == against(comment + FILE, comment + five).status == 0
+    assert against(comment + FILE, five).status == 1
+    for wrong in (five.replace("now 5", "now 50"), five.replace("'transitions'", "'rollouts'")):
+        result = against(FILE, wrong)
+        assert (result.status, "matches no change" in result.out) == (1, True)
 
 
 def test_dropped_weights_are_not_called_a_table(check):
@@ -204,6 +283,8 @@ def test_stock_reverb_is_compared_by_signature(check, stock, option):
             ("untyped", "rate_limit", "min_size 1", "min_size 1, ratio 1 within [0, 50]"),
         ]
         assert findings(same, "warning") == [("untyped", None, None, None)]
+        kind = FILE.replace("transitions:", "typed:")
+        assert "only a signature, so `n_step` was not compared" in check(kind, option, subject).out
     other = check(STOCK.replace("[2]", "[3]"), option, subject, "--format", "json")
     assert findings(other) == [("typed", "['x']", "float32[3]", "float32[2]")]
 
@@ -233,6 +314,12 @@ def test_the_example_workflow_annotates_a_breaking_change(run, tmp_path):
     assert done.returncode == 1
     assert "steps.max_window was 8, is now 16" in window
     assert "steps.segment was 64, is now 128" in segment  # its default follows the window
+
+    # With no base to compare with, as after a shallow clone, the step must not pass.
+    step = workflow["jobs"]["check"]["steps"][-1]["run"]
+    script = f"git checkout -q --orphan alone && git commit -qm alone\n{step}"
+    done = subprocess.run(["bash", "-ec", script], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (128, "")
 
 
 def test_checks_and_inspect_import_neither_tensorflow_nor_reverb(filled, tmp_path):

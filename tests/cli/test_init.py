@@ -68,7 +68,10 @@ def test_several_objectives_or_agents_give_a_file_that_passes_its_check(name, re
     reward = loaded(starter_file(name), tmp_path).environment.reward
     assert {label: str(leaf) for label, leaf in nests.labelled_leaves(reward)} == rewards
     report = run_checks(str(tmp_path / "replay.yaml"), play=Play(name, 3, 100, 0))
-    assert [x.severity for outcome in report.outcomes for x in outcome.findings] == ["note"]
+    *warnings, played = (x for outcome in report.outcomes for x in outcome.findings)
+    assert (report.passed, played.severity) == (True, "note")
+    leaves_early = ["the agents ['hare'] do not play in every step"] * name.endswith("Race")
+    assert [x.message.partition(",")[0] for x in warnings] == leaves_early
 
 
 def test_an_agent_that_has_left_keeps_its_observation_and_earns_nothing():
