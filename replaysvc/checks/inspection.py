@@ -13,7 +13,7 @@ import numpy as np
 from replaysvc.config.items import ACTOR
 from replaysvc.config.memory import format_bytes
 from replaysvc.datasets.offline.saved import SavedReplay, SavedTable
-from replaysvc.datasets.offline.statistics import FieldSurvey, Summary
+from replaysvc.datasets.offline.statistics import FieldSurvey, Summary, hides_padding
 from replaysvc.datasets.recent import NoCopies, RecentItems
 from replaysvc.errors import SpecError
 from replaysvc.server.copies import MAX_ITEMS
@@ -54,11 +54,12 @@ def _table(saved: SavedReplay, table: SavedTable) -> dict[str, Any]:
         "episodes": contents.episodes,
         "priorities": _histogram(contents.priorities),
         "fields": {},
+        "counts_padding": hides_padding(table.declaration),
         "problem": None,
     }
     if table.spec is not None:
         try:
-            document["fields"] = dict(_fields(table.spec, saved.statistics(table.name)))
+            document["fields"] = dict(_fields(table.spec, saved._statistics(table.name)))
         except SpecError as error:  # Reverb stores items that do not fit their signature
             document["problem"] = str(error)
     return document
@@ -84,6 +85,7 @@ def _live_table(shards: Shards, table: TableInfo, names: Mapping[int, str]) -> d
         "examined": 0,
         "age_seconds": None,
         "fields": {},
+        "counts_padding": hides_padding(table.declaration),
         "nans_by_actor": None,
         "note": None,
         "problem": None,
@@ -220,7 +222,8 @@ def _field_lines(table: dict[str, Any]) -> list[str]:
     rows = [["field", "type", "minimum", "maximum", "mean", "deviation", "NaN", "infinite"]]
     for label, field in table["fields"].items():
         rows.append([label, field["type"], *(_number(field[key]) for key in Summary._fields)])
-    return _aligned(rows, left=2)
+    caveat = "  these figures include padding, since the table has no `mask: true`"
+    return _aligned(rows, left=2) + [caveat] * table["counts_padding"]
 
 
 def _histogram_lines(histogram: dict[str, Any]) -> list[str]:

@@ -5,10 +5,12 @@ import shutil
 import tracemalloc
 from pathlib import Path
 
+import dm_env
 import numpy as np
 import pytest
 import tree
 
+import replaysvc
 from replaysvc import ReplayError, SpecError
 from replaysvc.checkpoints import reading, records
 from replaysvc.datasets.offline.saved import open_checkpoint
@@ -98,6 +100,23 @@ def test_statistics_count_steps_and_leave_out_padding(saved, table):
     assert statistics.extras["state"].mean.shape == (4,)
     if table != "truncated":  # which cannot tell a final row from the others
         np.testing.assert_allclose(statistics.reward.mean, REWARDS.mean())
+
+
+def test_padding_that_no_mask_shows_is_never_passed_off_as_steps(run, tmp_path):
+    tables = {"padded": {"sequence": {"length": 4, "period": 4}, "max_size": 9}}
+    number = {"dtype": "float32"}
+    config = replaysvc.Config(environment={"observation": number, "action": number}, tables=tables)
+    with (
+        replaysvc.serve(config, data_dir=tmp_path / "data") as server,
+        replaysvc.connect(server.address) as replay,
+        replay.adder("padded") as adder,
+    ):
+        adder.add_first(dm_env.restart(5.0))
+        adder.add(1.0, dm_env.termination(1.0, 5.0))
+    with open_checkpoint("data") as saved, pytest.raises(SpecError, match="no `mask: true`"):
+        saved.statistics("padded")
+    result = run("inspect", "data")
+    assert (result.status, "these figures include padding" in result.out) == (0, True)
 
 
 def test_statistics_normalize_the_data(saved):

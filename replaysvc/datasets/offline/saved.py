@@ -25,7 +25,7 @@ from replaysvc.datasets.fetched import Fetched, Format
 from replaysvc.datasets.offline.episodes import Episode, stored_episodes
 from replaysvc.datasets.offline.passes import rebatched, view_pass
 from replaysvc.datasets.offline.spool import Contents, Spool
-from replaysvc.datasets.offline.statistics import FieldSurvey
+from replaysvc.datasets.offline.statistics import FieldSurvey, hides_padding
 from replaysvc.datasets.policy_lag import fresh_versions, is_fresh, stores_no_versions
 from replaysvc.datasets.viewing import Viewer, viewer_for
 from replaysvc.errors import ReplayError, SpecError
@@ -205,6 +205,13 @@ class SavedReplay:
 
     def statistics(self, table: str) -> Nest:
         """A nest like one item, with the `FieldStatistics` of each field; None for strings."""
+        if hides_padding(self._table(table).declaration):
+            raise SpecError(
+                f"table {table!r} has no `mask: true`, so its padding would be counted as steps"
+            )
+        return self._statistics(table)
+
+    def _statistics(self, table: str) -> Nest:
         saved = self._table(table)
         self._reading(table, None, {})  # refuses a table with no type
         survey, leaves = FieldSurvey(saved.spec, saved.declaration), nests.leaves(saved.spec)

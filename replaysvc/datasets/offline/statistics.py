@@ -132,6 +132,12 @@ class Accumulator:
         self._count += count
 
 
+def hides_padding(table: Table | None) -> bool:
+    """Whether items may hold rows of padding that nothing tells from steps."""
+    kind = table.sequence if table else None
+    return kind is not None and kind.end_of_episode == "zero_pad" and not kind.mask
+
+
 class FieldSurvey:
     """The statistics of every field of a table's items. Time counts as more steps.
 
