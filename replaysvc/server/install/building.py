@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from replaysvc.server.install.folder import (
     TENSORFLOW_LIBRARY,
     EngineFolder,
 )
-from replaysvc.server.install.pip_settings import PipSettings
+from replaysvc.server.install.settings import Index, IndexSettings
 
 _KEPT_FILES = ("reverb/*.so", TENSORFLOW_LIBRARY, "*/LICENSE", "tensorflow/THIRD_PARTY_NOTICES.txt")
 _PROGRESS_SECONDS = 2
@@ -58,45 +59,63 @@ class _Uv:
         self._workspace = workspace
         self._lock = lock
         self._report = report
-        self._pip = PipSettings()
+        self._settings = IndexSettings()
 
     def download_python(self, target: Path) -> pythons.Python:
         version, downloads = pythons.VERSIONS[0], self._workspace / "pythons"
-        self._run(
-            ["python", "install", version, "--no-bin", f"--install-dir={downloads}"],
-            f"downloading Python {version}",
-            f"Install Python {' or '.join(pythons.VERSIONS)}, and none is downloaded.",
-        )
+        activity = f"downloading Python {version}"
+        command = ["python", "install", version, "--no-bin", f"--install-dir={downloads}"]
+        if problem := self._run(command, {}, activity):
+            advice = f"Install Python {' or '.join(pythons.VERSIONS)}, and none is downloaded."
+            raise _failure(activity, advice, [f"uv says: {problem}"])
         # uv adds a link beside it, by an absolute path that would not survive the move.
         (home,) = {path.resolve() for path in downloads.glob("cpython-*")}
         target.parent.mkdir()
         return pythons.Python(home.rename(target) / f"bin/python{version}", version)
 
     def unpack_wheels(self, python: pythons.Python, target: Path) -> None:
-        requirements = self._workspace / "requirements.txt"
-        requirements.write_text(self._pip.as_requirement_lines() + PINS.read_text(), "utf-8")
-        self._run(
-            [
-                *("pip", "install", "--no-deps", "--require-hashes", "--only-binary=:all:"),
-                # Looks in every index, as pip does. The hashes make that safe.
-                "--index-strategy=unsafe-first-match",
-                "--link-mode=symlink",  # saves a second copy on any file system
-                f"--python={python.path}",
-                f"--target={target}",
-                f"--requirements={requirements}",
-            ],
-            "downloading dm-reverb and TensorFlow (920 MB unpacked)",
-            "The package index is the one in uv's or pip's settings.",
-        )
+        """Asks one index at a time, as uv gives up at one that is down, where pip goes on.
 
-    def _run(self, arguments: list[str], activity: str, advice: str) -> None:
+        The hashes make any of them safe.
+        """
+        requirements, indexes = self._workspace / "requirements.txt", self._settings.indexes()
+        command = [
+            *("pip", "install", "--no-deps", "--require-hashes", "--only-binary=:all:"),
+            "--link-mode=symlink",  # saves a second copy on any file system
+            f"--python={python.path}",
+            f"--target={target}",
+            f"--requirements={requirements}",
+        ]
+        for pin in PINS.read_text().replace("\\\n", "").splitlines():
+            requirements.write_text(pin)
+            activity, problems = f"downloading {pin.split()[0]}", []
+            for index in indexes:
+                if not (problem := self._run(command, index, activity)):
+                    break
+                place = re.sub(r"(?<=//)[^/]*@|\?.*", "", index.get("url", "PyPI"))  # no secrets
+                problems.append(f"from {place}, uv says: {problem}")
+            else:
+                advice = "The indexes are those in uv's and pip's settings."
+                raise _failure(activity, advice, problems or ["they have no-index, and no wheels"])
+
+    def _run(self, arguments: list[str], index: Index, activity: str) -> str | None:
+        """Gives uv's error, if there is one."""
+        config = self._workspace / "uv.toml"
+        config.write_text(self._settings.uv_toml(index), "utf-8")
         # Not the user's cache, where 900 MB of TensorFlow would stay behind.
         options = ["--quiet", "--color=never", f"--cache-dir={self._workspace / 'cache'}"]
-        environment = self._pip.as_variables() | dict(os.environ)
-        for name in ("UV_NO_CACHE", "UV_CONSTRAINT", "UV_OVERRIDE", "UV_COMPILE_BYTECODE"):
-            environment.pop(name, None)  # meant for the user's own packages
+        command = [_uv_program(), *arguments, *options, f"--config-file={config}"]
+        for environment in self._settings.environments():
+            problem = self._run_once(command, environment, activity)
+            if not problem or "certificate" not in problem:
+                break
+        return problem
+
+    def _run_once(
+        self, command: list[str], environment: dict[str, str], activity: str
+    ) -> str | None:
         with subprocess.Popen(
-            [_uv_program(), *arguments, *options],
+            command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -108,20 +127,23 @@ class _Uv:
                 output = self._wait(uv, activity)
             finally:
                 uv.kill()
-        if uv.returncode:
-            for code in _NO_ROOM:
-                if f"(os error {code})" in output:
-                    raise OSError(code, os.strerror(code))
-            raise ReplayError(
-                f"cannot install the engine: {activity} failed. {advice} {_OFFLINE_ADVICE}\n"
-                f"uv says: {output.strip().removeprefix('error: ') or 'nothing'}"
-            )
+        if not uv.returncode:
+            return None
+        for code in _NO_ROOM:
+            if f"(os error {code})" in output:
+                raise OSError(code, os.strerror(code))
+        return output.strip().removeprefix("error: ") or "nothing"
 
     def _wait(self, uv: subprocess.Popen[str], activity: str) -> str:
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return uv.communicate(timeout=_PROGRESS_SECONDS)[0]
             self._report(f"{activity}: {format_bytes(_bytes_under(self._workspace))} so far")
+
+
+def _failure(activity: str, advice: str, problems: list[str]) -> ReplayError:
+    summary = f"cannot install the engine: {activity} failed. {advice} {_OFFLINE_ADVICE}"
+    return ReplayError("\n".join([summary, *problems]))
 
 
 def _uv_program() -> str:

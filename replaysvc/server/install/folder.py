@@ -55,6 +55,7 @@ class EngineFolder:
     def verify(self) -> Path:
         """Checks every file, and returns a Python that can load the libraries."""
         self._require_private(self.path)
+        self._require_executable()
         if not os.path.isdir(self.path):
             raise NotUsable("is not installed")
         try:
@@ -116,6 +117,14 @@ class EngineFolder:
         if os.path.lexists(self.path):
             self.path.rename(built.with_name("damaged"))
         built.rename(self.path)
+
+    def _require_executable(self) -> None:
+        existing = next(filter(os.path.exists, (self.path, *self.path.parents)))
+        if os.statvfs(existing).f_flag & os.ST_NOEXEC:
+            raise ReplayError(
+                f"the engine cannot run from {self.root}, as its file system is mounted noexec: "
+                f"set {ENGINE_DIR_VARIABLE} to a folder on another"
+            )
 
     def _require_private(self, *paths: Path) -> None:
         if problem := permissions.writable_by_others(*paths):
