@@ -217,6 +217,9 @@ def test_like_gives_the_examples_containers_or_names_what_differs(address):
     assert (type(found), type(found.step), found.step, example.step) == (State, int, 7, 0)
     assert (type(found.moments), found.moments) == (Moments, (0.5, 2))
     assert (found.layers[0].dtype, found.layers[0].numpy().tolist()) == (tf.half, [1])
+    weights.publish(variables := [tf.keras.layers.Dense(1).add_weight(name="w", shape=(2,))])
+    assert weights.latest(like=variables)[1][0].numpy().tolist() == variables[0].numpy().tolist()
+    weights.publish(found)
     for change, message in [
         ({"step": np.zeros(2)}, r"\['step'\] is int64\[\], .* float64\[2\] in `like`"),
         ({"moments": Moments(0, 0)}, r"\['moments'\]\.mean is float64.* int64"),

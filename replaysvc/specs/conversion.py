@@ -112,7 +112,7 @@ def _leaf_like(example: Any, array: Any, label: str) -> Any:
         is_pinned = getattr(example, "committed", True)
         return jax.device_put(array, example.sharding if is_pinned else None)
     if tf and tf.is_tensor(example):
-        with tf.device(example.device):
+        with tf.device(getattr(example, "device", None)):  # Keras 3's variables have none
             return tf.convert_to_tensor(array)
     return array[()] if isinstance(example, np.generic) else array
 

@@ -91,6 +91,7 @@ class _Uv:
             activity, problems = f"downloading {pin.split()[0]}", []
             for index in indexes:
                 if not (problem := self._run(command, index, activity)):
+                    indexes = [index, *(other for other in indexes if other is not index)]
                     break
                 place = re.sub(r"(?<=//)[^/]*@|\?.*", "", index.get("url", "PyPI"))  # no secrets
                 problems.append(f"from {place}, uv says: {problem}")
