@@ -32,7 +32,7 @@ class Origin:
         self.weights: str | None = None  # the name that its tables give as their `origin`
         self.fixed_version: int | None = None
         self.is_given = False  # the steps come with theirs, as from a dataset
-        self._held, self._name = servers.held_weights, name
+        self._servers, self._name = servers, name
         self._stamped: int | None = None
 
     @functools.cached_property
@@ -49,9 +49,10 @@ class Origin:
         """For a step that the calling thread adds."""
         if self.fixed_version is not None:
             return self.fixed_version
+        held = self._servers.held_weights
         if self.weights:
-            return self._held.in_use(self.weights).version
-        return max((self._held.in_use(name).version for name in self._held.names), default=0)
+            return held.in_use(self.weights).version
+        return max((held.in_use(name).version for name in held.names), default=0)
 
     @property
     def reported_version(self) -> int:
@@ -92,7 +93,7 @@ class Origin:
         return items._replace(extras=extras)
 
     def _take_version(self) -> int:
-        self._held.note_step()
+        self._servers.held_weights.note_step()
         self._stamped = version = self.version
         return version
 

@@ -28,16 +28,13 @@ class _Thread(threading.local):
 
 
 class HeldWeights:
-    """Of one client, by the weights' name. A copy in another process holds none."""
+    """Of one client, by the weights' name."""
 
     def __init__(self) -> None:
         self._thread, self._noting = _Thread(), threading.RLock()
         self._by_epoch: dict[str, dict[float, WeightsHead]] = {}
         self._fetched: dict[str, WeightsHead] = {}
         self._refreshed: dict[str, WeightsHead] = {}
-
-    def __reduce__(self) -> tuple[type[HeldWeights], tuple[()]]:
-        return HeldWeights, ()
 
     @property
     def names(self) -> list[str]:

@@ -56,9 +56,7 @@ def test_prometheus_has_every_metric_of_the_alerts_and_true_rates_through_crashe
     table = {"n_step": {"steps": 1, "discount": 1.0}, "max_size": 1000}
     environment = {"observation": scalar, "action": scalar}
     server.file.write_text(yaml.safe_dump({"environment": environment, "tables": {"t": table}}))
-    (mean_return,) = (
-        x.code for x in blocks_of(ROOT / "docs/watching.md") if x.language == "promql"
-    )
+    (mean_return,) = (x.code for x in blocks_of(ROOT / "docs/watching.md") if "rate(" in x.code)
     counters = "steps", "episodes", "table_inserts", "table_samples"
 
     def start(port):

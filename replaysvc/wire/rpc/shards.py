@@ -50,6 +50,12 @@ class Shards:
         self.held_weights = HeldWeights()
         self._missing: set[str] = set()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "held_weights": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, held_weights=HeldWeights())  # another process has fetched none
+
     @property
     def identities(self) -> set[int]:
         """Of the engines as last seen. Unlike an address, an identity has only one spelling."""
