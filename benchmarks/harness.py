@@ -48,14 +48,15 @@ class Bench(contextlib.ExitStack):
         self._workers = {}
 
     def run(self, trial, contender, *arguments, **keywords):
+        return self.call(getattr(trials, trial), contender, *arguments, **keywords)
+
+    def call(self, trial, contender, *arguments, **keywords):
         if contender not in self._workers:
             self._workers[contender] = self.enter_context(
                 concurrent.futures.ProcessPoolExecutor(1, CONTEXT, initializer=_silence)
             )
-        future = self._workers[contender].submit(
-            getattr(trials, trial), contender, *arguments, **keywords
-        )
-        return future.result(timeout=300)
+        future = self._workers[contender].submit(trial, contender, *arguments, **keywords)
+        return future.result(timeout=600)
 
     def medians(self, contenders, measure):
         """Runs the contenders in turn, round after round: {contender: (rate, client CPU)}."""

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import psutil
 
-from benchmarks import peers, workloads
+from benchmarks import workloads
 from benchmarks.workloads import Stopwatch
 
 MODULES = {"ours": "ours", "Acme": "acme_replay", "Reverb": "stock_reverb", "limit": "limit"}
@@ -145,41 +145,10 @@ def learn_for_ever(contender, address, work, ready):
         pass
 
 
-def peer_add(peer, work, seconds):
-    """As `add`, into a buffer of a million steps in this process."""
-    buffer, (before, steps) = peers.PEERS[peer](work, 10**6), workloads.vector_steps(work)
-    for duration in (0.5, seconds):
-        with Stopwatch() as watch:
-            while watch.elapsed < duration:
-                for actions, after, rewards, ends, _ in itertools.islice(steps, 10):
-                    buffer.add(before, actions, after, rewards, ends)
-                    before = after
-                watch.count += 10 * work.envs
-    return watch.result
-
-
-def peer_sample(peer, work, steps, batch_size, seconds):
-    draw = peers.PEERS[peer](work, steps).sampler(steps, batch_size)
-    for duration in (0.5, seconds):
-        with Stopwatch() as watch:
-            while watch.elapsed < duration:
-                draw()
-                watch.count += batch_size
-    return watch.result
-
-
-def _resident_bytes():
+def resident_bytes():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     return psutil.Process().memory_info().rss
-
-
-def peer_bytes(peer, work, steps):
-    peers.PEERS[peer](work, work.episode).sampler(work.episode, 1)()  # loads its libraries
-    before = _resident_bytes()
-    draw = peers.PEERS[peer](work, steps).sampler(steps, 1)
-    draw()
-    return (_resident_bytes() - before) / steps
 
 
 def reader_bytes(contender, address, work, batch_size):
@@ -187,7 +156,7 @@ def reader_bytes(contender, address, work, batch_size):
         _module(contender).open_batches(address, work, batch_size, False),
         psutil.Process(),
     )
-    before = most = _resident_bytes()
+    before = most = resident_bytes()
     with Stopwatch() as watch:
         while watch.elapsed < 2:
             next(batches)

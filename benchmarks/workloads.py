@@ -100,12 +100,46 @@ def vector_steps(work):
     observations = rng.standard_normal((50, envs, 17), np.float32)
     actions = rng.uniform(-1, 1, (50, envs, 6)).astype(np.float32)
     rewards, never = rng.standard_normal((50, envs)), np.zeros(envs, bool)
-    ends = np.arange(work.episode)[:, None] == rng.integers(1, work.episode, envs)
+    ends = np.arange(work.episode)[:, None] == rng.integers(1, work.episode - 1, envs)
     steps = [
         (actions[t % 50], observations[t % 50], rewards[t % 50], end, never)
         for t, end in enumerate(ends)
     ]
     return observations[0], itertools.cycle(steps)
+
+
+def episode_arrays(data, steps):
+    """Whole episodes as arrays: observations, actions, rewards, and whether each step ends one."""
+    return itertools.islice(itertools.cycle(_episode_arrays(data)), steps // EPISODE)
+
+
+@functools.cache
+def _episode_arrays(data):
+    return [
+        (
+            np.stack([first.observation, *(timestep.observation for _, timestep in rest)]),
+            np.stack([action for action, _ in rest]),
+            np.array([timestep.reward for _, timestep in rest], np.float64),
+            np.arange(len(rest)) == len(rest) - 1,
+        )
+        for first, rest in episodes(data)
+    ]
+
+
+def transitions(data, envs):
+    """A cycle of (observations, actions, next observations, rewards, ends), as Gymnasium's.
+
+    Several environments end at different times, and the step after an end only resets.
+    """
+    if envs == 1:
+        ((seen, actions, rewards, ends),) = episode_arrays(data, EPISODE)
+        columns = seen[:-1], actions, seen[1:], rewards, ends
+        return [[column[t : t + 1] for column in columns] for t in range(EPISODE)]
+    steps = list(itertools.islice(vector_steps(Work(data, "steps", envs=envs))[1], EPISODE))
+    return [
+        (before[1], actions, after, rewards * ~before[3], ends)
+        for before, (actions, after, rewards, ends, _) in itertools.pairwise([steps[-1], *steps])
+    ]
 
 
 @functools.cache

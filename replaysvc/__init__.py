@@ -1,16 +1,17 @@
 """Experience replay for reinforcement learning, on Reverb."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from replaysvc import moved
 from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
+from replaysvc.lazy import on_first_use
 
 if TYPE_CHECKING:
     from replaysvc import adders, datasets, views
     from replaysvc import formats as formats
     from replaysvc import gym as gym
     from replaysvc import testing as testing
+    from replaysvc.buffer.buffer import Buffer
+    from replaysvc.buffer.mixture import mix
     from replaysvc.client import Client, connect
     from replaysvc.config.loading import dump as dump_config
     from replaysvc.config.loading import load as load_config
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ActorInfo",
+    "Buffer",
     "Client",
     "Config",
     "Ragged",
@@ -47,14 +49,15 @@ __all__ = [
     "datasets",
     "dump_config",
     "load_config",
+    "mix",
     "open_checkpoint",
     "serve",
     "views",
 ]
 
-# Imported on first use: actors, the engine, the command line and pytest each need only a part.
-_ON_USE = {
+_PLACES = {
     "ActorInfo": "wire.actors:ActorInfo",
+    "Buffer": "buffer.buffer:Buffer",
     "Client": "client:Client",
     "Config": "config.model:Config",
     "Ragged": "specs.samples:Ragged",
@@ -76,22 +79,14 @@ _ON_USE = {
     "formats": "formats",
     "gym": "gym",
     "load_config": "config.loading:load",
+    "mix": "buffer.mixture:mix",
     "open_checkpoint": "datasets.offline.saved:open_checkpoint",
     "serve": "server.embedded:serve",
     "testing": "testing",
     "views": "views",
 }
 
-moved.install()
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _ON_USE:
-        raise AttributeError(f"module 'replaysvc' has no attribute {name!r}")
-    path, _, attribute = _ON_USE[name].partition(":")
-    module = importlib.import_module(f"replaysvc.{path}")
-    value = globals()[name] = getattr(module, attribute) if attribute else module
-    return value
+__getattr__ = on_first_use(__name__, _PLACES)
 
 
 def __dir__() -> list[str]:

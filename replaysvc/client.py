@@ -12,17 +12,19 @@ from typing_extensions import Self, Unpack
 
 from replaysvc import lifecycle
 from replaysvc.adders import Adder, VectorAdder, acme, insert, reports
+from replaysvc.adders.destination import ServerTables
 from replaysvc.adders.options import AdderOptions, make_plan, require_name
 from replaysvc.adders.priorities import Priority, priorities_by_table
-from replaysvc.adders.vector import AutoresetMode
-from replaysvc.datasets.iterator import Batches
-from replaysvc.datasets.reading import ReadOptions, Tables, plan_reading
+from replaysvc.batches.iterator import Batches
+from replaysvc.batches.options import ReadOptions
+from replaysvc.datasets.reading import Tables, plan_reading
 from replaysvc.datasets.recent import RecentItems
 from replaysvc.datasets.updates import Updates
 from replaysvc.lifecycle import is_forked
 from replaysvc.specs.arguments import checks_keywords, require_count
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import Data
+from replaysvc.steps.calls import AutoresetMode
 from replaysvc.views import View
 from replaysvc.weights import Weights
 from replaysvc.wire import limiter
@@ -37,8 +39,8 @@ if TYPE_CHECKING:
     import tensorflow as tf
     import torch
 
-    from replaysvc.datasets.jax import JaxBatches
-    from replaysvc.datasets.torch import TorchDataset
+    from replaysvc.batches.jax import JaxBatches
+    from replaysvc.batches.torch import TorchDataset
 
 _Path: TypeAlias = str | os.PathLike[str]
 _Priorities: TypeAlias = Priority | Mapping[str, Priority]
@@ -52,10 +54,6 @@ _checks_keywords = functools.partial(
 
 class _TableAdderOptions(AdderOptions, acme.KindOptions, total=False):
     pass
-
-
-class _VectorAdderOptions(AdderOptions, total=False):
-    priority_fns: _Priorities  # Acme's name for `priority`
 
 
 @checks_keywords()
@@ -145,7 +143,7 @@ class Client:
         priorities = priorities_by_table(table, options.pop("priority_fns", priority))
         return acme.adder_for(self._shards, priorities, options)
 
-    @_checks_keywords(_VectorAdderOptions)
+    @_checks_keywords(AdderOptions)
     def vector_adder(
         self,
         table: str | Sequence[str],
@@ -153,7 +151,7 @@ class Client:
         *,
         autoreset_mode: AutoresetMode = "next_step",
         priority: _Priorities = None,
-        **options: Unpack[_VectorAdderOptions],
+        **options: Unpack[AdderOptions],
     ) -> VectorAdder:
         """An adder that takes one step of many environments in each call.
 
@@ -162,8 +160,8 @@ class Client:
             num_envs: How many environments, up to 65,536.
             autoreset_mode: How they start their next episode, in Gymnasium's terms.
         """
-        priorities = priorities_by_table(table, options.pop("priority_fns", priority))
-        return VectorAdder(make_plan(self._shards, priorities, options), num_envs, autoreset_mode)
+        plan = make_plan(self._shards, priorities_by_table(table, priority), options)
+        return VectorAdder(ServerTables(plan), num_envs, autoreset_mode)
 
     @_checks_keywords()
     def insert(
@@ -214,13 +212,10 @@ class Client:
             device: Such as "GPU:0". Batches are copied there ahead of their use.
             scale_images: Casts uint8 images to Keras's compute type, from 0 to 1, on the device.
         """
-        from replaysvc.datasets.tf import dataset, devices
+        from replaysvc.batches.tf.devices import dataset_on
 
         reading = plan_reading(self._shards, table, batch_size, view, options)
-        batches, ahead = dataset.reading_dataset(reading), reading.reads_ahead
-        return dataset.explaining_timeouts(
-            devices.stage(batches, device, scale_images, read_ahead=ahead)
-        )
+        return dataset_on(reading, device, scale_images)
 
     @_checks_keywords(ReadOptions)
     def distributed_dataset(
@@ -239,7 +234,7 @@ class Client:
             strategy: Each of its replicas gets an equal part of the batch.
             global_batch_size: The size of all the parts together.
         """
-        from replaysvc.datasets.tf import dataset, devices
+        from replaysvc.batches.tf import dataset, devices
 
         whole = plan_reading(self._shards, table, global_batch_size, view, options)
 
@@ -267,7 +262,7 @@ class Client:
             sharding: A device or a sharding. By default, JAX's default device.
             image_dtype: Casts uint8 images to this type, from 0 to 1, on the device.
         """
-        from replaysvc.datasets.jax import JaxBatches
+        from replaysvc.batches.jax import JaxBatches
 
         reading = plan_reading(self._shards, table, batch_size, view, options)
         return JaxBatches(reading, sharding, image_dtype)
@@ -289,9 +284,10 @@ class Client:
             device: Where the tensors go. By default, the CPU.
             image_dtype: Casts uint8 images to this type, from 0 to 1, on the device.
         """
-        from replaysvc.datasets.torch import TorchDataset
+        from replaysvc.batches.torch import TorchDataset
 
-        return TorchDataset(self._shards, table, batch_size, view, options, device, image_dtype)
+        plan = functools.partial(plan_reading, self._shards, table, batch_size, view, options)
+        return TorchDataset(plan, device, image_dtype)
 
     @_checks_keywords()
     def weights(self, name: str) -> Weights:

@@ -1,4 +1,8 @@
-"""The errors that replaysvc raises on purpose."""
+"""The errors that replaysvc raises on purpose, and the log for what it cannot raise."""
+
+import logging
+
+log = logging.getLogger("replaysvc")
 
 
 class ReplayError(Exception):

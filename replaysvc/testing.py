@@ -98,7 +98,7 @@ def fake_dataset(
     pad_lists: bool = False,
 ) -> tf.data.Dataset:
     """`fake_batches` as a tf.data.Dataset with the `element_spec` of `replay.dataset`."""
-    from replaysvc.datasets.tf.dataset import to_dataset
+    from replaysvc.batches.tf.dataset import to_dataset
 
     declared, spec = _batch_spec(config, table, batch_size, view, reuse, pad_to, mask, pad_lists)
     return to_dataset(functools.partial(_fakes, declared, spec, seed), spec)

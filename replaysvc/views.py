@@ -1,6 +1,7 @@
-"""What a sample of a step table is. Pass one as `view=` wherever batches are made.
+"""What a sample of a buffer or of a step table is. Pass one as `view=`.
 
-Every view starts at a stored step, each as likely as any other. Views also read episode tables.
+A view starts at a stored step. Each step that it can serve is as likely as any other, or as its
+priority says. Views also read episode tables.
 """
 
 from __future__ import annotations
@@ -45,7 +46,10 @@ class NStep(View[Transition]):
     discount: float | Nest
 
     def __post_init__(self) -> None:
-        model.NStep(steps=self.steps, discount=self.discount)  # raises for a bad value
+        steps, discount = self.steps, self.discount
+        # A view may be made for each batch, so the usual values skip the model's slower check.
+        if not (type(steps) is int and type(discount) is float and 0 <= discount <= 1 <= steps):
+            model.NStep(steps=steps, discount=discount)
 
 
 @_checking_keywords
@@ -57,7 +61,8 @@ class Window(View[Step]):
         length: The rows, from the drawn step on.
         end_of_episode: "zero_pad" pads a window that reaches past its episode's last row.
             "continue" runs on into that environment's next episode. "skip" draws no such window.
-        first_row_only: "observation", or keys of extras. These get no time dimension.
+        first_row_only: "observation", or keys of extras. These get no time dimension. With
+            "observation", an episode's last row holds nothing, and is padding.
     """
 
     length: int
@@ -82,25 +87,29 @@ class Window(View[Step]):
 class Hindsight(View[Transition]):
     """One-step `Transition`s, some with a goal that their episode went on to achieve.
 
-    The discount stays as it was stored, so reaching a new goal does not end the transition.
-
     Attributes:
         compute_reward: Takes a whole batch of the next observations' `achieved` and of goals, and
-            gives their rewards. It runs on the reader's thread.
+            gives their rewards.
         share: The part of the transitions that get a new goal and reward.
         goal: The observation's key for the goal. It is replaced in both observations.
         achieved: The observation's key for what has been achieved. The new goal is that of a later
-            row of the episode, uniform over those within the table's `max_window`.
+            row of the episode, uniform over all that it has so far.
+        compute_terminated: Takes the same, and gives whether each goal is reached. A transition
+            with a new goal then ends where it reaches that, and not where it only reached its old
+            one. Without it, the discount stays as it was stored.
     """
 
     compute_reward: Callable[[Array, Array], Array]
     share: float = 0.8
     goal: str = "desired_goal"
     achieved: str = "achieved_goal"
+    compute_terminated: Callable[[Array, Array], Array] | None = None
 
     def __post_init__(self) -> None:
-        if not callable(self.compute_reward):
-            raise SpecError(f"compute_reward is {self.compute_reward!r}, expected a function")
+        for name in ("compute_reward", "compute_terminated"):
+            function = getattr(self, name)
+            if not callable(function) and (function is not None or name == "compute_reward"):
+                raise SpecError(f"{name} is {function!r}, expected a function")
         try:
             is_share = 0 <= self.share <= 1
         except TypeError:

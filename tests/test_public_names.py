@@ -11,7 +11,7 @@ PUBLIC = {
         ActorInfo Client Config ReplayError ReplaySample ReplayTimeout SampleInfo SpecError Step
         Transition adders config_from_tables connect datasets dump_config load_config
         open_checkpoint serve SavedReplay SavedTable Server TableInfo views RunningServer Weights
-        Ragged
+        Ragged Buffer mix
     """,
     "replaysvc.adders": """
         DEFAULT_PRIORITY_TABLE Adder AdderStats BlockPriority EndBehavior EpisodeAdder

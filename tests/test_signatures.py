@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import pickle
 import re
 import subprocess
@@ -38,10 +39,12 @@ def plain(function):
 
 
 def test_the_signatures_are_the_pinned_ones():
-    """A released one may only gain optional arguments."""
+    """A released one may only gain optional arguments. REPLAYSVC_PIN_SIGNATURES=1 pins them."""
     lines = [f"{label}{plain(function)}" for label, function in public_calls()]
     for options in (adders.AdderOptions, datasets.ReadOptions, datasets.PassOptions):
         lines.append(f"{options.__name__}: {', '.join(sorted(options.__annotations__))}")
+    if os.environ.get("REPLAYSVC_PIN_SIGNATURES"):
+        PINNED.write_text("\n".join(lines) + "\n")
     assert lines == PINNED.read_text().splitlines()
 
 

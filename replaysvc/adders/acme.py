@@ -9,6 +9,7 @@ from typing import Any, TypedDict, TypeVar
 from typing_extensions import Unpack
 
 from replaysvc.adders.adder import Adder
+from replaysvc.adders.destination import ServerTables
 from replaysvc.adders.options import AdderOptions, FlowOptions, Plan, make_plan
 from replaysvc.adders.priorities import Priority
 from replaysvc.adders.tables import target_for
@@ -93,7 +94,7 @@ class NStepTransitionAdder(Adder):
         **options: Unpack[AdderOptions],
     ) -> None:
         kind = _kind(model.NStep, steps=n_step, discount=discount, short_starts=short_starts)
-        super().__init__(_plan(client, priority_fns, options), kind)
+        super().__init__(ServerTables(_plan(client, priority_fns, options), kind))
         self.n_step = n_step
 
     @classmethod
@@ -146,7 +147,7 @@ class SequenceAdder(Adder):
             mask=mask,
             first_row_only=first_row_only,
         )
-        super().__init__(_plan(client, priority_fns, options), kind)
+        super().__init__(ServerTables(_plan(client, priority_fns, options), kind))
 
     @classmethod
     def signature(
@@ -189,7 +190,7 @@ class EpisodeAdder(Adder):
             "max_in_flight_items": max_in_flight_items,
         }
         kind = _kind(model.Episode, max_length=max_sequence_length, mask=mask)
-        super().__init__(_plan(client, priority_fns, every, padding_fn), kind)
+        super().__init__(ServerTables(_plan(client, priority_fns, every, padding_fn), kind))
 
     @classmethod
     def signature(
@@ -208,7 +209,7 @@ def adder_for(shards: Shards, priorities: Mapping[str, Priority], options: Any) 
             refuse_step_table(table, "priorities")
     if isinstance(kind, model.Steps) or any(other != kind for other in others):
         require_known(options, AdderOptions.__annotations__)
-        return Adder(make_plan(shards, priorities, options), None)
+        return Adder(ServerTables(make_plan(shards, priorities, options)))
     options = {"priority_fns": priorities, **options}
     if isinstance(kind, model.NStep):
         return NStepTransitionAdder(shards, kind.steps, kind.discount, **options)

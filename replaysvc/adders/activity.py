@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.buffer import StepBuffer
 from replaysvc.adders.ring import Ring
+from replaysvc.adders.staged import StepBuffer
 from replaysvc.specs import nests
 from replaysvc.trajectories.windows import Flags, Ints
 from replaysvc.wire.actors import RECENT_EPISODES

@@ -1,67 +1,37 @@
-"""What single and vector adders share: a lazy start, the commit of a step, flushing and closing."""
+"""What single and vector adders share: a lazy start, one thread at a time, and closing."""
 
 from __future__ import annotations
 
 import copy
-import dataclasses
 import threading
 import weakref
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from typing_extensions import Self
 
-from replaysvc import lifecycle
-from replaysvc.adders import reports, tables
-from replaysvc.adders.options import Plan
-from replaysvc.adders.origins import Origin
-from replaysvc.adders.priorities import Priority, require_priority
-from replaysvc.adders.recording import Recording
-from replaysvc.adders.ring import Ring
-from replaysvc.adders.sender import Sender
+from replaysvc.adders.recording import AdderStats, Destination, Recording
 from replaysvc.config.items import Row
 from replaysvc.config.limits import MAX_INT32
-from replaysvc.config.model import Kind
 from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
-from replaysvc.specs.arguments import checks_keywords, require_count
+from replaysvc.specs.arguments import require_count
+from replaysvc.specs.nests import Nest
+from replaysvc.steps.block import Layout
+from replaysvc.steps.calls import ENDED
+from replaysvc.steps.packing import Packer
 
-# The attributes that belong to one process, and are left out of a pickle.
-_RUNNING = ("_in_use", "_targets", "_recording", "_held")
-
-
-@dataclasses.dataclass(frozen=True)
-class AdderStats:
-    """An adder's counts since it was made. An item of a step table is a segment.
-
-    Attributes:
-        steps: Steps recorded.
-        items_sent: Items handed to the connection.
-        items_acknowledged: Items that the server has taken.
-        items_dropped: For lack of room with `when_full="drop"`, or because the adder ended first.
-        items_resent: Sent again after a broken connection. From a queue they may come twice.
-        items_maybe_lost: An upper bound on acknowledged items that a crash of the server lost.
-        episodes_abandoned: Cut off by `reset`, `close` or `max_length`, and their tails dropped.
-        episodes_too_short: Shorter than one window, under `end_of_episode: write`.
-        seconds_waiting: Time that `add` and `flush` spent waiting for the server.
-    """
-
-    steps: int = 0
-    items_sent: int = 0
-    items_acknowledged: int = 0
-    items_dropped: int = 0
-    items_resent: int = 0
-    items_maybe_lost: int = 0
-    episodes_abandoned: int = 0
-    episodes_too_short: int = 0
-    seconds_waiting: float = 0.0
+if TYPE_CHECKING:
+    from replaysvc.adders.origins import Origin
+    from replaysvc.adders.priorities import Priority
 
 
 class BaseAdder:
-    def __init__(self, plan: Plan, kind: Kind | None, batch: tuple[int, ...] = ()) -> None:
-        for table, priority in plan.priorities.items():
-            require_priority(priority, table)
-        self._plan, self._kind, self._batch, self._is_closed = plan, kind, batch, False
+    def __init__(
+        self, destination: Destination, batch: tuple[int, ...] = (), mode: str = ""
+    ) -> None:
+        self._destination, self._batch, self._mode = destination, batch, mode
+        self._is_closed = False
         self.__setstate__({})
 
     @property
@@ -71,7 +41,7 @@ class BaseAdder:
         It is the version that this thread last fetched or published, until a number is assigned.
         Assigning None makes it follow the weights again.
         """
-        return self._origin.version
+        return self._origin.version if self._origin else 0
 
     @policy_version.setter
     def policy_version(self, version: int | None) -> None:
@@ -79,58 +49,37 @@ class BaseAdder:
             require_count(version, "policy_version", least=0)
             if version > MAX_INT32:
                 raise SpecError(f"policy_version is {version}, and the limit is {MAX_INT32:,}")
-        self._origin.fixed_version = None if version is None else int(version)
+        if self._origin:
+            self._origin.fixed_version = None if version is None else int(version)
 
-    @checks_keywords()
     def flush(self, timeout: float | None = None) -> None:
-        """Returns once the server holds every item that was complete at the call.
+        """Returns once the server holds every complete item; of a step table, every step.
 
         Args:
             timeout: Seconds until `ReplayTimeout`. By default, the client's timeout.
         """
-        if self._recording and not self._recording.sender.is_closed:
-            self._recording.sender.flush(timeout)
+        if self._recording and not self._recording.is_closed:
+            self._recording.flush(timeout)
 
-    @checks_keywords()
     def close(self, timeout: float | None = None) -> None:
         """Flushes and stops. After a `ReplayTimeout` the adder is still open, with nothing lost.
 
         Args:
             timeout: As for `flush`.
         """
-        if self._recording and not lifecycle.is_forked():
+        if self._recording:
             self._recording.close(timeout)
-            reports.send_soon()
         self._is_closed = True
 
     def stats(self) -> AdderStats:
         """The counts so far. Any thread may ask."""
-        recording = self._recording
-        if recording is None:
-            return AdderStats()
-        cursor, sender = recording.buffer.cursor, recording.sender
-        return AdderStats(
-            steps=cursor.steps,
-            items_sent=sender.blocks.progress.job.block.total_items,
-            items_acknowledged=sender.writer.in_flight.acknowledged,
-            items_dropped=sender.dropped,
-            items_resent=sender.writer.in_flight.resent,
-            items_maybe_lost=sender.writer.maybe_lost,
-            episodes_abandoned=recording.abandoned_episodes,
-            episodes_too_short=recording.short_episodes,
-            seconds_waiting=sender.seconds_waiting,
-        )
+        return self._recording.stats() if self._recording else AdderStats()
 
-    @checks_keywords()
     def add_priority_table(self, table_name: str, priority_fn: Priority) -> None:
         """Also writes every item to another table, at this priority. Call it before any step."""
-        if self._targets:
-            raise SpecError("add_priority_table must be called before the first step")
-        if table_name in self._plan.priorities:
-            raise SpecError(f"this adder already writes to {table_name!r}")
-        require_priority(priority_fn, table_name)
-        priorities = {**self._plan.priorities, table_name: priority_fn}
-        self._plan = self._plan._replace(priorities=priorities)
+        if self._recording or self._held or not hasattr(self._destination, "add_table"):
+            raise SpecError("add_priority_table must be called before the first step to a server")
+        self._destination.add_table(table_name, priority_fn)
 
     def __enter__(self) -> Self:
         return self
@@ -148,34 +97,26 @@ class BaseAdder:
         self._is_closed = True
         if self._recording:
             is_urgent = isinstance(error, KeyboardInterrupt | ReplayTimeout)
-            self._recording.sender.shut_down(1.0 if is_urgent else self._last_flush_seconds)
-            reports.send_soon()
+            self._recording.shut_down(1.0 if is_urgent else self._destination.last_flush_seconds)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._recording or self._held:
             raise ReplayError("an adder pickles only before its first step: ship a new one")
-        return {name: value for name, value in vars(self).items() if name not in _RUNNING}
+        return {name: value for name, value in vars(self).items() if name != "_in_use"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        # Release 0.1 pickled no origin.
-        self._origin: Origin = state.get("_origin") or Origin(
-            self._plan.shards, self._plan.options.name
-        )
+        self._origin: Origin | None = self._destination.origin
         # Held in `add`, `add_first` and `reset`. A second thread is refused, and does not wait.
         self._in_use = threading.Lock()
-        self._targets: list[tables.Target] = []
         self._recording: Recording | None = None
-        # Where no table is declared, the first observation and its spec wait for the first step.
-        self._held: tuple[Any, Any] | None = None
-
-    @property
-    def _last_flush_seconds(self) -> float:
-        return self._plan.shards.timeout or lifecycle.EXIT_SECONDS
+        # Where the first step says what a step is, first observations wait for it here: each with
+        # its type, and with the environments that it is for.
+        self._held: list[tuple[Nest, Nest, Any]] = []
 
     def _require_usable(self) -> None:
-        lifecycle.refuse_after_fork()
-        if self._is_closed or (self._recording and self._recording.sender.is_closed):
+        self._destination.refuse_after_fork()
+        if self._is_closed or (self._recording and self._recording.is_closed):
             raise ReplayError("this adder is closed")
         if self._in_use.locked():
             self._refuse_second_thread()
@@ -186,42 +127,62 @@ class BaseAdder:
             "each thread an adder of its own"
         )
 
-    def _start_if_declared(self, observation: Any) -> Recording | None:
-        """Starts recording if the tables say what a row is, and else holds the observation."""
-        if not self._targets:
-            found = map(self._plan.shards.table, self._plan.priorities)
-            self._targets = [tables.target_for(table, self._kind) for table in found]
-        self._origin.weights = tables.origin_of(self._targets)
-        if row := tables.declared_row(self._targets):
-            return self._start(row)
-        spec = tables.observation_spec(self._targets, observation)
-        self._try_storing(Row(spec, (), (), (), ()), Row(observation, (), (), (), ()))
-        self._held = spec, copy.deepcopy(observation)
-        return None
+    def _begin(self, observation: Nest, chosen: Any) -> None:
+        if not self._recording and (row := self._destination.declared_row()):
+            self._start(row)
+        if self._recording:
+            self._recording.begin(observation, chosen)
+            return
+        spec = self._destination.observation_type(observation, self._batch)
+        self._try_packing(Row(spec, (), (), (), ()), Row(observation, (), (), (), ()), chosen)
+        self._held.append((spec, copy.deepcopy(observation), np.copy(chosen)))
 
-    def _try_storing(self, spec: Row, values: Row) -> None:
+    def _begin_held(self, step: Row, stepped: Any = True) -> Recording:
+        row = self._destination.row_type(self._held[0][0], step, self._batch)
+        self._try_packing(row, step, stepped)
+        recording = self._recording or self._start(row)
+        for _, observation, chosen in self._held:
+            if np.any(chosen & (recording.phase < 0)):  # or else an interrupted call has begun them
+                recording.begin(observation, chosen)
+        self._held = []
+        return recording
+
+    def _abandon(self, chosen: Any) -> None:
+        if self._in_use.locked():
+            self._refuse_second_thread()
+        with self._in_use:
+            held = ((spec, value, own & ~np.asarray(chosen)) for spec, value, own in self._held)
+            self._held = [each for each in held if each[2].any()]
+            if self._recording and np.any(chosen & (self._recording.phase != ENDED)):
+                self._destination.refuse_after_fork()
+                self._recording.abandon(chosen)
+
+    def _try_packing(self, spec: Row, values: Row, counts: Any) -> None:
         """Raises for values that would be refused, so that those never decide the spec."""
-        ring = Ring(spec, (), self._plan.options.strict)
-        for store, value in zip(ring.store, values, strict=True):
-            store(value, np.intp(0))
+        packer = Packer(Layout(spec), self._batch)
+        packer.ignore(~np.asarray(counts))
+        for pack, value in zip(packer.pack, values, strict=True):
+            if value is not None or not self._batch:  # a vector's discounts may be left out
+                pack(value, [])
 
     def _start(self, row: Row) -> Recording:
-        recording = Recording(self._plan, self._targets, row, self._batch)
-        finalizer = weakref.finalize(self, _shut_down, recording.sender, self._last_flush_seconds)
-        finalizer.atexit = False  # `lifecycle` does that, with one deadline for all adders
+        recording = self._destination.start(row, self._batch, self._mode)
+        seconds = self._destination.last_flush_seconds
+        # At exit `lifecycle` does it, with one deadline for all adders.
+        weakref.finalize(self, _shut_down, recording, seconds).atexit = False
         self._recording = recording
-        reports.watch(self._plan, self._origin, recording)
         return recording
 
 
-def _shut_down(sender: Sender, timeout: float) -> None:
+def _shut_down(recording: Recording, timeout: float) -> None:
     # The garbage collector may run on the very thread that must read the acknowledgements.
     if threading.current_thread().daemon:
-        threading.Thread(target=sender.shut_down, args=(timeout,), daemon=True).start()
+        threading.Thread(target=recording.shut_down, args=(timeout,), daemon=True).start()
     else:
-        sender.shut_down(timeout)
+        recording.shut_down(timeout)
 
 
 def keep_given_origins(adder: BaseAdder) -> None:
     """For an import, whose steps were made by others."""
-    adder._origin.is_given = True
+    if adder._origin:
+        adder._origin.is_given = True

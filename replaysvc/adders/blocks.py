@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from replaysvc.adders.block_priorities import Job
-from replaysvc.adders.buffer import Cursor, StepBuffer, completed_steps
 from replaysvc.adders.chunking import BlockEncoder
 from replaysvc.adders.feeds import Feed, ItemFeed, Items
 from replaysvc.adders.segmenting import SegmentFeed
+from replaysvc.adders.staged import Cursor, StepBuffer, completed_steps
 from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.inflight import NO_BLOCK

@@ -50,11 +50,16 @@ class ItemFeed(Feed):
         self, table: TableInfo, windowing: Windowing, builder: Builder, prioritizer: Prioritizer
     ) -> None:
         super().__init__(table, builder, prioritizer)
-        self._count, self._spans, self.reach, self.period, self.crosses_episodes = windowing
+        self._count, self._spans, self._has_tail = windowing[:3]
+        self.reach, self.period, self.crosses_episodes = windowing[3:]
 
     def count(self, t: Any, run: Any, last: Any) -> Any:
         """How many items new rows complete. `run` is their position since the last reset."""
         return self._count(run if self.crosses_episodes else t, last)
+
+    def has_tail(self, t: Any, run: Any) -> Any:
+        """Whether episodes that stopped at these rows would leave a step out of their items."""
+        return self._has_tail(run if self.crosses_episodes else t)
 
     def items(self, ring: Ring, steps: Ints, run_start: Any) -> Items:
         """The items that the rows with these step indices completed."""

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders import reports, validation
+from replaysvc.adders import reports
 from replaysvc.adders.chunking import items_in_each_chunk, most_items_a_chunk
 from replaysvc.adders.origins import Origin
-from replaysvc.columns import column_for
+from replaysvc.columns import checking, column_for
 from replaysvc.config import chunk_sizes, items, limits
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
@@ -144,11 +144,11 @@ def _encoded(spec: Nest, batch: Nest) -> dict[str, NDArray[Any]]:
     """Each leaf's checked values, by its label."""
     values: dict[str, NDArray[Any]] = {}
 
-    def store_for(leaf: Leaf, label: str) -> validation.Store:
+    def store_for(leaf: Leaf, label: str) -> checking.Store:
         if None in leaf.encoded.shape[1:]:
             raise SpecError(f"{label} is {leaf}: only a first dimension may be open")
-        needs_finite = isinstance(spec, Step | Transition) and validation.must_be_finite(label)
-        check = validation.leaf_check(leaf, needs_finite, strict=False)
+        needs_finite = isinstance(spec, Step | Transition) and checking.must_be_finite(label)
+        check = checking.leaf_check(leaf, needs_finite, strict=False)
 
         def store(value: Any, _: Any) -> None:
             count = next(map(len, values.values()), None)
@@ -156,7 +156,7 @@ def _encoded(spec: Nest, batch: Nest) -> dict[str, NDArray[Any]]:
 
         return store
 
-    validation.nest_store(spec, "", store_for)(batch, None)
+    checking.nest_store(spec, "", store_for)(batch, None)
     return values
 
 

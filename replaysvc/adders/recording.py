@@ -1,145 +1,127 @@
-"""An adder that has started: its buffer, its sender, and the rules of its tables for episodes."""
+"""What an adder needs of the place that it writes to: a server's tables, or a buffer."""
 
 from __future__ import annotations
 
-import functools
-import math
-from typing import Any
+import dataclasses
+from typing import TYPE_CHECKING, Any, Protocol
 
-import numpy as np
-
-from replaysvc.adders import tables
-from replaysvc.adders.buffer import NewRows, StepBuffer
-from replaysvc.adders.feeds import Feed, ItemFeed
-from replaysvc.adders.options import Plan
-from replaysvc.adders.priorities import Prioritizer
-from replaysvc.adders.segmenting import SegmentFeed
-from replaysvc.adders.sender import Sender
 from replaysvc.config.items import Row
-from replaysvc.config.model import Episode, Sequence, Steps
-from replaysvc.errors import SpecError
-from replaysvc.trajectories.builders import builder_for
-from replaysvc.trajectories.windows import Flags, Ints, windowing_of
-from replaysvc.wire.priorities import largest_priority
-from replaysvc.wire.rpc.retry import log
-from replaysvc.wire.tables import refuse_step_table
+from replaysvc.specs.nests import Nest
+from replaysvc.steps.block import Layout
+from replaysvc.steps.calls import ManyEnvironments, OneEnvironment
+from replaysvc.steps.writer import Tick
 
-_MOST_CACHED_COUNTS = 1 << 14
+if TYPE_CHECKING:
+    from replaysvc.adders.origins import Origin
 
 
-class Recording:
-    def __init__(
-        self, plan: Plan, targets: list[tables.Target], row: Row, batch: tuple[int, ...]
+@dataclasses.dataclass(frozen=True)
+class AdderStats:
+    """An adder's counts since it was made. An item of a step table is a step.
+
+    Attributes:
+        steps: Steps recorded.
+        items_sent: Items handed to the connection.
+        items_acknowledged: Items that the server has taken.
+        items_dropped: For lack of room with `when_full="drop"`, or because the adder ended first.
+        items_resent: Sent again after a broken connection. From a queue they may come twice.
+        items_maybe_lost: An upper bound on acknowledged items that a crash of the server lost.
+        episodes_abandoned: Cut off by `reset`, `close` or `max_length`, and their tails dropped.
+        episodes_too_short: Shorter than one window, under `end_of_episode: write`.
+        seconds_waiting: Time that `add` and `flush` spent waiting for the server.
+    """
+
+    steps: int = 0
+    items_sent: int = 0
+    items_acknowledged: int = 0
+    items_dropped: int = 0
+    items_resent: int = 0
+    items_maybe_lost: int = 0
+    episodes_abandoned: int = 0
+    episodes_too_short: int = 0
+    seconds_waiting: float = 0.0
+
+
+class Recording(Protocol):
+    """An adder that has started. One thread adds, and any may flush, close or ask for stats.
+
+    `values` are the parts of a `Row`, with the observation that followed the action. `chosen` is a
+    flag for each environment. A call that raises has changed nothing.
+    """
+
+    @property
+    def is_closed(self) -> bool: ...
+
+    @property
+    def phase(self) -> Any:
+        """For each environment: 0 or more in an episode, and else `ENDED` or `RESETTING`."""
+
+    def begin(self, observation: Nest, chosen: Any) -> None: ...
+
+    def add(self, values: tuple[Any, ...], is_last: bool) -> None: ...
+
+    def add_vector(
+        self, values: tuple[Any, ...], flags: tuple[Any, Any], info: Any, mask: Any
     ) -> None:
-        for target in targets:
-            tables.require_fit(target, row, plan.padding_fn is not None)
-        feeds = [_feed(plan, target, row) for target in targets]
-        self._feeds = [feed for feed in feeds if isinstance(feed, ItemFeed)]
-        self.has_item_tables = bool(self._feeds)
-        self.label = f"table {', '.join(repr(target.table.name) for target in targets)}"
-        self.short_episodes = self.abandoned_episodes = 0
-        kinds = {target.table.name: target.kind for target in targets}
-        limits = (kind.max_length for kind in kinds.values() if isinstance(kind, Episode))
-        self.max_rows = min(limits, default=2**62)
-        # A shorter episode gives nothing to a table that takes only whole windows.
-        self._fewest_rows = {
-            name: kind.length
-            for name, kind in kinds.items()
-            if isinstance(kind, Sequence) and kind.end_of_episode == "write"
-        }
-        self._has_item_functions = any(feed.prioritizer.item_function for feed in self._feeds)
-        self._can_cache = not any(feed.crosses_episodes for feed in self._feeds)
-        # By `t`, what `count` gave in mid-episode. Asking again would be a fifth of an `add`.
-        self.cached_counts: dict[int, int] = {}
-        self.buffer = StepBuffer(row, batch, plan.options.strict)
-        for feed in feeds:
-            if feed.table.has_steps and feed.table.max_size < self.buffer.num_envs:
-                log.warning(
-                    "table %r holds %d segments, fewer than the %d environments, so some steps "
-                    "are evicted as they arrive: raise max_size, or lower steps.segment",
-                    *(feed.table.name, feed.table.max_size, self.buffer.num_envs),
-                )
-        self.sender = Sender(self.buffer, feeds, plan)
+        """`flags` are `terminated` and `truncated`. A discount of None follows from those."""
 
-    def count(self, t: Any, run: Any, last: Any) -> Any:
-        """How many items new rows complete, over all the tables."""
-        return sum(feed.count(t, run, last) for feed in self._feeds)
+    def abandon(self, chosen: Any) -> None: ...
 
-    def count_one(self, t: int, run: int, last: bool) -> int:
-        count = int(self.count(t, run, last))
-        if self._can_cache and not last and t <= _MOST_CACHED_COUNTS:
-            self.cached_counts[t] = count
-        return count
+    def flush(self, timeout: float | None) -> None: ...
 
-    def commit(self, new: NewRows) -> None:
-        """Commits what is staged, once there is room for the items that it completes."""
-        sender = self.sender
-        is_kept = new.items > 0 and sender.admit()
-        if is_kept and self._has_item_functions:
-            self._prioritize(np.atleast_1d(new.indices))
-        self.buffer.commit(new, is_kept)
-        if sender.is_closed:  # by another thread, whose last flush may have missed this step
-            sender.require_open()
-        if is_kept or (sender.has_segments and sender.writer.timer_at == math.inf):
-            sender.note_commit(new.items)
+    def close(self, timeout: float | None) -> None: ...
 
-    def _prioritize(self, steps: Ints) -> None:
-        """Runs the priority functions of single items, on the items that staged rows complete."""
-        ring, run_start = self.buffer.ring, self.buffer.cursor.run_start
-        encoded = np.atleast_1d(self.sender.blocks.progress.cursor.newest)
-        for feed in self._feeds:
-            if feed.prioritizer.item_function:
-                step, start, length, *_ = feed.items(ring, steps, run_start)
-                items = feed.builder.each(ring, start, length) if len(step) else []
-                feed.prioritizer.stage(step, items, encoded)
+    def shut_down(self, timeout: float) -> None:
+        """Closes within the time, logs whatever is lost, and never raises."""
 
-    def note_episode_ends(self, t: Any) -> None:
-        """Takes the positions of last rows in their episodes."""
-        if self._fewest_rows and (short := np.sum(t + 1 < max(self._fewest_rows.values()))):
-            if not self.short_episodes:
-                for table, rows in self._fewest_rows.items():
-                    log.warning("table %r: episodes under %d rows are dropped", table, rows)
-            self.short_episodes += int(short)
+    def stats(self) -> AdderStats: ...
 
-    def abandon(self, chosen: Flags | bool = True, warn: bool = False) -> None:
-        """Gives up the chosen environments' episodes. A step table keeps them, as truncated."""
-        if self.has_item_tables and np.any(chosen & (self.buffer.cursor.t >= 0)):
-            self.sender.send()
-        self.sender.episodes.give_up(chosen)
-        if (tails := self.buffer.end_episodes(chosen)) and self.has_item_tables:
-            if warn and not self.abandoned_episodes:
-                log.warning(
-                    "%s: an episode was given up, and its unfinished tail dropped", self.label
-                )
-            self.abandoned_episodes += tails
 
-    def close(self, timeout: float | None) -> None:
-        sender = self.sender
-        if not sender.is_closed:
-            try:
-                sender.is_closed = True  # first, so that no other thread adds behind the flush
-                if sender.has_segments:  # their last steps can leave once the episodes have ended
-                    self.abandon()
-                sender.flush(timeout)
-                self.abandon()
-            except BaseException:
-                sender.is_closed = False
-                raise
-        sender.stop()
+class Destination(Protocol):
+    # Who makes the steps. A buffer in this process does not ask.
+    origin: Origin | None
+    # How long the last flush may take, where nobody can be told of a timeout.
+    last_flush_seconds: float
 
-    def too_long(self) -> SpecError:
-        return SpecError(
-            f"{self.label}: the episode is longer than max_length ({self.max_rows} rows, one more "
-            "than its actions) and was dropped; start the next with add_first"
+    def refuse_after_fork(self) -> None: ...
+
+    def declared_row(self) -> Row | None:
+        """None if the first step is to say what a step is."""
+
+    def observation_type(self, observation: Nest, batch: tuple[int, ...]) -> Nest: ...
+
+    def row_type(self, observation_type: Nest, step: Row, batch: tuple[int, ...]) -> Row: ...
+
+    def start(self, row: Row, batch: tuple[int, ...], mode: str) -> Recording: ...
+
+
+class StepRecording:
+    """The calls of a `Recording` of plain steps. A subclass says where they go."""
+
+    def __init__(self, layout: Layout, batch: tuple[int, ...], mode: str, strict: bool) -> None:
+        self.writer: Any = (
+            ManyEnvironments(layout, batch, mode, strict)
+            if batch
+            else OneEnvironment(layout, strict)
         )
 
+    @property
+    def phase(self) -> Any:
+        return self.writer.ticks[-1].phase
 
-def _feed(plan: Plan, target: tables.Target, row: Row) -> Feed:
-    table, kind = target
-    largest = functools.partial(largest_priority, plan.shards.connections, table.name)
-    prioritizer = Prioritizer(plan.priorities[table.name], table, largest)
-    if isinstance(kind, Steps):
-        if plan.priorities[table.name] is not None:
-            refuse_step_table(table, "priorities")
-        return SegmentFeed(table, row, kind, prioritizer)
-    return ItemFeed(table, windowing_of(kind), builder_for(row, kind, plan.padding_fn), prioritizer)
+    def begin(self, observation: Nest, chosen: Any) -> None:
+        self.commit(self.writer.first(observation, chosen))
+
+    def add(self, values: tuple[Any, ...], is_last: bool) -> None:
+        self.commit(self.writer.step(values, is_last))
+
+    def add_vector(
+        self, values: tuple[Any, ...], flags: tuple[Any, Any], info: Any, mask: Any
+    ) -> None:
+        self.commit(self.writer.step(values, flags, info, mask))
+
+    def abandon(self, chosen: Any) -> None:
+        self.commit(self.writer.abandon(chosen))
+
+    def commit(self, tick: Tick) -> None:
+        raise NotImplementedError

@@ -14,13 +14,13 @@ import secrets
 import threading
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from replaysvc import lifecycle
 from replaysvc.adders.activity import RecentBlocks
 from replaysvc.adders.copying import Copier
 from replaysvc.adders.options import Plan, Servers
 from replaysvc.adders.origins import Origin
-from replaysvc.adders.recording import Recording
 from replaysvc.errors import ReplayError
 from replaysvc.wire.actors import REPORT_SECONDS
 from replaysvc.wire.generated.watching_pb2 import Note, Report
@@ -30,6 +30,9 @@ from replaysvc.wire.rpc.channel import Channel, Tls, Unreachable
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.rpc.tasks import Task, start_thread
+
+if TYPE_CHECKING:
+    from replaysvc.adders.items import ItemRecording as Recording
 
 # Adders that come and go cause a report no more often than this.
 _PAUSE_SECONDS = 0.25

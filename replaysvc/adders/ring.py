@@ -7,7 +7,6 @@ wraps or grows.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,17 +14,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.validation import Rules, row_stores
+from replaysvc.adders.stores import Rules, row_stores
 from replaysvc.config import segments
 from replaysvc.config.items import Row
-from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
+from replaysvc.trajectories import frames
 from replaysvc.trajectories.builders import IS_LAST, PACKED_FLAGS
 from replaysvc.trajectories.windows import Ints
 
 ENV_SHIFT = 46
-MAX_ENVS = 1 << 16
 # Counting starts here, so that looking back from an early row never borrows from the high bits.
 FIRST_INDEX = 1 << 32
 # A column that only step tables store: a row's small columns and flags, packed as bytes.
@@ -118,20 +116,8 @@ class Ring:
     def require_shifted_stacks(self, rows: Any, next_rows: Any) -> None:
         """Each frame stack must be the one before it, less its oldest frame, plus a new one."""
         for column, label in self.stacks:
-            leaf = self.leaves[column]
-            frames, *inner = leaf.fixed_shape[leaf.frame_stack_axis :]
-            run = math.prod(inner) * leaf.dtype.itemsize  # the bytes of a frame that lie together
-            # Comparing flat bytes is several times faster than comparing strided views.
-            old = self.columns[column][rows].reshape(-1).view(np.uint8)
-            new = self.columns[column][next_rows].reshape(-1).view(np.uint8)
-            differs = old[run:] != new[: len(new) - run]
-            differs &= _older_frames(len(old), frames, run)
-            if np.count_nonzero(differs):
-                raise SpecError(
-                    f"{label} is not a stack of the last {frames} frames along axis "
-                    f"{leaf.frame_stack_axis}: its older frames differ from the previous "
-                    "observation's newer ones"
-                )
+            old, new = self.columns[column][rows], self.columns[column][next_rows]
+            frames.require_shifted(old, new, self.leaves[column], label)
 
     def _records(self, rows: Ints) -> NDArray[Any]:
         records = np.empty((rows.size, self._record_type.itemsize), np.uint8)
@@ -145,11 +131,3 @@ class Ring:
 
     def _arrays(self) -> list[NDArray[Any]]:
         return [*self.columns, self.t, self.is_last, self.completed_at]
-
-
-@functools.lru_cache(maxsize=8)
-def _older_frames(size: int, frames: int, run: int) -> NDArray[np.bool_]:
-    """Which bytes of stacks belong to any frame but the newest, less the very last run."""
-    is_older = np.ones(size, bool)
-    is_older.reshape(-1, frames, run)[:, -1] = False
-    return is_older[: size - run]

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.buffer import Cursor
 from replaysvc.adders.feeds import Feed, Items
 from replaysvc.adders.priorities import Prioritizer
 from replaysvc.adders.ring import RECORD, Ring
+from replaysvc.adders.staged import Cursor
 from replaysvc.config import segments
 from replaysvc.config.items import Row
 from replaysvc.config.model import Steps

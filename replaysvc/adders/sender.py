@@ -12,10 +12,10 @@ from replaysvc import lifecycle
 from replaysvc.adders.activity import Episodes, RecentBlocks
 from replaysvc.adders.block_priorities import BlockPriorities, Job
 from replaysvc.adders.blocks import BlockMaker
-from replaysvc.adders.buffer import StepBuffer
 from replaysvc.adders.crowding import Crowding
 from replaysvc.adders.feeds import Feed
 from replaysvc.adders.options import Plan, block_rows, flow_for
+from replaysvc.adders.staged import StepBuffer
 from replaysvc.errors import ReplayError, ReplayTimeout
 from replaysvc.wire.rpc.retry import log
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaysvc.columns.checking import spec_of_values
 from replaysvc.config import items
 from replaysvc.config.items import Row
 from replaysvc.config.model import Episode, Kind, NStep, Sequence
@@ -77,14 +78,14 @@ def observation_spec(targets: list[Target], observation: Any) -> Nest:
     for target in targets:
         if target.table.signature is not None:
             return _signature_row(target).observation
-    return _spec_of_values(observation, "observation")
+    return spec_of_values(observation, "observation")
 
 
 def inferred_row(targets: list[Target], observation: Nest, step: Row) -> Row:
     """Where no table is declared: the row type from a signature and from the first step."""
     target = next((t for t in targets if t.table.signature is not None), None)
     if target is None:
-        rest = [_spec_of_values(getattr(step, name), name) for name in Row._fields[1:]]
+        rest = [spec_of_values(getattr(step, name), name) for name in Row._fields[1:]]
         return Row(observation, *rest)
     row = _signature_row(target)
     if not isinstance(target.kind, NStep):
@@ -131,21 +132,6 @@ def _signature_row(target: Target) -> Row:
         extras = {key: value for key, value in extras.items() if key not in skipped}
     row = Row(*nests.map_leaves(Leaf.without_leading, row._replace(extras=extras)))
     return row._replace(extras={**row.extras, **untimed}) if untimed else row
-
-
-def _spec_of_values(values: Any, name: str) -> Nest:
-    if values is None and name == "extras":
-        return ()
-    leaves = []
-    for label, value in nests.labelled_leaves(values, name):
-        if isinstance(value, str | bytes):
-            leaves.append(Leaf((), nests.STRING))
-            continue
-        # A first reward of 0 must not make the column an integer one.
-        is_plain = name in ("reward", "discount") and type(value) is int
-        array = as_array(float(value) if is_plain else value, label)
-        leaves.append(Leaf(array.shape, array.dtype))
-    return nests.builder(values)(leaves)
 
 
 def _before_broadcast(spec: Nest, values: Any, label: str) -> Nest:

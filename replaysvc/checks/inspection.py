@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from replaysvc.batches.statistics import FieldSurvey, hides_padding, Summary
 from replaysvc.config.items import ACTOR
 from replaysvc.config.memory import format_bytes
 from replaysvc.datasets.offline.saved import SavedReplay, SavedTable
-from replaysvc.datasets.offline.statistics import FieldSurvey, Summary, hides_padding
 from replaysvc.datasets.recent import NoCopies, RecentItems
 from replaysvc.errors import SpecError
 from replaysvc.server.copies import MAX_ITEMS

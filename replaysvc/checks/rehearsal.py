@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from replaysvc.adders.adder import Adder
+from replaysvc.adders.destination import ServerTables
 from replaysvc.adders.options import Options, Plan
 from replaysvc.config.model import Table
 from replaysvc.errors import ReplayError
@@ -21,7 +22,7 @@ def rehearsal_adder(tables: Mapping[str, Table], strict: bool = True) -> Adder:
     """The tables must share one environment."""
     options = Options(strict=strict)
     plan = Plan(_Declarations(tables), dict.fromkeys(tables), options, 0, writer_class=_Discarder)
-    return Adder(plan, None)
+    return Adder(ServerTables(plan))
 
 
 class _Declarations:

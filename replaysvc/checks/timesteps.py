@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from replaysvc.adders.validation import leaf_check
 from replaysvc.columns import column_for
+from replaysvc.columns.checking import leaf_check
 from replaysvc.config.model import Environment
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests

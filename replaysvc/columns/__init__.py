@@ -9,15 +9,28 @@ does not deliver. An empty string is padding, and decodes to an empty list or a 
 
 from __future__ import annotations
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from replaysvc.columns.dense import Assembly, Check, Column, DamagedRow
 from replaysvc.columns.jpeg import JpegColumn
 from replaysvc.columns.ragged import RaggedColumn, RaggedTextColumn
 from replaysvc.columns.stacks import FrameStackColumn
 from replaysvc.columns.text import TextColumn
+from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 
-__all__ = ["Assembly", "Check", "Column", "DamagedRow", "NestDecoder", "column_for"]
+__all__ = ["Assembly", "Check", "Column", "DamagedRow", "ItemError", "NestDecoder", "column_for"]
+
+
+class ItemError(SpecError):
+    def __init__(self, key: int, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+
+    def __str__(self) -> str:
+        return f"item {self.key} is left out: {self.args[1]}"
 
 
 def column_for(leaf: Leaf, label: str) -> Column:
@@ -41,9 +54,15 @@ class NestDecoder:
         self.spec: Nest = self._build([column.spec(pad_lists) for column in self._columns])
         self.build = nests.builder(self.spec)
 
-    def __call__(self, rows: Nest) -> Nest:
-        """Raises DamagedRow."""
+    def __call__(self, rows: Nest, keys: ArrayLike | None = None) -> Nest:
+        """Raises DamagedRow, or ItemError if `keys` names what each row of a batch is from."""
         if not self._has_encoded:
             return rows
         pairs = zip(self._columns, nests.leaves(rows), strict=True)
-        return self._build([column.decode(each, self._pad_lists) for column, each in pairs])
+        try:
+            return self._build([column.decode(each, self._pad_lists) for column, each in pairs])
+        except DamagedRow as error:
+            if keys is None:
+                raise
+            key = np.ravel(np.asarray(keys, np.uint64)[error.row])[0]
+            raise ItemError(int(key), f"it is damaged: {error}") from None

@@ -12,7 +12,7 @@ from replaysvc.config.model import Episode, Kind, NStep, Sequence, Steps, Table
 from replaysvc.specs import nests
 from replaysvc.specs.messages import Faults, FieldError, likely_fix
 from replaysvc.specs.nests import Leaf, Nest
-from replaysvc.specs.samples import Step, Transition
+from replaysvc.specs.samples import Step, Transition, step_class
 
 FLAG = Leaf((), np.dtype(bool))
 MASK_KEYS = ("is_last", "mask")
@@ -80,7 +80,7 @@ def spec_of(kind: Kind, step: Row) -> Nest:
                 fix = likely_fix(name, keys) if keys else "declare extras as a mapping that has it"
                 raise FieldError(f"{name!r} is not a key of extras: {fix}", ("first_row_only",))
         untimed = {name: extras[name] for name in kind.first_row_only}
-        return window._replace(extras={**window.extras, **untimed})
+        return step_class(untimed)(*window[:-1], {**window.extras, **untimed})
     return window
 
 

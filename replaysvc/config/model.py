@@ -33,19 +33,30 @@ class Environment(Model):
 
     @classmethod
     def from_specs(cls, source: Any) -> Environment:
-        """From a dm_env environment, or from Acme's `EnvironmentSpec`."""
+        """From a dm_env or Gymnasium environment, or from Acme's `EnvironmentSpec`."""
+        if hasattr(source, "observation_space") and not hasattr(source, "observation_spec"):
+            from replaysvc.specs.spaces import spec_from_space
+
+            one = "single_" if hasattr(source, "single_observation_space") else ""
+            spaces = {key: getattr(source, f"{one}{key}_space") for key in _ENVIRONMENT_KEYS[:2]}
+            return cls(**{key: spec_from_space(space, key) for key, space in spaces.items()})
         if hasattr(source, "observation_spec"):
             return cls(**{key: getattr(source, f"{key}_spec")() for key in _ENVIRONMENT_KEYS})
         if hasattr(source, "observations"):
             return cls(**{key: getattr(source, f"{key}s") for key in _ENVIRONMENT_KEYS})
         raise FieldError(
-            f"expected a dm_env environment or an EnvironmentSpec, not a {type(source).__name__}"
+            f"expected an environment or an EnvironmentSpec, not a {type(source).__name__}"
         )
 
 
+def has_specs(source: Any) -> bool:
+    return any(
+        hasattr(source, x) for x in ("observation_spec", "observation_space", "observations")
+    )
+
+
 def _read_environment(source: Any) -> Any:
-    has_specs = hasattr(source, "observation_spec") or hasattr(source, "observations")
-    return Environment.from_specs(source) if has_specs else source
+    return Environment.from_specs(source) if has_specs(source) else source
 
 
 _EnvironmentField = Annotated[Environment | None, BeforeValidator(_read_environment)]

@@ -1,27 +1,27 @@
-"""Items in, batches out: source, decode, view, batch, device."""
+"""From a table on a server or in a checkpoint, to batches."""
 
-import importlib
 from typing import TYPE_CHECKING
 
-from replaysvc.datasets.acme import make_reverb_dataset
-from replaysvc.datasets.iterator import Batches
-from replaysvc.datasets.offline.saved import PassOptions
-from replaysvc.datasets.offline.spool import Contents
-from replaysvc.datasets.offline.statistics import FieldStatistics
-from replaysvc.datasets.reading import ReadOptions
-from replaysvc.datasets.transitions import (
-    SarsaTransition,
-    n_step_transitions,
-    one_step_transitions,
-    sarsa_transitions,
-    split_burn_in,
-    valid_transitions,
-)
-from replaysvc.datasets.weights import importance_weights
+from replaysvc.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from replaysvc.datasets.jax import JaxBatches as JaxBatches
-    from replaysvc.datasets.torch import TorchDataset as TorchDataset
+    from replaysvc.batches.importance import importance_weights
+    from replaysvc.batches.iterator import Batches
+    from replaysvc.batches.jax import JaxBatches as JaxBatches
+    from replaysvc.batches.options import ReadOptions
+    from replaysvc.batches.statistics import FieldStatistics
+    from replaysvc.batches.torch import TorchDataset as TorchDataset
+    from replaysvc.batches.transitions import (
+        SarsaTransition,
+        n_step_transitions,
+        one_step_transitions,
+        sarsa_transitions,
+        split_burn_in,
+        valid_transitions,
+    )
+    from replaysvc.datasets.acme import make_reverb_dataset
+    from replaysvc.datasets.offline.saved import PassOptions
+    from replaysvc.datasets.offline.spool import Contents
 
 __all__ = [
     "Batches",
@@ -39,11 +39,24 @@ __all__ = [
     "valid_transitions",
 ]
 
-# Public too, but not in `__all__`, since each imports its framework.
-_ON_USE = {"JaxBatches": "jax", "TorchDataset": "torch"}
-
-
-def __getattr__(name: str) -> object:
-    if name not in _ON_USE:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_ON_USE[name]}"), name)
+# `JaxBatches` and `TorchDataset` are public too, but not in `__all__`: each imports its framework.
+__getattr__ = on_first_use(
+    __name__,
+    {
+        "Batches": "batches.iterator:Batches",
+        "Contents": "datasets.offline.spool:Contents",
+        "FieldStatistics": "batches.statistics:FieldStatistics",
+        "JaxBatches": "batches.jax:JaxBatches",
+        "PassOptions": "datasets.offline.saved:PassOptions",
+        "ReadOptions": "batches.options:ReadOptions",
+        "SarsaTransition": "batches.transitions:SarsaTransition",
+        "TorchDataset": "batches.torch:TorchDataset",
+        "importance_weights": "batches.importance:importance_weights",
+        "make_reverb_dataset": "datasets.acme:make_reverb_dataset",
+        "n_step_transitions": "batches.transitions:n_step_transitions",
+        "one_step_transitions": "batches.transitions:one_step_transitions",
+        "sarsa_transitions": "batches.transitions:sarsa_transitions",
+        "split_burn_in": "batches.transitions:split_burn_in",
+        "valid_transitions": "batches.transitions:valid_transitions",
+    },
+)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from replaysvc.datasets.reading import Part, ReadOptions, Tables, plan_reading, shares_of
+from replaysvc.batches.options import ReadOptions
+from replaysvc.datasets.reading import Part, Tables, plan_reading, shares_of
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import checks_keywords
@@ -58,7 +59,7 @@ def make_reverb_dataset(
     """
     import tensorflow as tf
 
-    from replaysvc.datasets.tf.dataset import explaining_timeouts, reading_dataset
+    from replaysvc.batches.tf.dataset import explaining_timeouts, reading_dataset
 
     del num_parallel_calls, transition_adder, convert_zero_size_to_none
     del using_deprecated_adder, sequence_length

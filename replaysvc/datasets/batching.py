@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.columns import NestDecoder, column_for
+from replaysvc.columns import ItemError, NestDecoder, column_for
 from replaysvc.columns.buffers import Buffers
 from replaysvc.config import items
-from replaysvc.datasets.filling import ItemError, Work, decoded, transposed
+from replaysvc.datasets.filling import Work, transposed
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
@@ -113,7 +112,7 @@ class Batcher:
         stacked = [x.stack(raw, assembly) for x, raw in zip(self._columns, raws, strict=True)]
         arrays, lengths = zip(*stacked, strict=True)
         assembly.run()
-        data = decoded(self._decode, self._build_encoded(arrays), keys)
+        data = self._decode(self._build_encoded(arrays), keys)
         if self._adds_mask:
             data = _with_mask(data, self._mask(arrays, lengths, keys))
         if self.with_lengths:
@@ -148,41 +147,6 @@ def split(sample: ReplaySample, parts: int, build: Callable[[Any], Nest]) -> lis
         for nest in sample
     )
     return list(map(ReplaySample, map(SampleInfo._make, info), map(build, data)))
-
-
-def select(sample: ReplaySample, rows: object) -> ReplaySample:
-    selected: ReplaySample = nests.map_leaves(lambda array: array[rows], sample)
-    return selected
-
-
-def interleave(parts: Sequence[ReplaySample]) -> ReplaySample:
-    """One batch, in which each slice, such as one device's, has its share of every part."""
-    ranks = np.concatenate([(np.arange(n) + 0.5) / n for n in (len(p.info.key) for p in parts)])
-    return _joined(parts, np.argsort(np.argsort(ranks, kind="stable")))
-
-
-def concatenate(parts: Sequence[ReplaySample]) -> ReplaySample:
-    return parts[0] if len(parts) == 1 else _joined(parts, None)
-
-
-def _joined(parts: Sequence[ReplaySample], positions: NDArray[Any] | None) -> ReplaySample:
-    """Pads arrays of open length to the longest."""
-    ends = np.cumsum([len(part.info.key) for part in parts]).tolist()
-    rows: list[Any] = [slice(start, end) for start, end in itertools.pairwise([0, *ends])]
-    rows = rows if positions is None else [positions[each] for each in rows]
-
-    def join(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        shapes = {array.shape[1:] for array in arrays}
-        whole = np.empty((ends[-1], *map(max, zip(*shapes, strict=True))), arrays[0].dtype)
-        if len(shapes) > 1:
-            whole[...] = nests.zero_of(whole.dtype)
-        for own, array in zip(rows, arrays, strict=True):
-            whole[(own, *map(slice, array.shape[1:]))] = array
-        return whole
-
-    leaves = zip(*map(nests.leaves, parts), strict=True)
-    sample: ReplaySample = nests.builder(parts[0])([join(arrays) for arrays in leaves])
-    return sample
 
 
 def _with_mask(item: Nest, mask: Any) -> Nest:

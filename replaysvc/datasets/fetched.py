@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.columns import ItemError
 from replaysvc.columns.buffers import Buffers
 from replaysvc.config import items, segments
 from replaysvc.config.model import Table
-from replaysvc.datasets.filling import ItemError, Work, transposed
+from replaysvc.datasets.filling import Work, transposed
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 from replaysvc.specs.samples import INFO_SPEC, SampleInfo, Step

@@ -9,30 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.columns import DamagedRow, NestDecoder
-from replaysvc.errors import ReplayError, SpecError
-from replaysvc.specs.nests import Nest
+from replaysvc.columns import ItemError
+from replaysvc.errors import ReplayError
 from replaysvc.wire.codec.compression import CompressedColumn, in_parts
 from replaysvc.wire.codec.decode import Raw
 
 _THREADED_BYTES = 24 << 10
-
-
-class ItemError(SpecError):
-    def __init__(self, key: int, problem: str) -> None:
-        super().__init__(key, problem)
-        self.key = key
-
-    def __str__(self) -> str:
-        return f"item {self.key} is left out: {self.args[1]}"
-
-
-def decoded(decode: NestDecoder, data: Nest, keys: Any) -> Nest:
-    """A batch with its lists and images decoded. `keys` names the item that each row is from."""
-    try:
-        return decode(data)
-    except DamagedRow as error:
-        raise ItemError(int(keys[error.row]), f"it is damaged: {error}") from None
 
 
 class Work:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.batches import joining
+from replaysvc.batches.extras import extras_of
 from replaysvc.config.items import ORIGIN
-from replaysvc.datasets import batching
-from replaysvc.datasets.extras import extras_of
 from replaysvc.datasets.stages import Stage
 from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Nest
@@ -102,14 +102,14 @@ class FreshStage:
             # No more than are missing, so that nothing is taken from a queue before its time.
             if not (drawn := self._stage.draw(self._width or size - held, 1, most=1)):
                 return []
-            self._fresh = batching.concatenate([self._fresh, *drawn] if self._fresh else drawn)
+            self._fresh = joining.concatenate([self._fresh, *drawn] if self._fresh else drawn)
         # Judged last, as weights may have been published while the samples were awaited.
         if not self._leave_out_the_old() or self._held < size:
             if self._outage or (self._held <= held and not self._consumes):
                 time.sleep(POLL_SECONDS / 5)
             return []
         assert self._fresh
-        batch = batching.select(self._fresh, slice(size))
+        batch = joining.select(self._fresh, slice(size))
         self._keep(np.arange(self._held) >= size)
         self._too_old_before_this_batch = self.too_old
         return [batch]
@@ -143,4 +143,4 @@ class FreshStage:
 
     def _keep(self, chosen: NDArray[np.bool_]) -> None:
         if self._fresh and not chosen.all():
-            self._fresh = batching.select(self._fresh, chosen) if chosen.any() else None
+            self._fresh = joining.select(self._fresh, chosen) if chosen.any() else None

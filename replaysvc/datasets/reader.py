@@ -9,10 +9,9 @@ import collections
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from replaysvc import lifecycle
-from replaysvc.datasets.reading import Reading
 from replaysvc.datasets.stages import Stage
 from replaysvc.errors import ReplayError, ReplayTimeout
 from replaysvc.notifier import Notifier
@@ -20,6 +19,9 @@ from replaysvc.specs.samples import ReplaySample
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import Wait, WaitReason, log
 from replaysvc.wire.sampler import POLL_SECONDS
+
+if TYPE_CHECKING:
+    from replaysvc.datasets.reading import Reading
 
 _Converted = TypeVar("_Converted")
 

@@ -6,23 +6,24 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypedDict
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
+from replaysvc.batches import joining
+from replaysvc.batches.extras import ExtrasChoice
+from replaysvc.batches.options import ReadOptions, check_options
 from replaysvc.config import items, segments
 from replaysvc.config.model import Config, Episode, Sequence, Table
 from replaysvc.datasets.batching import Batcher
-from replaysvc.datasets.extras import ExtrasChoice, extras_of
 from replaysvc.datasets.policy_lag import FreshStage, stores_no_versions
+from replaysvc.datasets.reader import Reader
 from replaysvc.datasets.sources import open_source
 from replaysvc.datasets.stages import Ingredient, ItemStage, Mixture, Stage
 from replaysvc.datasets.view_stage import ViewStage
 from replaysvc.datasets.viewing import Viewer, viewer_for
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.arguments import require_count
 from replaysvc.specs.differences import require_same
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import ReplaySample
@@ -37,35 +38,6 @@ Tables: TypeAlias = str | Mapping[str, float]
 _BATCHES_AHEAD, _MOST_BATCHES_AHEAD = 2, 24
 # A fast learner's small batches are read further ahead, since each request has a fixed cost.
 _ITEMS_AHEAD, _VIEWED_AHEAD, _BYTES_AHEAD = 1536, 8192, 16 << 20
-
-
-class ReadOptions(TypedDict, total=False):
-    """The keyword arguments that every reader of a live table takes.
-
-    Attributes:
-        reuse: For a view, how many samples one fetch of a segment gives, in as many batches. 1
-            makes batches independent of each other. By default up to 32.
-        read_ahead: How many batches are drawn before they are asked for. By default 0 from a
-            queue, 1 under a ratio limiter, and else 2, or more for a fast learner.
-        pad_to: The length that items of open length are padded to. By default, the batch's longest.
-        mask: Adds `extras["mask"]` to items of open length that store none.
-        pad_lists: Pads lists to their `max_length`, for static shapes, and not to the longest.
-        expect: Raises `SpecError` at once unless the table has this spec. It takes a nest of specs,
-            a `Config`, one of its tables or the path of a replay.yaml.
-        extras: The names of the extras to deliver. By default, all.
-        max_policy_lag: Leaves out samples with a step more than this many versions behind the
-            newest weights, from tables that have an `origin`. By default nothing is then read
-            ahead, so that the bound holds when a batch is taken.
-    """
-
-    reuse: int | None
-    read_ahead: int | None
-    pad_to: int | None
-    mask: bool
-    pad_lists: bool
-    expect: Config | Table | str | os.PathLike[str] | Nest
-    extras: Iterable[str] | None
-    max_policy_lag: int | None
 
 
 class Part(NamedTuple):
@@ -114,6 +86,21 @@ class Reading(NamedTuple):
         is_plain &= first.max_lag is None
         return is_plain and not (self.is_rate_limited or first.batcher.is_open)
 
+    def open(self) -> Reader:
+        return Reader(self)
+
+    @property
+    def group_size(self) -> int:
+        return self.read_ahead[1] // 2 if self.can_group else 1
+
+    def check_worker(self) -> None:
+        if self.consumes:
+            warnings.warn(
+                "DataLoader workers read ahead, and sampling consumes this table's items: "
+                "what they hold is lost when the loader stops. num_workers=0 loses nothing",
+                stacklevel=3,
+            )
+
     def open_stage(self) -> Stage:
         stages = []
         for table, share, batcher, viewer, choose_extras, max_lag in self.parts:
@@ -145,10 +132,7 @@ def plan_reading(
 ) -> Reading:
     read_ahead, pad_to = options.get("read_ahead"), options.get("pad_to")
     pad_lists = options.get("pad_lists", False)
-    require_count(batch_size, "batch_size")
-    for name, least in (("read_ahead", 0), ("pad_to", 1), ("max_policy_lag", 0)):
-        if options.get(name) is not None:
-            require_count(options.get(name), name, least)
+    check_options(batch_size, options)
     shares = {name: (shards.table(name), share) for name, share in shares_of(tables).items()}
     # In a mixture, the view is for the tables that can take one. The others give their own items.
     viewed = [name for name, (table, _) in shares.items() if _takes_views(table)] or list(shares)
@@ -165,7 +149,8 @@ def plan_reading(
         has_origin = table.declaration and table.declaration.origin
         max_lag = options.get("max_policy_lag") if has_origin else None
         parts.append(Part(table, share, batcher, viewer, choice, max_lag))
-        _require_mixable(parts[0], parts[-1])
+        context = f"table {name!r} cannot be mixed with {parts[0].table.name!r}"
+        joining.require_mixable(parts[0].choose_extras.item, choice.item, context)
     if options.get("max_policy_lag") is not None and all(part.max_lag is None for part in parts):
         raise stores_no_versions(shares)
     ahead = min(_default_read_ahead(part, batch_size) for part in parts)
@@ -179,13 +164,7 @@ def plan_reading(
 def shares_of(tables: Tables) -> dict[str, float]:
     """The tables to draw from, with shares that make 1. One with a share of zero is left out."""
     shares = {tables: 1.0} if isinstance(tables, str) else tables
-    is_sound = isinstance(shares, Mapping) and all(
-        isinstance(share, int | float | np.number) and 0 <= share < np.inf
-        for share in shares.values()
-    )
-    if not is_sound or not any(shares.values()):
-        raise SpecError(f"expected a table's name, or names with positive shares, got {tables!r}")
-    return {name: float(share / sum(shares.values())) for name, share in shares.items() if share}
+    return joining.normalized(shares, "a table's name, or names")
 
 
 @contextlib.contextmanager
@@ -240,15 +219,6 @@ def _item_spec(table: TableInfo, viewer: Viewer | None, expect: Any) -> Nest:
     if table.spec is None and expected is None:
         raise SpecError(f"table {table.name!r} has no signature: give its items' spec as `expect`")
     return expected if given is None else given
-
-
-def _require_mixable(first: Part, other: Part) -> None:
-    ours, theirs = (_unstacked(part.choose_extras.item) for part in (first, other))
-    context = f"table {other.table.name!r} cannot be mixed with {first.table.name!r}"
-    names = set(extras_of(ours)), set(extras_of(theirs))
-    if (names[0] ^ names[1]) - {*items.MASK_KEYS}:
-        context += f" (extras={sorted(names[0] & names[1])} chooses the extras that they share)"
-    require_same(ours, theirs, context)
 
 
 def _unstacked(spec: Nest) -> Nest:

@@ -7,8 +7,8 @@ import time
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
+from replaysvc.batches.joining import Apportioner
 from replaysvc.errors import ReplayError
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec.decode import Record
@@ -43,23 +43,6 @@ def open_source(shards: Shards, table: TableInfo, signature: Nest) -> Source:
     if len(shards.connections) == 1:
         return Sampler(shards.connections[0], table, signature)
     return Sharded(shards, table, signature)
-
-
-class Apportioner:
-    """Splits counts by shares. What rounding owes a part is carried on to the next split."""
-
-    def __init__(self, parts: int) -> None:
-        self._owed = np.zeros(parts)
-
-    def split(self, count: int, shares: NDArray[np.float64]) -> list[int]:
-        exact = shares * count
-        counts = np.floor(exact + 1e-9).astype(int)
-        self._owed += exact - counts
-        claims = np.where(exact - counts > 1e-9, self._owed, -np.inf)
-        rounded_up = np.argsort(-claims, kind="stable")[: count - counts.sum()]
-        counts[rounded_up] += 1
-        self._owed[rounded_up] -= 1
-        return [int(part) for part in counts]
 
 
 def _as_part_of_whole(records: list[Record], share: float, size: int) -> list[Record]:

@@ -7,10 +7,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from replaysvc.batches.joining import Apportioner, mixed
+from replaysvc.columns import ItemError
 from replaysvc.datasets import batching
 from replaysvc.datasets.batching import Batcher
-from replaysvc.datasets.filling import ItemError
-from replaysvc.datasets.sources import Apportioner, Source
+from replaysvc.datasets.sources import Source
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.wire.codec.decode import Record
 from replaysvc.wire.rpc import retry
@@ -134,10 +135,7 @@ class Mixture:
                 self._sizes[index] = int(batches[0].info.table_size[-1])
         drawn, self._drawn, self._counts = self._drawn, {}, []
         self.wait_reason = retry.NO_ANSWER_YET
-        for index, sample in drawn.items():
-            sample.info.probability[:] *= shares[index]
-            sample.info.table_size[:] = sum(self._sizes)
-        return [batching.interleave(list(drawn.values()))]
+        return [mixed(list(drawn.values()), shares[list(drawn)].tolist(), sum(self._sizes))]
 
     def forget(self, table: str) -> None:
         for index, part in enumerate(self._parts):

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from replaysvc.errors import ReplayTimeout, SpecError
+from replaysvc.batches.keys import as_keys, is_tracing, run_or_trace, with_priorities
+from replaysvc.errors import ReplayTimeout
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.arrays import as_array
 from replaysvc.wire.mutator import MAX_PENDING_UPDATES, Mutation, Mutator
@@ -30,14 +30,12 @@ class Updates:
         self._tables: dict[str, TableInfo] = {}
 
     def update(self, tables: str | Iterable[str], keys: Any, priorities: Any) -> Any:
-        tf = sys.modules.get("tensorflow")
-        if tf is not None and hasattr(tf, "executing_eagerly") and not tf.executing_eagerly():
-            as_written = tf.autograph.experimental.do_not_convert
-            return as_written(self._update_op)(tf, tables, keys, priorities)
-        return self._submit(tables, keys, priorities)
+        if is_tracing():
+            tables = [table.name for table in self._named(tables)]
+        return run_or_trace(functools.partial(self._submit, tables), keys, priorities)
 
     def delete(self, tables: str | Iterable[str], keys: Any) -> None:
-        checked = _as_keys(_this_hosts_rows(keys)[0])
+        checked = as_keys(_this_hosts_rows(keys)[0]).ravel()
         for table in self._named(tables):
             make = functools.partial(Mutation, table.name, checked, None)
             self._enqueue(len(checked), make, is_delete=True)
@@ -58,11 +56,6 @@ class Updates:
     def close(self) -> None:
         for mutator in self._mutators:
             mutator.close()
-
-    def _update_op(self, tf: Any, tables: str | Iterable[str], keys: Any, priorities: Any) -> Any:
-        names = [table.name for table in self._named(tables)]
-        submit = functools.partial(self._submit, names)
-        return tf.numpy_function(submit, [keys, priorities], [], name="update_priorities")
 
     def _submit(self, tables: str | Iterable[str], keys: Any, priorities: Any) -> None:
         named = self._named(tables)
@@ -140,7 +133,7 @@ def _this_hosts_rows(*arrays: Any) -> Sequence[Any]:
     split = [array for array in arrays if _is_split_over_hosts(array)]
     if not split:
         return arrays
-    from replaysvc.datasets.jax import LocalRows
+    from replaysvc.batches.jax import LocalRows
 
     is_whole = [np.shape(array)[:1] == split[0].shape[:1] for array in arrays]
     return [
@@ -181,27 +174,5 @@ def _snapshot(array: Any) -> Callable[[], Any]:
 
 
 def _update_of(table: TableInfo, keys: Any, priorities: Any) -> Mutation:
-    values = as_array(priorities, "priorities")
-    flat_keys = _as_keys(keys)
-    if values.size != len(flat_keys):
-        raise SpecError(f"there are {len(flat_keys)} keys, but priorities has shape {values.shape}")
-    return Mutation(table.name, flat_keys, checked_priorities(values.ravel(), table))
-
-
-def _as_keys(keys: Any) -> NDArray[np.uint64]:
-    """A flat copy. PyTorch holds keys as int64, and JAX as pairs of uint32."""
-    if isinstance(keys, list | tuple):
-        try:
-            # NumPy would make floats of a list with keys on both sides of 2**63.
-            return np.array([key.__index__() % 2**64 for key in keys], np.uint64)
-        except (AttributeError, TypeError):
-            pass
-    array = as_array(keys, "keys")
-    if array.dtype == np.uint32 and array.ndim > 1 and array.shape[-1] == 2:
-        return array.astype("<u4", order="C").view("<u8").ravel()
-    if array.dtype not in (np.uint64, np.int64):
-        raise SpecError(
-            f"keys are {array.dtype.name}, which has lost some of their 64 bits: pass "
-            "`sample.info.key` as it came"
-        )
-    return array.astype(np.uint64).ravel()
+    flat_keys, values = with_priorities(keys, priorities)
+    return Mutation(table.name, flat_keys, checked_priorities(values, table))

@@ -16,7 +16,6 @@ import numpy as np
 
 from replaysvc.datasets import batching
 from replaysvc.datasets.fetched import Fetched, Format, Starts
-from replaysvc.datasets.filling import decoded
 from replaysvc.datasets.sources import Source
 from replaysvc.datasets.viewing import Viewer
 from replaysvc.errors import ReplayError
@@ -48,7 +47,7 @@ def build_sample(
         info.key[item], 1 / possible, steps, info.priority[item], info.times_sampled[item]
     )
     data = viewer.build(fetched, starts, random)
-    return ReplaySample(drawn, decoded(viewer.decode, data, drawn.key))
+    return ReplaySample(drawn, viewer.decode(data, drawn.key))
 
 
 class _Round(NamedTuple):

@@ -13,7 +13,6 @@ from replaysvc.columns import NestDecoder
 from replaysvc.config import items, model, segments
 from replaysvc.config.model import Table
 from replaysvc.datasets.fetched import Fetched, Starts
-from replaysvc.datasets.filling import decoded
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import require_count
@@ -145,7 +144,7 @@ class _Hindsight(_Transitions):
                 array[chosen] = goal
         # Copies, so that a function that works in place cannot change the batch.
         copies = nests.map_leaves(np.copy, (after[view.achieved], after[view.goal]))
-        arguments = decoded(self._decode_goals, copies, fetched.info.key[starts.item])
+        arguments = self._decode_goals(copies, fetched.info.key[starts.item])
         rewards = as_array(view.compute_reward(*arguments), "compute_reward's result")
         if rewards.shape != data.reward.shape or not np.isfinite(rewards[chosen]).all():
             raise SpecError(

@@ -29,10 +29,10 @@ from replaysvc.formats.common import (
     plain,
     spec_of,
 )
-from replaysvc.gym.spaces import spec_from_space
 from replaysvc.specs import nests
 from replaysvc.specs.messages import closest
 from replaysvc.specs.nests import Leaf, Nest
+from replaysvc.specs.spaces import spec_from_space
 
 _SPACES = ("observation_space", "action_space")
 _FIRST_WITH_JPEG = (0, 5, 3)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from replaysvc.errors import SpecError
+from replaysvc.specs.spaces import autoreset_mode_of
 
 if TYPE_CHECKING:
     from gymnasium import Env
@@ -85,19 +86,10 @@ def record(
 def autoreset_mode(envs: VectorEnv) -> AutoresetMode:
     """How a vector environment resets its members, to pass to `Client.vector_adder`.
 
-    In Gymnasium 1.1 to 1.3, instances share their metadata, which then names the mode of whichever
-    was made last. So it counts only where the environment has no attribute for its mode.
-
     Args:
         envs: A vector environment, with or without wrappers.
 
     Raises:
         SpecError: If the environment does not say.
     """
-    mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
-    if mode is None:
-        raise SpecError(
-            f"{type(envs.unwrapped).__name__} does not say how it resets: use Gymnasium 1.1 or "
-            "later, or set its metadata['autoreset_mode']"
-        )
-    return mode
+    return autoreset_mode_of(envs)

@@ -8,9 +8,9 @@ from typing import Any
 import dm_env
 import numpy as np
 
-from replaysvc.gym.spaces import spec_from_space
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
+from replaysvc.specs.spaces import spec_from_space
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _REWARD_SPEC = dm_env.specs.Array((), np.float32)

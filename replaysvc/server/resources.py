@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import dataclasses
 import mmap
-import os
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,25 +25,6 @@ def resident_bytes(pid: int) -> int:
         return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
     except OSError:
         return 0
-
-
-def memory_limit(root: Path = Path("/")) -> int:
-    """The machine's memory, or the tightest limit of this process's control groups."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if not controllers:
-                mount, name = root / "sys/fs/cgroup", "memory.max"
-            elif "memory" in controllers.split(","):
-                mount, name = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes"
-            else:
-                continue
-            own = PurePosixPath(group.lstrip("/"))
-            for folder in (own, *own.parents):
-                with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                    limits.append(int((mount / folder / name).read_text()))
-    return min(limits)
 
 
 def return_freed_memory() -> None:

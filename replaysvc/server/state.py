@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+from replaysvc.config.machine import memory_limit
 from replaysvc.config.model import Config
 from replaysvc.server import resources
 from replaysvc.server.copies import Copies
@@ -38,7 +39,7 @@ class ServerState:
         self._lock = threading.Lock()
         self._status = Status(
             version=control.STATUS_VERSION,
-            memory_limit_bytes=resources.memory_limit(),
+            memory_limit_bytes=memory_limit(),
         )
         declarations.publish(config.to_document()["tables"], self._status)
         if settings.data_dir:

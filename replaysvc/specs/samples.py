@@ -1,5 +1,7 @@
 """What a learner receives. The class and field names are Reverb's and Acme's."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any, Generic
 
 import numpy as np
@@ -108,3 +110,30 @@ def named_tuple_class(name: str, fields: tuple[str, ...]) -> Any:
         if (name, fields) == (own.__name__, own._fields):
             return own
     return named_tuple(name, fields)
+
+
+def step_class(first_row_only: Iterable[str]) -> type[Step]:
+    """`Step`, or a subclass that names the parts which have no time dimension.
+
+    No array's shape can tell that, and a class is what every framework keeps of a nest.
+    """
+    names = tuple(sorted(first_row_only))
+    return _step_class(names) if names else Step
+
+
+def untimed_parts(data: object) -> tuple[str, ...]:
+    """The `first_row_only` of the table or the view that a batch came from."""
+    return getattr(type(data), "_first_row_only", ())
+
+
+@functools.cache
+def _step_class(names: tuple[str, ...]) -> type[Step]:
+    def reduce(step: Step) -> tuple[Any, ...]:
+        return _unpickle_step, (names, tuple(step))
+
+    members = {"__slots__": (), "__reduce__": reduce, "_first_row_only": names}
+    return type(Step.__name__, (Step,), members)
+
+
+def _unpickle_step(names: tuple[str, ...], values: tuple[Any, ...]) -> Step:
+    return _step_class(names)(*values)

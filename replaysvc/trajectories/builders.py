@@ -75,18 +75,39 @@ class Builder(abc.ABC):
         ]
 
 
+class Returns:
+    """The rewards and then the discounts of n-step transitions, for one type of step."""
+
+    def __init__(self, row: Row, kind: NStep) -> None:
+        columns, spec, leaves = row.numbered(), items.spec_of(kind, row), nests.leaves(row)
+        terms = items.return_terms(columns.reward, columns.discount, kind.discount)
+        results = spec.reward, spec.discount
+        self._terms = list(zip(*map(nests.leaves, (*terms, *results)), strict=True))
+        self.leaf_count = 2 * len(self._terms)
+        # The usual case needs no casts and no broadcasting: all are scalars of one wide type.
+        types = {(x.shape, x.dtype) for x in nests.leaves(results)}
+        types |= {(leaves[c].shape, leaves[c].dtype) for c in nests.leaves(terms[:2])}
+        self._is_plain = len(self._terms) == 1 and types in ({((), np.dtype(x))} for x in "fd")
+
+    def __call__(self, read: Callable[[int], NDArray[Any]], is_inside: NDArray[Any]) -> list[Any]:
+        """`read` gives a column as [steps, transitions, ...], like `is_inside`."""
+        if self._is_plain:
+            reward, discount, agent_discount, _, leaf = self._terms[0]
+            terms: Any = read(reward), read(discount), agent_discount.astype(leaf.dtype), is_inside
+            return list(n_step_returns(*terms))
+        pairs = [_returns(read(r), read(d), is_inside, *rest) for r, d, *rest in self._terms]
+        return [pair[part] for part in (0, 1) for pair in pairs]
+
+
 class TransitionBuilder(Builder):
     def __init__(self, row: Row, kind: NStep) -> None:
         super().__init__(items.spec_of(kind, row))
-        columns = row.numbered()
-        terms = items.return_terms(columns.reward, columns.discount, kind.discount)
-        results = self.spec.reward, self.spec.discount
-        self._returns = list(zip(*map(nests.leaves, (*terms, *results)), strict=True))
+        columns, self._returns = row.numbered(), Returns(row, kind)
         before_returns = nests.leaves((columns.observation, columns.action))
         self._returns_at = len(before_returns)
         self.fields = [
             *(Field(column, "first") for column in before_returns),
-            *[Field(None, "first")] * (2 * len(self._returns)),
+            *[Field(None, "first")] * self._returns.leaf_count,
             *(Field(column, "next") for column in nests.leaves(columns.observation)),
             *(Field(column, "first") for column in nests.leaves(columns.extras)),
         ]
@@ -100,12 +121,8 @@ class TransitionBuilder(Builder):
             None if column is None or column in skip else source.read(column, rows[which])
             for column, which in self.fields
         ]
-        for i, (reward, discount, agent_discount, *types) in enumerate(self._returns):
-            terms = source.read(reward, steps), source.read(discount, steps), is_inside
-            first = self._returns_at + i
-            leaves[first], leaves[first + len(self._returns)] = _returns(
-                *terms, agent_discount, *types
-            )
+        returns = self._returns(lambda column: source.read(column, steps), is_inside)
+        leaves[self._returns_at : self._returns_at + len(returns)] = returns
         return leaves
 
 

@@ -9,13 +9,43 @@ its newest. Padding gives none.
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.errors import SpecError
+from replaysvc.specs.nests import Leaf
+
 _WORD = np.dtype("<u4")
 _ROWS_IN_CACHE = 16
+
+
+def require_shifted(before: NDArray[Any], after: NDArray[Any], leaf: Leaf, label: str) -> None:
+    """Each stack must be the one before it, less its oldest frame, plus a new one."""
+    depth, *inner = leaf.fixed_shape[leaf.frame_stack_axis :]
+    run = math.prod(inner) * leaf.dtype.itemsize  # the bytes of a frame that lie together
+    # Comparing flat bytes is several times faster than comparing strided views.
+    old, new = before.reshape(-1).view(np.uint8), after.reshape(-1).view(np.uint8)
+    differs = old[run:] != new[: len(new) - run]
+    if run * depth < len(old):
+        differs &= _older_frames(len(old), depth, run)
+    if np.count_nonzero(differs):
+        raise SpecError(
+            f"{label} is not a stack of the last {depth} frames along axis "
+            f"{leaf.frame_stack_axis}: its older frames differ from the previous observation's "
+            "newer ones"
+        )
+
+
+@functools.lru_cache(maxsize=8)
+def _older_frames(size: int, frames: int, run: int) -> NDArray[np.bool_]:
+    """Which bytes of stacks belong to any frame but the newest, less the very last run."""
+    is_older = np.ones(size, bool)
+    is_older.reshape(-1, frames, run)[:, -1] = False
+    return is_older[: size - run]
 
 
 def oldest_frames(start_of_episode: NDArray[np.bool_], depth: int, count: int) -> NDArray[np.int64]:

@@ -35,6 +35,8 @@ class Windowing(NamedTuple):
 
     count: Callable[[Any, Any], Any]  # type: ignore[assignment]
     spans: Callable[[Ints, Flags], Spans]
+    # Takes `t` alone: whether an episode that stopped there would leave a step out of its items.
+    has_tail: Callable[[Any], Any]
     # How far an item can start behind the step that completes it, and the steps between two items.
     reach: int
     period: int
@@ -44,14 +46,20 @@ class Windowing(NamedTuple):
 
 def windowing_of(kind: NStep | Sequence | Episode) -> Windowing:
     if isinstance(kind, Episode):
-        return Windowing(count_episodes, episodes, kind.max_length, kind.max_length)
+        sizes = kind.max_length, kind.max_length
+        return Windowing(count_episodes, episodes, lambda t: t > 0, *sizes)
     if isinstance(kind, NStep):
         rule: dict[str, Any] = {"steps": kind.steps, "short_starts": kind.short_starts}
         count, spans = (functools.partial(f, **rule) for f in (count_transitions, transitions))
-        return Windowing(count, spans, kind.steps + 1, 1)
+        return Windowing(count, spans, functools.partial(_has_later_starts, **rule), kind.steps + 1, 1)
     rule = {"length": kind.length, "period": kind.period, "ending": kind.end_of_episode}
     count, spans = (functools.partial(f, **rule) for f in (count_sequences, sequences))
-    return Windowing(count, spans, kind.length + 1, kind.period, kind.end_of_episode == "continue")
+    return Windowing(
+        count,
+        spans,
+        lambda t: _ends_window(t, kind.length, kind.period) == 0,
+        *(kind.length + 1, kind.period, kind.end_of_episode == "continue"),
+    )
 
 
 def count_transitions(t: Any, last: Any, steps: int, short_starts: bool) -> Any:
@@ -97,6 +105,10 @@ def numbered(counts: Ints) -> tuple[Ints, Ints]:
     """For counts [2, 0, 1]: the owners [0, 0, 2], and the positions [0, 1, 0] within them."""
     owner = np.arange(len(counts)).repeat(counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+
+
+def _has_later_starts(t: Any, steps: int, short_starts: bool) -> Any:
+    return count_transitions(t, True, steps, short_starts) > count_transitions(t, False, steps, short_starts)
 
 
 def _ends_window(rows: Any, length: int, period: int) -> Any:

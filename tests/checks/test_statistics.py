@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from replaysvc import SpecError
-from replaysvc.datasets.offline.statistics import Accumulator
+from replaysvc.batches.statistics import Accumulator
 
 VALUES = st.floats(-1e3, 1e3) | st.sampled_from([np.nan, np.inf, -np.inf])
 

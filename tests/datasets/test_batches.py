@@ -17,7 +17,7 @@ from tests.harness import eventually, running_server
 from tests.model import NUMBERED, ONE_STEP, fill, leaf, queue
 
 tf = pytest.importorskip("tensorflow")
-bridge = importlib.import_module("replaysvc.datasets.tf.dataset")  # which imports TensorFlow
+bridge = importlib.import_module("replaysvc.batches.tf.dataset")  # which imports TensorFlow
 
 TABLES = {
     "priority_table": {**ONE_STEP, "max_size": 100, "sampler": {"prioritized": 1}},
@@ -167,7 +167,7 @@ def test_the_process_exits_with_iterators_alive_and_waiting(replay, address):
     code = f"""if True:
         import replaysvc, threading, time
         # As on a busy machine, TensorFlow's thread is slow to leave Python once its wait is ended.
-        from replaysvc.datasets.iterator import Batches
+        from replaysvc.batches.iterator import Batches
         def slow_to_end(batches, take=Batches.__next__):
             try:
                 return take(batches)

@@ -10,7 +10,7 @@ import pytest
 
 import replaysvc
 from replaysvc import ReplayTimeout, SpecError
-from replaysvc.datasets.images import map_images
+from replaysvc.batches.images import map_images
 from replaysvc.specs.samples import ReplaySample, Step
 from tests.datasets import device_tables
 from tests.datasets.device_tables import (

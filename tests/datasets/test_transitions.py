@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 import replaysvc
 from replaysvc import SpecError
-from replaysvc.config.model import Config
-from replaysvc.datasets.transitions import (
+from replaysvc.batches.transitions import (
     n_step_transitions,
     one_step_transitions,
     sarsa_transitions,
     split_burn_in,
     valid_transitions,
 )
+from replaysvc.config.model import Config
 from replaysvc.specs.samples import Step
 from tests.harness import running_server
 from tests.model import few_examples

@@ -338,7 +338,7 @@ def test_hindsight_relabels_lists(replay):
 
 
 def test_a_list_of_bytes_is_not_scaled_as_an_image():
-    from replaysvc.datasets.images import map_images
+    from replaysvc.batches.images import map_images
 
     ones = np.ones((2, 4, 4), np.uint8)
     data = {"observation": {"image": ones, "bytes": Ragged(ones.copy(), np.full((2, 4), 4))}}

@@ -10,9 +10,9 @@ import subprocess
 import psutil
 import pytest
 
+from replaysvc.config import machine
 from replaysvc.config.model import Limiter, Prioritized
 from replaysvc.errors import SpecError
-from replaysvc.server import resources
 from replaysvc.server.settings import Settings
 from replaysvc.wire.generated.control_pb2 import Request, Status
 from replaysvc.wire.rpc.channel import Channel
@@ -245,4 +245,4 @@ def test_a_containers_memory_limit_is_found(tmp_path, group, files):
     for name, content in paths.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    assert resources.memory_limit(tmp_path) == 5000
+    assert machine.memory_limit(tmp_path) == 5000

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from replaysvc.datasets import batching
-from replaysvc.datasets.batching import select
+from replaysvc.batches import joining
+from replaysvc.batches.joining import select
 from replaysvc.datasets.fetched import Fetched
 from replaysvc.datasets.view_stage import build_sample
 from replaysvc.datasets.viewing import Viewer
@@ -64,8 +64,8 @@ def rebatched(samples: Iterator[ReplaySample], size: int) -> Iterator[ReplaySamp
     for sample in samples:
         waiting += [sample] if len(sample.info.key) else []
         if sum(len(each.info.key) for each in waiting) >= size:
-            joined = batching.concatenate(waiting)
+            joined = joining.concatenate(waiting)
             yield select(joined, slice(size))
             waiting = [select(joined, slice(size, None))] if len(joined.info.key) > size else []
     if waiting:
-        yield batching.concatenate(waiting)
+        yield joining.concatenate(waiting)

@@ -14,18 +14,19 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 import numpy as np
 from typing_extensions import Unpack
 
+from replaysvc.batches.extras import ExtrasChoice
+from replaysvc.batches.joining import select
+from replaysvc.batches.statistics import FieldSurvey, hides_padding
 from replaysvc.checkpoints.reading import CHUNKS
 from replaysvc.checkpoints.records import DamagedCheckpoint
 from replaysvc.checkpoints.recovery import Recovered, open_newest
 from replaysvc.config import items
 from replaysvc.config.model import Table
-from replaysvc.datasets.batching import Batcher, select
-from replaysvc.datasets.extras import ExtrasChoice
+from replaysvc.datasets.batching import Batcher
 from replaysvc.datasets.fetched import Fetched, Format
 from replaysvc.datasets.offline.episodes import Episode, stored_episodes
 from replaysvc.datasets.offline.passes import rebatched, view_pass
 from replaysvc.datasets.offline.spool import Contents, Spool
-from replaysvc.datasets.offline.statistics import FieldSurvey, hides_padding
 from replaysvc.datasets.policy_lag import fresh_versions, is_fresh, stores_no_versions
 from replaysvc.datasets.viewing import Viewer, viewer_for
 from replaysvc.errors import ReplayError, SpecError
@@ -193,7 +194,7 @@ class SavedReplay:
         """`batches` as a tf.data.Dataset. Its batch dimension is static with `drop_remainder`."""
         import tensorflow as tf
 
-        from replaysvc.datasets.tf.dataset import tensor_spec
+        from replaysvc.batches.tf.dataset import tensor_spec
 
         open_batches = functools.partial(self.batches, table, batch_size, view=view, **options)
         open_batches()  # a mistake in the arguments is raised here, and not inside TensorFlow

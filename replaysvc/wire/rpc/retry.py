@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import random
 import time
 from typing import NamedTuple
 
 from replaysvc.errors import ReplayTimeout
+from replaysvc.errors import log as log
 from replaysvc.wire.tables import TableInfo, in_steps
 
 UNREACHABLE_SECONDS = 120.0
@@ -22,7 +22,6 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 _FIRST_REPORT_SECONDS = 10.0
 _LONGEST_SILENCE_SECONDS = 600.0
 
-log = logging.getLogger("replaysvc")
 # Not the module's generator, which users seed: actors must not retry in step, nor change its draws.
 _jitter = random.SystemRandom()
 

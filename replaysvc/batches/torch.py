@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
+from collections.abc import Callable
 from typing import Any, Generic
 
 import numpy as np
 import torch
 
-from replaysvc.datasets.images import map_images
-from replaysvc.datasets.iterator import Batches
-from replaysvc.datasets.reading import Reading, ReadOptions, Tables, plan_reading
+from replaysvc.batches.images import map_images
+from replaysvc.batches.iterator import Batches, Reading
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.samples import Data, ReplaySample
-from replaysvc.views import View
-from replaysvc.wire.rpc.shards import Shards
 
 
 class TorchDataset(torch.utils.data.IterableDataset, Generic[Data]):  # type: ignore[misc]
@@ -26,19 +22,10 @@ class TorchDataset(torch.utils.data.IterableDataset, Generic[Data]):  # type: ig
     the key's own bits. Strings stay on the host, as nested lists of bytes.
     """
 
-    def __init__(
-        self,
-        shards: Shards,
-        tables: Tables,
-        batch_size: int,
-        view: View[Data] | None,
-        options: ReadOptions,
-        device: Any,
-        image_dtype: Any,
-    ) -> None:
+    def __init__(self, plan: Callable[[], Reading], device: Any, image_dtype: Any) -> None:
         if image_dtype is not None and not getattr(image_dtype, "is_floating_point", False):
             raise SpecError(f"image_dtype must be a torch floating-point type, not {image_dtype!r}")
-        self._plan = functools.partial(plan_reading, shards, tables, batch_size, view, options)
+        self._plan = plan
         self._device = torch.device("cpu" if device is None else device)
         self._image_dtype = image_dtype
 
@@ -50,12 +37,8 @@ class TorchDataset(torch.utils.data.IterableDataset, Generic[Data]):  # type: ig
                 "use num_workers=0, or leave out device and pass pin_memory=True"
             )
         reading = self._plan()
-        if in_worker and reading.consumes:
-            warnings.warn(
-                "DataLoader workers read ahead, and sampling consumes this table's items: "
-                "what they hold is lost when the loader stops. num_workers=0 loses nothing",
-                stacklevel=2,
-            )
+        if in_worker:
+            reading.check_worker()
         return _TorchBatches(reading, self._device, self._image_dtype)
 
 

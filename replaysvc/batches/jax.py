@@ -9,9 +9,8 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from replaysvc.datasets.images import map_images
-from replaysvc.datasets.iterator import Batches
-from replaysvc.datasets.reading import Reading
+from replaysvc.batches.images import map_images
+from replaysvc.batches.iterator import Batches, Reading
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.samples import Data, ReplaySample
@@ -22,7 +21,7 @@ class JaxBatches(Batches[Data]):
 
     The next batch is copied while the learner works on this one, if it has been read ahead.
     With a sharding over several hosts, each host's batch is its own part of the global arrays.
-    `info.key` is uint32 [B, 2], the low half first, since JAX would cut a 64-bit key short.
+    `info.key` is uint32 [..., 2], the low half first, since JAX would cut a 64-bit key short.
     Strings stay on the host, as NumPy arrays of bytes objects.
     """
 
@@ -108,7 +107,7 @@ def _check_hosts_parts(sharding: Any, reading: Reading) -> None:
 
 
 def _to_device(sample: ReplaySample, sharding: Any) -> ReplaySample:
-    halves = np.ascontiguousarray(sample.info.key, "<u8").view("<u4").reshape(-1, 2)
+    halves = np.ascontiguousarray(sample.info.key, "<u8")[..., None].view("<u4")
     sample = sample._replace(info=sample.info._replace(key=halves))
     for label, array in nests.labelled_leaves(sample.data):
         _check_fits(label, array)

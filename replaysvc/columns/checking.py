@@ -1,47 +1,58 @@
-"""Checks values against their spec, casts them, and copies them into columns.
+"""Checks a writer's values against their spec, and casts them.
 
-The spec is walked once, into a tree of closures, since this runs for every step.
+A spec is walked once, into a tree of closures, since they run for every step.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.columns import Check, column_for
 from replaysvc.columns.text import encode_chosen
-from replaysvc.config import chunk_sizes
-from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arrays import as_array
 from replaysvc.specs.nests import Leaf, Nest
-from replaysvc.wire.codec.encode import stored_bytes
 
-# Takes a value and the row, or the rows, that it goes to.
+# Takes a value, and the place where it goes.
 Store: TypeAlias = Callable[[Any, Any], None]
 
 
-class Rules(NamedTuple):
-    batch: tuple[int, ...] = ()  # the leading dimension of a vector of environments
-    strict: bool = False
-    scrap_row: int = -1  # values bound for this row are ignored, and may be anything
-    # Is told the size of the strings that each call stores, which no spec says.
-    on_strings: Callable[[int], None] | None = None
+def encoder(
+    leaf: Leaf, label: str, batch: tuple[int, ...], strict: bool
+) -> Callable[[Any, Any], NDArray[Any]]:
+    """A function that checks one leaf of a step, and gives it as it is stored.
 
+    Its second argument is true for those environments of `batch` whose values do not count. These
+    may be anything, such as NaN.
+    """
+    column = column_for(leaf, label)
+    check = leaf_check(leaf, must_be_finite(label), strict)
 
-def row_stores(spec: Row, columns: Sequence[NDArray[Any]], rules: Rules) -> Row:
-    """A store for each part of a row. There is one of `columns` for each leaf."""
-    remaining = iter(columns)
+    def encode_strings(value: Any, is_ignored: Any) -> NDArray[Any]:
+        if np.any(is_ignored):
+            return encode_chosen(column, value, ~is_ignored, check)
+        return column.encode(value, batch, check)
 
-    def store_leaf(leaf: Leaf, label: str) -> Store:
-        return _leaf_store(leaf, label, next(remaining), rules)
+    def encode_numbers(value: Any, is_ignored: Any) -> NDArray[Any]:
+        try:
+            return column.encode(value, batch, check)
+        except SpecError:
+            if not np.any(is_ignored):
+                raise
+            array = as_array(value, label).copy()
+            if array.shape != (*batch, *leaf.shape):
+                raise
+            low, high = leaf.minimum, leaf.maximum
+            array[is_ignored] = np.clip(0, -np.inf if low is None else low, high)
+            return column.encode(array, batch, check)
 
-    return Row(*(nest_store(part, name, store_leaf) for name, part in spec._asdict().items()))
+    return encode_strings if leaf.encoded.dtype.hasobject else encode_numbers
 
 
 def must_be_finite(label: str) -> bool:
@@ -122,6 +133,7 @@ def _describe(value: Any) -> str:
 
 def leaf_check(leaf: Leaf, needs_finite: bool, strict: bool) -> Check:
     dtype = leaf.dtype
+    needs_finite &= dtype.kind not in "biu"
 
     def checked(value: Any, shape: tuple[int | None, ...], label: str) -> NDArray[Any]:
         array = cast(value, dtype, shape, label)
@@ -134,89 +146,7 @@ def leaf_check(leaf: Leaf, needs_finite: bool, strict: bool) -> Check:
     return checked
 
 
-def _string_store(leaf: Leaf, label: str, column: NDArray[Any], rules: Rules) -> Store:
-    """For text, lists and images, which are encoded as they come, and so only once."""
-    kind, check = column_for(leaf, label), leaf_check(leaf, False, rules.strict)
-
-    def store(value: Any, row: Any) -> None:
-        is_kept = row != rules.scrap_row
-        if np.all(is_kept):
-            strings = kind.encode(value, rules.batch, check)
-        else:
-            strings = encode_chosen(kind, value, is_kept, check)
-        column[row] = strings[()]
-        if rules.on_strings:
-            rules.on_strings(stored_bytes(strings))
-
-    return store
-
-
-def _leaf_store(leaf: Leaf, label: str, column: NDArray[Any], rules: Rules) -> Store:
-    if column.dtype.hasobject:
-        return _string_store(leaf, label, column, rules)
-    dtype, shape = leaf.dtype, (*rules.batch, *leaf.shape)
-    needs_finite = must_be_finite(label) and dtype.kind not in "biu"
-    checked = leaf_check(leaf, needs_finite, rules.strict)
-
-    def store_anything(value: Any, row: Any) -> None:
-        try:
-            column[row] = checked(value, shape, label)
-        except SpecError:
-            is_ignored = row == rules.scrap_row
-            if not np.any(is_ignored) or (array := as_array(value, label)).shape != shape:
-                raise
-            array = array.copy()
-            low, high = leaf.minimum, leaf.maximum
-            array[is_ignored] = np.clip(0, -np.inf if low is None else low, high)
-            column[row] = checked(array, shape, label)
-
-    def store_array(value: Any, row: Any) -> None:
-        if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
-            column[row] = value
-        else:
-            store_anything(value, row)
-
-    def store_small_array(value: Any, row: Any) -> None:
-        # Half the cost of NumPy's assignment.
-        if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
-            raw[row * size : (row + 1) * size] = value.tobytes()
-        else:
-            store_array(value, row)
-
-    def store_reals(value: Any, row: Any) -> None:
-        # NaN fails the comparison too, and is judged by the general rule.
-        is_plain = type(value) is np.ndarray and value.dtype.kind == "f" and value.shape == shape
-        if is_plain and np.count_nonzero(np.abs(value) <= largest) == value.size:
-            column[row] = value
-        else:
-            store_anything(value, row)
-
-    if rules.strict or dtype.kind not in "biuf":
-        return store_anything
-    if shape and needs_finite:
-        largest = np.finfo(dtype).max
-        return store_reals
-    if shape:
-        raw, size = column.reshape(-1).view(np.uint8).data, leaf.nbytes
-        return (
-            store_array if rules.batch or size >= chunk_sizes.LARGE_ROW_BYTES else store_small_array
-        )
-    low, high, plain_types = _scalar_rule(dtype)
-
-    def store_scalar(value: Any, row: Any) -> None:
-        if type(value) is np.ndarray and not value.shape:
-            value = value[()]
-        as_python = plain_types.get(type(value))
-        # NaN fails the comparison too, and is judged by the general rule.
-        if as_python and low <= as_python(value) <= high:
-            column[row] = value
-        else:
-            store_anything(value, row)
-
-    return store_scalar
-
-
-def _scalar_rule(dtype: np.dtype[Any]) -> tuple[float, float, dict[type, Callable[[Any], Any]]]:
+def scalar_rule(dtype: np.dtype[Any]) -> tuple[float, float, dict[type, Callable[[Any], Any]]]:
     """The range of a dtype, and the types whose values it holds whenever they are in range."""
     if dtype.kind == "b":
         return 0, 1, {bool: bool, np.bool_: bool}
@@ -293,3 +223,19 @@ def _refuse(array: NDArray[Any], is_bad: NDArray[np.bool_], label: str, problem:
         index = np.unravel_index(np.argmax(is_bad), array.shape)
         place = f" at {[int(i) for i in index]}" if index else ""
         raise SpecError(f"{label} holds {array[index]}{place}, which {problem}")
+
+
+def spec_of_values(values: Any, name: str) -> Nest:
+    """The types of an example of one part of a step, such as "observation"."""
+    if values is None and name == "extras":
+        return ()
+    leaves = []
+    for label, value in nests.labelled_leaves(values, name):
+        if isinstance(value, str | bytes):
+            leaves.append(Leaf((), nests.STRING))
+            continue
+        # A first reward of 0 must not make the column an integer one.
+        is_plain = name in ("reward", "discount") and type(value) is int
+        array = as_array(float(value) if is_plain else value, label)
+        leaves.append(Leaf(array.shape, array.dtype))
+    return nests.builder(values)(leaves)

@@ -10,7 +10,7 @@ import tree
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest, Path
-from replaysvc.specs.samples import Ragged, ReplaySample
+from replaysvc.specs.samples import Ragged, ReplaySample, untimed_parts
 
 _OBSERVATIONS = ("observation", "next_observation")
 
@@ -25,14 +25,12 @@ def map_images(function: Callable[[Any], Any], sample: ReplaySample, uint8: Any)
     # A list of bytes, padded and batched, has as many dimensions as an image.
     lists = {id(each.values) for each in _lists_in(sample.data)}
 
-    def has_time(leaf: Any) -> bool:
-        # A window's observation may be that of its first row only.
-        return starts is not None and tuple(leaf.shape[1:2]) == tuple(starts.shape[1:2])
+    has_time = starts is not None and "observation" not in untimed_parts(sample.data)
 
     def visit(path: Path, leaf: Any) -> Any:
         in_observation = bool(path) and path[0] in _OBSERVATIONS
         is_bytes = getattr(leaf, "dtype", None) == uint8 and id(leaf) not in lists
-        if in_observation and is_bytes and len(leaf.shape) >= 3 + has_time(leaf):
+        if in_observation and is_bytes and len(leaf.shape) >= 3 + has_time:
             found.append(path)
             return function(leaf)
         return leaf

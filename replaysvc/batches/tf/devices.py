@@ -8,9 +8,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from replaysvc.datasets.images import map_images
+from replaysvc.batches.images import map_images
+from replaysvc.batches.iterator import Reading
+from replaysvc.batches.tf.dataset import explaining_timeouts, reading_dataset
 from replaysvc.errors import SpecError
 from replaysvc.specs.samples import ReplaySample
+
+
+def dataset_on(reading: Reading, device: str | None, scale_images: bool) -> Any:
+    batches = stage(reading_dataset(reading), device, scale_images, read_ahead=reading.reads_ahead)
+    return explaining_timeouts(batches)
 
 
 def stage(dataset: Any, device: str | None, scale_images: bool, *, read_ahead: bool = False) -> Any:

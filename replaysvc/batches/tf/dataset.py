@@ -14,16 +14,12 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from replaysvc import lifecycle
+from replaysvc.batches.iterator import Batches, Reading
+from replaysvc.batches.tf import shutdown
 from replaysvc.config.items import FLAG
-from replaysvc.datasets.iterator import Batches
-from replaysvc.datasets.reading import Reading
-from replaysvc.datasets.tf import shutdown
-from replaysvc.errors import ReplayTimeout
+from replaysvc.errors import ReplayTimeout, log
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
-from replaysvc.wire.rpc.retry import log
-
-_PARTS_OF_READ_AHEAD = 2
 
 _open_iterators: dict[int, Iterator[Any]] = {}
 _tokens = itertools.count()
@@ -36,7 +32,7 @@ def tensor_spec(leaf: Leaf) -> Any:
 
 def reading_dataset(reading: Reading) -> Any:
     """Small batches cross into TensorFlow several at a time, since each crossing has its price."""
-    if reading.read_ahead[1] < 2 * _PARTS_OF_READ_AHEAD or not reading.can_group:
+    if reading.group_size < 2:
         return to_dataset(
             functools.partial(Batches, reading), reading.spec, not reading.reads_ahead
         )
@@ -52,9 +48,11 @@ class _Groups(Batches):
     TensorFlow shares the flags' memory, so a `clear` can withdraw the batches that it still holds.
     """
 
+    _reader: Any  # one that reads ahead
+
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
-        self._flags = flags = [_shared(reading.read_ahead[1], True)]
+        self._flags = flags = [_shared(reading.group_size, True)]
 
         def withdraw() -> None:
             old, flags[0] = flags[0], _shared(len(flags[0]), True)
@@ -65,7 +63,7 @@ class _Groups(Batches):
     def __next__(self) -> Any:
         flags = self._flags[0]  # first, or a batch from before a `clear` could get the new ones
         batches, reader = [nests.leaves(super().__next__())], self._reader
-        while len(batches) < reader.read_ahead // _PARTS_OF_READ_AHEAD and reader.peek():
+        while len(batches) < reader.read_ahead // 2 and reader.peek():
             batches.append(nests.leaves(super().__next__()))
         return [flags[: len(batches)], *map(np.array, zip(*batches, strict=True))]
 

@@ -15,10 +15,9 @@ import numpy as np
 
 from replaysvc.adders.ring import ENV_SHIFT, FIRST_INDEX, Ring
 from replaysvc.config.items import Row
+from replaysvc.steps.calls import ENDED
 from replaysvc.trajectories.windows import Flags, Ints
 
-# Values of `Cursor.t` between episodes: `add_first` starts the next one, or else the next `add`.
-ENDED, RESTARTING = -1, -2
 # Strings may be far larger than estimated, so a block also ends after this many bytes of them.
 _BLOCK_STRING_BYTES = 8 << 20
 
@@ -27,7 +26,7 @@ class Cursor(NamedTuple):
     """What is committed. The first three are arrays for a vector of environments, and else ints."""
 
     newest: Any  # the step index of the newest row
-    t: Any  # that row's position in its episode
+    t: Any  # that row's position in its episode, or between episodes `ENDED` or `RESETTING`
     run_start: Any  # the step index of the first row since a reset
     clock: int = 0  # no environment has added more rows than this
     steps: int = 0

@@ -5,7 +5,8 @@ the action a[t] taken from it, and the reward r[t] and discount d[t] that follow
 T - 1 transitions, some of which are padding or span two episodes, so each function also returns
 `valid`, a boolean [B, T - 1] to weight the loss with.
 
-`first_row_only` repeats the table's setting: the extras that have no time dimension.
+A batch from replaysvc knows which of its extras have no time dimension. For any other, such as one
+that was built by hand, name those in `first_row_only`.
 """
 
 from __future__ import annotations
@@ -19,15 +20,15 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 import tree
 
+from replaysvc.batches.arrays import Arrays, arrays_for
 from replaysvc.config import items
 from replaysvc.config.model import NStep
-from replaysvc.datasets.arrays import Arrays, arrays_for
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import checks_keywords
 from replaysvc.specs.arrays import Array
 from replaysvc.specs.nests import Leaf, Nest
-from replaysvc.specs.samples import Step, Transition
+from replaysvc.specs.samples import Step, Transition, untimed_parts
 from replaysvc.trajectories.returns import n_step_returns
 
 _Options = ParamSpec("_Options")
@@ -88,7 +89,7 @@ def one_step_transitions(
     sequences: Step, *, first_row_only: Collection[str] = ()
 ) -> tuple[Transition, Array]:
     """(o[t], a[t], r[t], d[t], o[t+1]) for each t, and `valid`."""
-    timed = sequences._replace(extras=_timed_extras(sequences, first_row_only))
+    timed = Step(*sequences[:-1], _timed_extras(sequences, first_row_only))
     now = _rows(timed, slice(None, -1))
     after = _rows(sequences.observation, slice(1, None))
     extras = now.extras
@@ -177,9 +178,9 @@ def split_burn_in(
         raise SpecError(f"a burn-in must leave some of the {rows} rows, and {length} does not")
     _check_extra(sequences, state)
     initial = sequences.extras[state]
-    timed = sequences._replace(extras=_timed_extras(sequences, first_row_only))
+    timed = Step(*sequences[:-1], _timed_extras(sequences, first_row_only))
     return (
-        initial if state in first_row_only else _rows(initial, 0),
+        initial if state not in timed.extras else _rows(initial, 0),
         _rows(timed, slice(None, length)),
         _rows(timed, slice(length, None)),
     )
@@ -234,6 +235,11 @@ def _check_extra(sequences: Step, key: str) -> None:
 
 def _timed_extras(sequences: Step, first_row_only: Collection[str]) -> Nest:
     extras = sequences.extras
+    if "observation" in (untimed := untimed_parts(sequences)):
+        raise SpecError(
+            "these windows keep only their first observation, so they hold no transition"
+        )
+    first_row_only = {*first_row_only, *(key for key in untimed if key in extras)}
     for key in first_row_only:
         _check_extra(sequences, key)
     if first_row_only:

@@ -57,6 +57,21 @@ def spec_from_space(space: Space[Any], name: str = "space") -> Specs:
     return specs.BoundedArray(space.shape, space.dtype, _compact(low), _compact(high))
 
 
+def autoreset_mode_of(envs: Any) -> Any:
+    """Of a vector environment.
+
+    In Gymnasium 1.1 to 1.3, instances share their metadata, which then names the mode of whichever
+    was made last. So it counts only where the environment has no attribute for its mode.
+    """
+    mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
+    if mode is None:
+        raise SpecError(
+            f"{type(envs.unwrapped).__name__} does not say how it resets: use Gymnasium 1.1 or "
+            "later, or set its metadata['autoreset_mode']"
+        )
+    return mode
+
+
 def _compact(bound: Any) -> Any:
     """One number where all are the same, as for an image."""
     values = np.unique(bound)

@@ -1,0 +1,64 @@
+"""A server's tables, as the place that an adder writes to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from replaysvc import lifecycle
+from replaysvc.adders import reports, tables
+from replaysvc.adders.items import ItemRecording
+from replaysvc.adders.options import Plan
+from replaysvc.adders.origins import Origin
+from replaysvc.adders.priorities import Priority, require_priority
+from replaysvc.adders.recording import Recording
+from replaysvc.config.items import Row
+from replaysvc.config.model import Kind
+from replaysvc.errors import SpecError
+from replaysvc.specs.nests import Nest
+
+
+class ServerTables:
+    """Implements `Destination`. It asks the server nothing until the first step.
+
+    `kind` is the kind of item that the adder was told to make, if it was.
+    """
+
+    def __init__(self, plan: Plan, kind: Kind | None = None) -> None:
+        for table, priority in plan.priorities.items():
+            require_priority(priority, table)
+        self.origin: Origin | None = Origin(plan.shards, plan.options.name)
+        self.last_flush_seconds = plan.shards.timeout or lifecycle.EXIT_SECONDS
+        self._plan, self._kind = plan, kind
+        self._targets: list[tables.Target] = []
+
+    refuse_after_fork = staticmethod(lifecycle.refuse_after_fork)
+
+    def add_table(self, name: str, priority: Priority) -> None:
+        if name in self._plan.priorities:
+            raise SpecError(f"this adder already writes to {name!r}")
+        require_priority(priority, name)
+        self._plan = self._plan._replace(priorities={**self._plan.priorities, name: priority})
+        self._targets = []
+
+    def declared_row(self) -> Row | None:
+        assert self.origin
+        if not self._targets:
+            found = map(self._plan.shards.table, self._plan.priorities)
+            self._targets = [tables.target_for(table, self._kind) for table in found]
+        self.origin.weights = tables.origin_of(self._targets)
+        return tables.declared_row(self._targets)
+
+    def observation_type(self, observation: Nest, batch: tuple[int, ...]) -> Nest:
+        return tables.observation_spec(self._targets, observation)
+
+    def row_type(self, observation_type: Nest, step: Row, batch: tuple[int, ...]) -> Row:
+        return tables.inferred_row(self._targets, observation_type, step)
+
+    def start(self, row: Row, batch: tuple[int, ...], mode: str) -> Recording:
+        assert self.origin
+        recording = ItemRecording(self._plan, self._targets, row, batch, mode)
+        reports.watch(self._plan, self.origin, recording)
+        return recording
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_targets": []}

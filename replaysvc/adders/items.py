@@ -1,0 +1,312 @@
+"""Records for item tables: stages each call in a ring, and commits it once there is room."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replaysvc import lifecycle
+from replaysvc.adders import reports, tables
+from replaysvc.adders.feeds import Feed, ItemFeed
+from replaysvc.adders.options import Plan
+from replaysvc.adders.priorities import Prioritizer
+from replaysvc.adders.recording import AdderStats
+from replaysvc.adders.segmenting import SegmentFeed
+from replaysvc.adders.sender import Sender
+from replaysvc.adders.staged import NewRows, StepBuffer
+from replaysvc.columns.checking import cast
+from replaysvc.config.items import Row
+from replaysvc.config.model import Episode, Sequence, Steps
+from replaysvc.errors import SpecError
+from replaysvc.specs import nests
+from replaysvc.specs.nests import Nest
+from replaysvc.steps.calls import ENDED, PHASE_AFTER_AN_END, refuse
+from replaysvc.trajectories.builders import builder_for
+from replaysvc.trajectories.windows import Flags, Ints, windowing_of
+from replaysvc.wire.priorities import largest_priority
+from replaysvc.wire.rpc.retry import log
+from replaysvc.wire.tables import refuse_step_table
+
+_MOST_CACHED_COUNTS = 1 << 14
+
+
+class ItemRecording:
+    def __init__(
+        self, plan: Plan, targets: list[tables.Target], row: Row, batch: tuple[int, ...], mode: str
+    ) -> None:
+        self._mode, self._has_warned = mode, False
+        for target in targets:
+            tables.require_fit(target, row, plan.padding_fn is not None)
+        feeds = [_feed(plan, target, row) for target in targets]
+        self._feeds = [feed for feed in feeds if isinstance(feed, ItemFeed)]
+        self.has_item_tables = bool(self._feeds)
+        self.label = f"table {', '.join(repr(target.table.name) for target in targets)}"
+        self.short_episodes = self.abandoned_episodes = 0
+        kinds = {target.table.name: target.kind for target in targets}
+        limits = (kind.max_length for kind in kinds.values() if isinstance(kind, Episode))
+        self.max_rows = min(limits, default=2**62)
+        # A shorter episode gives nothing to a table that takes only whole windows.
+        self._fewest_rows = {
+            name: kind.length
+            for name, kind in kinds.items()
+            if isinstance(kind, Sequence) and kind.end_of_episode == "write"
+        }
+        self._has_item_functions = any(feed.prioritizer.item_function for feed in self._feeds)
+        self._can_cache = not any(feed.crosses_episodes for feed in self._feeds)
+        # By `t`, what `count` gave in mid-episode. Asking again would be a fifth of an `add`.
+        self.cached_counts: dict[int, int] = {}
+        self.buffer = StepBuffer(row, batch, plan.options.strict)
+        for feed in feeds:
+            if feed.table.has_steps and feed.table.max_size < self.buffer.num_envs:
+                log.warning(
+                    "table %r holds %d segments, fewer than the %d environments, so some steps "
+                    "are evicted as they arrive: raise max_size, or lower steps.segment",
+                    *(feed.table.name, feed.table.max_size, self.buffer.num_envs),
+                )
+        self.sender = Sender(self.buffer, feeds, plan)
+
+    @property
+    def is_closed(self) -> bool:
+        return self.sender.is_closed
+
+    @property
+    def phase(self) -> Any:
+        return self.buffer.cursor.t
+
+    def begin(self, observation: Nest, chosen: Any) -> None:
+        buffer, cursor = self.buffer, self.buffer.cursor
+        if cursor.clock >= buffer.reserved_until:
+            self.sender.make_room()
+        t: Any
+        if buffer.ring.batch:
+            newest, t = cursor.newest + chosen, np.where(chosen, 0, cursor.t)
+            rows = np.where(chosen, buffer.ring.rows(newest), buffer.ring.scrap_row)
+        else:
+            newest, t, rows = cursor.newest + 1, 0, buffer.ring.rows(cursor.newest + 1)
+        try:
+            buffer.stage_first(observation, rows)
+        except SpecError as error:
+            raise SpecError(f"{self.label}: {error}") from None
+        self.commit(NewRows(newest, rows, newest, t))
+
+    def add(self, values: tuple[Any, ...], is_last: bool) -> None:
+        buffer = self.buffer
+        cursor = buffer.cursor
+        index, t = cursor.newest + 1, cursor.t + 1
+        if t >= self.max_rows:
+            self._give_up(True)
+            raise self.too_long()
+        if cursor.clock >= buffer.reserved_until:
+            self.sender.make_room()
+        ring = buffer.ring
+        wrap = ring.capacity - 1
+        row, next_row = (index - 1) & wrap, index & wrap
+        try:
+            buffer.stage(values, row, next_row, t, is_last)
+            if ring.stacks:
+                ring.require_shifted_stacks(row, next_row)
+        except SpecError as error:
+            raise SpecError(f"{self.label}: {error}") from None
+        if is_last:
+            ring.mark_last(next_row)
+        if is_last or (items := self.cached_counts.get(t)) is None:
+            items = self.count_one(t, index - cursor.run_start, is_last)
+        fields = index, next_row, index, ENDED if is_last else t, 1, items, 1
+        self.commit(tuple.__new__(NewRows, fields))  # twice as fast as `NewRows(...)`
+        if is_last:
+            self.note_episode_ends(t)
+
+    def add_vector(
+        self, values: tuple[Any, ...], flags: tuple[Any, Any], info: Any, mask: Any
+    ) -> None:
+        buffer, cursor = self.buffer, self.buffer.cursor
+        moved = True if mask is None else self._flags(mask, "mask")
+        playing = cursor.t >= 0 if mask is None else (cursor.t >= 0) & moved
+        if (steps := np.count_nonzero(playing)) < len(playing):
+            refuse(moved & (cursor.t == ENDED), "add came outside an episode: add_first")
+        terminated = self._flags(flags[0], "terminated")
+        last = (terminated | self._flags(flags[1], "truncated")) & playing
+        if values[3] is None:
+            values = *values[:3], _discounts(buffer.ring.spec.discount, terminated), values[4]
+        indices, t = cursor.newest + moved, (cursor.t + 1) * playing
+        if np.count_nonzero(too_long := t >= self.max_rows):
+            self._give_up(too_long)
+            refuse(too_long, str(self.too_long()))
+        if cursor.clock >= buffer.reserved_until:
+            self.sender.make_room()
+        ring, has_ends = buffer.ring, np.count_nonzero(last)
+        rows, next_rows = ring.rows(cursor.newest), ring.rows(indices)
+        if steps < len(t):  # a step that only resets has no action or reward
+            rows[~playing] = ring.scrap_row
+        if mask is not None:
+            next_rows[~moved], t = ring.scrap_row, np.where(moved, t, cursor.t)
+        new = NewRows(indices, next_rows, indices, t, int(steps))
+        try:
+            buffer.stage(values, rows, next_rows, t, last)
+            if has_ends and self._mode == "same_step":
+                _stage_restarts(buffer, info, indices, last)
+                new = new._replace(newest=indices + last, most_rows=2)
+            if ring.stacks:
+                ring.require_shifted_stacks(rows[playing], next_rows[playing])
+        except SpecError as error:
+            raise SpecError(f"{self.label}: {error}") from None
+        if has_ends:
+            ring.mark_last(next_rows[last])
+            new = new._replace(t=np.where(last, PHASE_AFTER_AN_END[self._mode], t))
+        if self.has_item_tables:
+            counts = self.count(t, indices - cursor.run_start, last) * playing
+            some = counts > 0
+            new = new._replace(indices=indices[some], rows=next_rows[some], items=int(counts.sum()))
+        self.commit(new)
+        episodes = self.sender.episodes
+        episodes.add_vector_step(rows if steps == len(t) else np.minimum(rows, ring.zero_row))
+        if has_ends:
+            episodes.end_in_vector(last, lengths := t[last])
+            self.note_episode_ends(lengths)
+
+    def flush(self, timeout: float | None) -> None:
+        self.sender.flush(timeout)
+
+    def shut_down(self, timeout: float) -> None:
+        self.sender.shut_down(timeout)
+        reports.send_soon()
+
+    def stats(self) -> AdderStats:
+        sender = self.sender
+        return AdderStats(
+            steps=self.buffer.cursor.steps,
+            items_sent=sender.blocks.progress.job.block.total_items,
+            items_acknowledged=sender.writer.in_flight.acknowledged,
+            items_dropped=sender.dropped,
+            items_resent=sender.writer.in_flight.resent,
+            items_maybe_lost=sender.writer.maybe_lost,
+            episodes_abandoned=self.abandoned_episodes,
+            episodes_too_short=self.short_episodes,
+            seconds_waiting=sender.seconds_waiting,
+        )
+
+    def _flags(self, values: Any, label: str) -> Flags:
+        batch = self.buffer.ring.batch
+        if type(values) is np.ndarray and values.dtype == bool and values.shape == batch:
+            return values
+        return cast(values, np.dtype(bool), batch, label)
+
+    def count(self, t: Any, run: Any, last: Any) -> Any:
+        """How many items new rows complete, over all the tables."""
+        return sum(feed.count(t, run, last) for feed in self._feeds)
+
+    def count_one(self, t: int, run: int, last: bool) -> int:
+        count = int(self.count(t, run, last))
+        if self._can_cache and not last and t <= _MOST_CACHED_COUNTS:
+            self.cached_counts[t] = count
+        return count
+
+    def commit(self, new: NewRows) -> None:
+        """Commits what is staged, once there is room for the items that it completes."""
+        sender = self.sender
+        is_kept = new.items > 0 and sender.admit()
+        if is_kept and self._has_item_functions:
+            self._prioritize(np.atleast_1d(new.indices))
+        self.buffer.commit(new, is_kept)
+        if sender.is_closed:  # by another thread, whose last flush may have missed this step
+            sender.require_open()
+        if is_kept or (sender.has_segments and sender.writer.timer_at == math.inf):
+            sender.note_commit(new.items)
+
+    def _prioritize(self, steps: Ints) -> None:
+        """Runs the priority functions of single items, on the items that staged rows complete."""
+        ring, run_start = self.buffer.ring, self.buffer.cursor.run_start
+        encoded = np.atleast_1d(self.sender.blocks.progress.cursor.newest)
+        for feed in self._feeds:
+            if feed.prioritizer.item_function:
+                step, start, length, *_ = feed.items(ring, steps, run_start)
+                items = feed.builder.each(ring, start, length) if len(step) else []
+                feed.prioritizer.stage(step, items, encoded)
+
+    def note_episode_ends(self, t: Any) -> None:
+        """Takes the positions of last rows in their episodes."""
+        if self._fewest_rows and (short := np.sum(t + 1 < max(self._fewest_rows.values()))):
+            if not self.short_episodes:
+                for table, rows in self._fewest_rows.items():
+                    log.warning("table %r: episodes under %d rows are dropped", table, rows)
+            self.short_episodes += int(short)
+
+    def abandon(self, chosen: Any) -> None:
+        _, t, run_start = cursor = self.buffer.cursor[:3]
+        has_tails = (feed.has_tail(t, cursor[0] - run_start) for feed in self._feeds)
+        drops = any(np.any(chosen & (t > 0) & each) for each in has_tails)
+        self._give_up(chosen)
+        if drops and not self._has_warned:
+            self._has_warned = True
+            log.warning("%s: an episode was given up, and its unfinished tail dropped", self.label)
+
+    def _give_up(self, chosen: Flags | bool) -> None:
+        if self.has_item_tables and np.any(chosen & (self.buffer.cursor.t >= 0)):
+            self.sender.send()
+        self.sender.episodes.give_up(chosen)
+        self.abandoned_episodes += self.buffer.end_episodes(chosen) * self.has_item_tables
+
+    def close(self, timeout: float | None) -> None:
+        sender = self.sender
+        if lifecycle.is_forked():
+            return
+        if not sender.is_closed:
+            try:
+                sender.is_closed = True  # first, so that no other thread adds behind the flush
+                if sender.has_segments:  # their last steps can leave once the episodes have ended
+                    self._give_up(True)
+                sender.flush(timeout)
+                self._give_up(True)
+            except BaseException:
+                sender.is_closed = False
+                raise
+        sender.stop()
+        reports.send_soon()
+
+    def too_long(self) -> SpecError:
+        return SpecError(
+            f"{self.label}: the episode is longer than max_length ({self.max_rows} rows, one more "
+            "than its actions) and was dropped; start the next with add_first"
+        )
+
+
+def _feed(plan: Plan, target: tables.Target, row: Row) -> Feed:
+    table, kind = target
+    largest = functools.partial(largest_priority, plan.shards.connections, table.name)
+    prioritizer = Prioritizer(plan.priorities[table.name], table, largest)
+    if isinstance(kind, Steps):
+        if plan.priorities[table.name] is not None:
+            refuse_step_table(table, "priorities")
+        return SegmentFeed(table, row, kind, prioritizer)
+    return ItemFeed(table, windowing_of(kind), builder_for(row, kind, plan.padding_fn), prioritizer)
+
+
+def _stage_restarts(
+    buffer: StepBuffer, info: Mapping[str, Any] | None, indices: Ints, last: Flags
+) -> None:
+    """Under same_step, the observation of an environment that ended starts its next episode."""
+    if not info or "final_obs" not in info:
+        raise SpecError("an episode ended, so under same_step `info` must hold 'final_obs'")
+    ring = buffer.ring
+    rows, next_rows = ring.rows(indices[last]), ring.rows(indices[last] + 1)
+    for column in ring.columns:
+        column[next_rows] = column[rows]
+    buffer.stage_start(next_rows)
+    for env, row in zip(np.flatnonzero(last).tolist(), rows.tolist(), strict=True):
+        ring.store_one.observation(info["final_obs"][env], row)
+
+
+def _discounts(spec: Nest, terminated: Flags) -> Nest:
+    def discount(leaf: nests.Leaf) -> Any:
+        alive = (~terminated).astype(leaf.dtype)
+        if not leaf.shape:
+            return alive
+        return np.broadcast_to(
+            alive.reshape(-1, *[1] * len(leaf.shape)), (len(alive), *leaf.fixed_shape)
+        )
+
+    return discount(spec) if isinstance(spec, nests.Leaf) else nests.map_leaves(discount, spec)

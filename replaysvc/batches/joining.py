@@ -1,0 +1,106 @@
+"""Parts of batches, and batches made of parts."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaysvc.batches.extras import extras_of
+from replaysvc.config.items import MASK_KEYS
+from replaysvc.errors import SpecError
+from replaysvc.specs import nests
+from replaysvc.specs.differences import require_same
+from replaysvc.specs.nests import Nest
+from replaysvc.specs.samples import ReplaySample
+
+_Source = TypeVar("_Source", bound=Hashable)
+
+
+def normalized(shares: Mapping[_Source, float], expected: str) -> dict[_Source, float]:
+    """Shares that make 1. A source with a share of zero is left out."""
+    is_sound = isinstance(shares, Mapping) and all(
+        isinstance(share, int | float | np.number) and 0 <= share < np.inf
+        for share in shares.values()
+    )
+    if not is_sound or not any(shares.values()):
+        raise SpecError(f"expected {expected} with positive shares, got {shares!r}")
+    return {name: float(share / sum(shares.values())) for name, share in shares.items() if share}
+
+
+def require_mixable(first: Nest, other: Nest, context: str) -> None:
+    """Takes the types of two sources' items."""
+    ours, theirs = (nests.map_leaves(lambda leaf: leaf.unstacked, x) for x in (first, other))
+    names = set(extras_of(ours)), set(extras_of(theirs))
+    if (names[0] ^ names[1]) - {*MASK_KEYS}:
+        context += f" (extras={sorted(names[0] & names[1])} chooses the extras that they share)"
+    require_same(ours, theirs, context)
+
+
+class Apportioner:
+    """Splits counts by shares. What rounding owes a part is carried on to the next split."""
+
+    def __init__(self, parts: int) -> None:
+        self._owed = np.zeros(parts)
+
+    def split(self, count: int, shares: NDArray[np.float64]) -> list[int]:
+        exact = shares * count
+        counts = np.floor(exact + 1e-9).astype(int)
+        self._owed += exact - counts
+        claims = np.where(exact - counts > 1e-9, self._owed, -np.inf)
+        rounded_up = np.argsort(-claims, kind="stable")[: count - counts.sum()]
+        counts[rounded_up] += 1
+        self._owed[rounded_up] -= 1
+        return [int(part) for part in counts]
+
+
+def select(sample: ReplaySample, rows: object) -> ReplaySample:
+    selected: ReplaySample = nests.map_leaves(lambda array: array[rows], sample)
+    return selected
+
+
+def mixed(parts: Sequence[ReplaySample], shares: Sequence[float], size: int) -> ReplaySample:
+    """One batch, in which each slice, such as one device's, has its share of every part.
+
+    Its `info` describes the whole, of this `size`. Where only some parts have a key for each row of
+    a window, the others' keys are in the first row.
+    """
+    rank = max(part.info.key.ndim for part in parts)
+    infos = (
+        x.info._replace(
+            key=x.info.key[(..., *[None] * (rank - x.info.key.ndim))],
+            probability=x.info.probability * share,
+            table_size=np.full_like(x.info.table_size, size),
+        )
+        for x, share in zip(parts, shares, strict=True)
+    )
+    parts = [ReplaySample(info, part.data) for info, part in zip(infos, parts, strict=True)]
+    ranks = np.concatenate([(np.arange(n) + 0.5) / n for n in (len(p.info.key) for p in parts)])
+    return _joined(parts, np.argsort(np.argsort(ranks, kind="stable")))
+
+
+def concatenate(parts: Sequence[ReplaySample]) -> ReplaySample:
+    return parts[0] if len(parts) == 1 else _joined(parts, None)
+
+
+def _joined(parts: Sequence[ReplaySample], positions: NDArray[Any] | None) -> ReplaySample:
+    """Pads arrays of open length to the longest."""
+    ends = np.cumsum([len(part.info.key) for part in parts]).tolist()
+    rows: list[Any] = [slice(start, end) for start, end in itertools.pairwise([0, *ends])]
+    rows = rows if positions is None else [positions[each] for each in rows]
+
+    def join(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        shapes = {array.shape[1:] for array in arrays}
+        whole = np.empty((ends[-1], *map(max, zip(*shapes, strict=True))), arrays[0].dtype)
+        if len(shapes) > 1:
+            whole[...] = nests.zero_of(whole.dtype)
+        for own, array in zip(rows, arrays, strict=True):
+            whole[(own, *map(slice, array.shape[1:]))] = array
+        return whole
+
+    leaves = zip(*map(nests.leaves, parts), strict=True)
+    sample: ReplaySample = nests.builder(parts[0])([join(arrays) for arrays in leaves])
+    return sample

@@ -1,0 +1,51 @@
+"""What a reader of batches is told."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TypedDict
+
+from replaysvc.config.model import Config, Table
+from replaysvc.specs.arguments import require_count, require_known
+from replaysvc.specs.nests import Nest
+
+
+class ReadOptions(TypedDict, total=False):
+    """The keyword arguments that every reader of a live table or of a buffer takes.
+
+    Attributes:
+        seed: For a step table or a buffer: the same steps give the same batches.
+        reuse: For a view of an episode table, the most samples that one fetch gives, in as many
+            batches. 1 makes batches independent of each other. By default up to 32.
+        read_ahead: How many batches are drawn before they are asked for. By default 0 from a
+            queue, 1 under a ratio limiter, and else 2, or more for a fast learner.
+        pad_to: The length that items of open length are padded to. By default, the batch's longest.
+        mask: Adds `extras["mask"]` to items of open length that store none.
+        pad_lists: Pads lists to their `max_length`, for static shapes, and not to the longest.
+        expect: Raises `SpecError` at once unless the table has this spec. It takes a nest of specs,
+            a `Config`, one of its tables or the path of a replay.yaml.
+        extras: The names of the extras to deliver. By default, all.
+        max_policy_lag: Leaves out samples with a step more than this many versions behind the
+            newest weights, from tables that have an `origin`. By default nothing is then read
+            ahead, so that the bound holds when a batch is taken.
+    """
+
+    seed: int | None
+    reuse: int | None
+    read_ahead: int | None
+    pad_to: int | None
+    mask: bool
+    pad_lists: bool
+    expect: Config | Table | str | os.PathLike[str] | Nest
+    extras: Iterable[str] | None
+    max_policy_lag: int | None
+
+
+def check_options(batch_size: int, options: ReadOptions) -> None:
+    fix = "to limit the waits for a server, use connect(address, timeout=seconds)"
+    require_known(options, ReadOptions.__annotations__, {"timeout": fix})
+    require_count(batch_size, "batch_size")
+    for name in ("seed", "reuse", "read_ahead", "pad_to", "max_policy_lag"):
+        if options.get(name) is not None:
+            require_count(options.get(name), name, least=int(name in ("reuse", "pad_to")))

@@ -1,0 +1,181 @@
+"""The ways to read batches from a buffer or from a mixture, which draw on the caller's thread."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+from typing_extensions import Unpack
+
+from replaysvc.batches.iterator import Batches
+from replaysvc.batches.options import ReadOptions, check_options
+from replaysvc.errors import SpecError
+from replaysvc.specs import nests
+from replaysvc.specs.differences import require_same
+from replaysvc.specs.samples import Data, ReplaySample
+from replaysvc.views import View
+
+if TYPE_CHECKING:
+    import jax
+    import tensorflow as tf
+    import torch
+
+    from replaysvc.batches.jax import JaxBatches
+    from replaysvc.batches.torch import TorchDataset
+
+_NOT_FOR_BUFFERS = {
+    "pad_to": "pad_to is for items of open length, and a view's have a fixed one",
+    "max_policy_lag": "max_policy_lag needs a server's weights: use the client's `batches`",
+}
+
+
+class Choice(NamedTuple):
+    """What a sample is to be."""
+
+    view: View[Any] | None = None
+    pad_lists: bool = False
+    extras: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, view: View[Any] | None, pad_lists: bool, extras: Any) -> Choice:
+        if not (extras is None or hasattr(extras, "__iter__")):
+            raise SpecError(f"extras is {extras!r}, expected a list of names")
+        extras = [extras] if isinstance(extras, str) else extras
+        return cls(view, pad_lists, None if extras is None else tuple(extras))
+
+
+class Readable(abc.ABC):
+    """The options of each reader are `ReadOptions`, and its other arguments a `Client`'s."""
+
+    def batches(
+        self, batch_size: int, *, view: View[Data] | None = None, **options: Unpack[ReadOptions]
+    ) -> Batches[Data]:
+        """An endless iterator of what `sample` gives."""
+        return Batches(reading_of(self, batch_size, view, options))
+
+    def dataset(
+        self,
+        batch_size: int,
+        *,
+        view: View[object] | None = None,
+        device: str | None = None,
+        scale_images: bool = False,
+        **options: Unpack[ReadOptions],
+    ) -> tf.data.Dataset:
+        """`batches` as a `tf.data.Dataset` with static shapes."""
+        from replaysvc.batches.tf.devices import dataset_on
+
+        return dataset_on(reading_of(self, batch_size, view, options), device, scale_images)
+
+    def jax_batches(
+        self,
+        batch_size: int,
+        *,
+        view: View[Data] | None = None,
+        sharding: jax.sharding.Sharding | jax.Device | None = None,
+        image_dtype: DTypeLike | None = None,
+        **options: Unpack[ReadOptions],
+    ) -> JaxBatches[Data]:
+        """`batches` as JAX arrays."""
+        from replaysvc.batches.jax import JaxBatches
+
+        return JaxBatches(reading_of(self, batch_size, view, options), sharding, image_dtype)
+
+    def torch_dataset(
+        self,
+        batch_size: int,
+        *,
+        view: View[Data] | None = None,
+        device: torch.device | str | int | None = None,
+        image_dtype: torch.dtype | None = None,
+        **options: Unpack[ReadOptions],
+    ) -> TorchDataset[Data]:
+        """`batches` as a PyTorch `IterableDataset`."""
+        from replaysvc.batches.torch import TorchDataset
+
+        check_options(batch_size, options)
+        plan = functools.partial(reading_of, self, batch_size, view, options)
+        return TorchDataset(plan, device, image_dtype)
+
+    @abc.abstractmethod
+    def _spec(self, size: int, choice: Choice) -> ReplaySample | None:
+        """None until the type of a step is known. Raises for a choice that does not fit that."""
+
+    @abc.abstractmethod
+    def _draw(
+        self, size: int, choice: Choice, random: Any = None, is_closed: Callable[[], bool] = bool
+    ) -> ReplaySample:
+        """`random` replaces the buffer's own generator. `is_closed` ends a wait for a server."""
+
+
+class BufferReading(NamedTuple):
+    """Implements `batches.iterator.Reading`."""
+
+    source: Readable
+    batch_size: int
+    choice: Choice
+    seed: int | None
+    reads_ahead: bool
+    consumes: bool = False
+    group_size: int = 1
+
+    @property
+    def spec(self) -> ReplaySample:
+        spec = self.source._spec(self.batch_size, self.choice)
+        if spec is None:
+            raise SpecError(
+                "the buffer has no types yet: add a step first, or give it environment="
+            )
+        return spec
+
+    def open(self) -> _Draws:
+        return _Draws(self)
+
+    def check_worker(self) -> None:
+        raise SpecError(
+            "each DataLoader worker would have its own copy of the buffer, which no later step "
+            "reaches: use num_workers=0. Sampling takes less time than a worker would"
+        )
+
+
+class _Draws:
+    """Implements `batches.iterator.Source`."""
+
+    maybe_lost = too_old = 0
+
+    def __init__(self, reading: BufferReading) -> None:
+        self._reading, self._is_closed = reading, False
+        self._random = None if reading.seed is None else np.random.default_rng(reading.seed)
+
+    def take(self, convert: Callable[[ReplaySample], ReplaySample]) -> ReplaySample:
+        if self._is_closed:
+            raise StopIteration
+        source, size, choice, *_ = self._reading
+        return convert(source._draw(size, choice, self._random, lambda: self._is_closed))
+
+    def peek(self) -> None:
+        return None
+
+    def shut_down(self, timeout: float) -> None:
+        self._is_closed = True
+
+
+def reading_of(
+    source: Readable, batch_size: int, view: View[Any] | None, options: ReadOptions
+) -> BufferReading:
+    check_options(batch_size, options)
+    for name, problem in _NOT_FOR_BUFFERS.items():
+        if options.get(name) is not None:
+            raise SpecError(problem)
+    choice = Choice.of(view, options.get("pad_lists", False), options.get("extras"))
+    source._spec(batch_size, choice)  # a mistake is raised here, and not at the first batch
+    reads_ahead = bool(options.get("read_ahead"))
+    reading = BufferReading(source, int(batch_size), choice, options.get("seed"), reads_ahead)
+    if options.get("expect") is not None:
+        one = nests.map_leaves(lambda leaf: leaf.without_leading(), reading.spec.data)
+        require_same(nests.leaves_from(options["expect"]), one, "the buffer is not as expected")
+    return reading

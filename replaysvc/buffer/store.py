@@ -1,0 +1,211 @@
+"""A buffer's state, behind its one lock: the ring, its selectors, and the steps on their way in."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaysvc.buffer.ring import Ring
+from replaysvc.buffer.selectors import Needs, Uniform, selector_for
+from replaysvc.buffer.storage import choose_storage
+from replaysvc.buffer.viewers import Viewer
+from replaysvc.config.machine import memory_limit
+from replaysvc.config.memory import format_bytes
+from replaysvc.errors import ReplayError, SpecError
+from replaysvc.specs.samples import ReplaySample, SampleInfo
+from replaysvc.steps.block import Block, Layout, random_first_number
+from replaysvc.steps.writer import StepWriter, Tick
+from replaysvc.trajectories.windows import Ints
+
+_MOST_SELECTORS = 16
+# Up to this many steps go into the ring one at a time, which then costs less than a block.
+_FEW_TICKS = 12
+# Far from overflow, even summed over a whole buffer.
+_MOST_WEIGHT = 1e100
+# The share of the memory that compressed rows may take.
+_MOST_MEMORY = 0.9
+
+
+class Settings(NamedTuple):
+    max_size: int
+    priority_exponent: float | None = None
+    compress: bool | None = None
+    path: Path | None = None
+
+
+class Store:
+    """Any thread may call it. The ring is used only under `lock`, after `settle`."""
+
+    def __init__(self, settings: Settings, random: np.random.Generator) -> None:
+        self.settings, self.random = settings, random
+        # Reentrant, since a signal handler may save the buffer.
+        self.lock = threading.RLock()
+        self.ring: Ring | None = None
+        # Writers whose adders were collected, which can happen in the middle of any change.
+        self.abandoned: collections.deque[StepWriter] = collections.deque()
+        # A step's number less its id. This process's writers share it, and so make one span.
+        self._number_offset = random_first_number()
+        # The one writer that may have ticks. So steps reach the ring in the order of their calls.
+        self._writer: StepWriter | None = None
+        self._selectors: dict[Needs, Uniform] = {}
+        self._most_variable_bytes = _MOST_MEMORY * memory_limit()
+
+    def start(self, layout: Layout) -> Ring:
+        """The first call fixes the type of a step."""
+        with self.lock:
+            if self.ring is None:
+                max_size, exponent, compress, path = self.settings
+                storage = choose_storage(layout, max_size, compress, path)
+                try:
+                    self.ring = Ring(layout, max_size, storage, exponent is not None)
+                except MemoryError:
+                    raise SpecError(
+                        f"max_size is {max_size:,}, and the system refuses the memory for that: "
+                        "lower it, or use compress=True or path= a folder on a large disk"
+                    ) from None
+            return self.ring
+
+    def commit(self, writer: StepWriter, tick: Tick) -> None:
+        with self.lock:
+            if self._writer is not writer or writer.is_full():
+                self.settle()
+                self._require_room()
+                self._writer = writer
+            writer.ticks.append(tick)
+
+    def close(self, writer: StepWriter) -> None:
+        """Ends a writer's episodes, as truncated."""
+        with self.lock:
+            self.abandoned.append(writer)
+            self.settle()
+
+    def append(self, block: Block) -> None:
+        with self.lock:
+            assert self.ring is not None
+            self.ring.finish()
+            self.ring.append(block)
+
+    def settle(self) -> Ring | None:
+        """Brings the ring up to date. The caller holds the lock."""
+        if (ring := self.ring) is not None:
+            ring.finish()
+            if self._writer is not None and len(self._writer.ticks) > 1:
+                self._take_ticks(ring, self._writer)
+            while self.abandoned:
+                ring.append(*self.abandoned[0].next_block(0, is_last=True))
+                self.abandoned.popleft()
+        return ring
+
+    def __len__(self) -> int:
+        with self.lock:
+            return len(self.settle() or ())
+
+    def can_draw(self, needs: Needs) -> bool:
+        with self.lock:
+            ring = self.settle()
+            return ring is not None and self._selector(ring, needs).can_draw
+
+    def why_nothing(self, needs: Needs) -> str:
+        with self.lock:
+            if not (ring := self.settle()):
+                return "it is empty"
+            if self._selector(ring, needs).count:
+                return "every step that the view can start at has a priority of 0"
+            ended = f", or {needs.ended_steps} in one that has ended" * (needs.ended_steps > 1)
+            return (
+                f"none of its {len(ring):,} steps can start the view, which needs "
+                f"{needs.open_steps} steps of an episode that goes on{ended}"
+            )
+
+    def draw(self, viewer: Viewer, size: int, random: Any = None) -> ReplaySample | None:
+        """None if there is no step that the view can start at."""
+        with self.lock:
+            if (ring := self.settle()) is None:
+                return None
+            selector, random = self._selector(ring, viewer.needs), random or self.random
+            if not selector.can_draw:
+                return None
+            rows, probability = selector.draw(size, random)
+            gathered = viewer.gather(ring, rows, random)
+            info = info_of(ring, rows, gathered.keys, probability)
+        return ReplaySample(info, viewer.build(gathered))
+
+    def update_priorities(self, keys: NDArray[np.uint64], priorities: NDArray[Any]) -> None:
+        exponent, values = self.settings.priority_exponent, priorities.real.astype(np.float64)
+        assert exponent is not None
+        highest = _MOST_WEIGHT ** (1 / max(exponent, 1))
+        if len(values) and not (values.min() >= 0 and values.max() <= highest):
+            index = int(np.argmin((values >= 0) & (values <= highest)))
+            raise SpecError(
+                f"priorities holds {values[index]} at [{index}], expected a number from 0 to "
+                f"{highest:.3g}"
+            )
+        with self.lock:
+            if (ring := self.settle()) is None:
+                return
+            rows = ring.find(keys.view(np.int64))
+            if not (is_step := rows < ring.capacity).all():
+                rows, values = rows[is_step], values[is_step]
+            for needs, selector in list(self._selectors.items()):
+                if not selector.note_priorities(rows):
+                    del self._selectors[needs]
+            assert ring.priorities is not None
+            ring.max_priority = max(ring.max_priority, float(values.max(initial=0)))
+            ring.priorities[rows] = values
+
+    def _selector(self, ring: Ring, needs: Needs) -> Uniform:
+        # Taken out while it changes, so that one which is interrupted is made again.
+        selector = self._selectors.pop(needs, None)
+        if selector is None or selector.revision != ring.revision:
+            selector = selector_for(ring, needs, self.settings.priority_exponent)
+            if len(self._selectors) >= _MOST_SELECTORS:
+                del self._selectors[next(iter(self._selectors))]
+        selector.refresh()
+        self._selectors[needs] = selector
+        return selector
+
+    def _take_ticks(self, ring: Ring, writer: StepWriter) -> None:
+        while writer.num_envs == 1 and 1 < len(writer.ticks) <= _FEW_TICKS:
+            step = writer.next_step(number := self._number_offset + ring.count)
+            if step is None or not ring.continue_episode(number, *step):
+                break
+        if len(writer.ticks) > 1:
+            block, forget = writer.next_block(self._number_offset + ring.count)
+            # The ring counts only the steps that it keeps of a block larger than itself.
+            offset = self._number_offset + max(0, len(block.run) - ring.capacity)
+
+            def then() -> None:
+                self._number_offset = offset
+                forget()
+
+            ring.append(block, then)
+
+    def _require_room(self) -> None:
+        assert self.ring is not None
+        size = sum(column.variable_bytes for column in self.ring.columns)
+        if size > self._most_variable_bytes:
+            raise ReplayError(
+                f"{len(self.ring):,} steps take {format_bytes(size)} although compressed, which is "
+                "nearly all the memory: save the buffer, and load it with path= a folder"
+            )
+
+
+def info_of(ring: Ring, rows: Ints, keys: Ints, probability: Any) -> SampleInfo:
+    """`probability` is one for all, or one for each. A buffer does not count `times_sampled`."""
+    size = len(rows)
+    priority = _filled(size, 1.0).copy() if ring.priorities is None else ring.priorities.take(rows)
+    if type(probability) is float:
+        probability = _filled(size, 1.0) * probability
+    table_size = _filled(size, 1) * len(ring)
+    return SampleInfo(keys.view(np.uint64), probability, table_size, priority, np.zeros(size, "i4"))
+
+
+@functools.lru_cache(maxsize=16, typed=True)
+def _filled(size: int, value: float) -> NDArray[Any]:
+    return np.full(size, value, np.int64 if type(value) is int else np.float64)

@@ -1,0 +1,156 @@
+"""The writer behind `Buffer.add`: when it starts, and how it goes on after a load."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaysvc.buffer.episodes import OPEN
+from replaysvc.buffer.store import Store
+from replaysvc.config.items import Row
+from replaysvc.errors import ReplayError, SpecError
+from replaysvc.specs.arrays import as_array
+from replaysvc.specs.spaces import autoreset_mode_of
+from replaysvc.steps import calls
+from replaysvc.steps.calls import AutoresetMode
+from replaysvc.steps.encoding import decode_column, encode_column
+from replaysvc.steps.packing import packed_array
+from replaysvc.steps.writer import Written
+
+
+class Transitions:
+    """For one thread at a time."""
+
+    def __init__(self, num_envs: int | None, autoreset_mode: AutoresetMode) -> None:
+        self._batch: tuple[int, ...] = () if num_envs is None else calls.read_batch(num_envs)
+        self._mode = calls.read_mode(autoreset_mode)
+        self._recording: Any = None
+        # Until the first `add` after a load, which may bring another number of environments.
+        self._is_resumed = False
+
+    @classmethod
+    def like(
+        cls, environment: Any, num_envs: int | None, mode: AutoresetMode | None
+    ) -> Transitions:
+        """What is not given comes from a Gymnasium vector environment."""
+        if hasattr(environment, "single_observation_space"):
+            num_envs = environment.num_envs if num_envs is None else num_envs
+            mode = mode or autoreset_mode_of(environment)
+        return cls(num_envs, mode or "next_step")
+
+    def add(self, destination: Any, step: tuple[Any, ...]) -> None:
+        """Takes the arguments of `Buffer.add`."""
+        recording = self._recording
+        if recording is None or self._is_resumed or destination.origin:
+            self._add_slowly(destination, step)
+        else:
+            recording.commit(recording.writer.transition(*step))
+
+    def reset(self) -> None:
+        if self._recording:
+            self._recording.abandon(True)
+
+    def close(self, timeout: float | None) -> None:
+        if self._recording:
+            self._recording.close(timeout)
+            self._recording = None
+
+    def require_episodes(self, store: Store) -> None:
+        """Raises if the steps that `add` was given seldom followed one another."""
+        writer = self._recording and self._recording.writer
+        if writer and 2 * writer.cuts > writer.ticks[-1].steps:
+            with store.lock:
+                ring = store.settle()
+                if ring and 2 * (len(ring.episodes.length) - 1 - len(ring.episodes.free)) > len(
+                    ring
+                ):
+                    raise ReplayError(
+                        "a view of several steps needs episodes, but most have one step: in "
+                        f"{writer.cuts:,} of {writer.ticks[-1].steps:,}, `observation` was not the "
+                        "last `next_observation`. If agents or environments take turns, give each "
+                        "its own buffer.adder(), or its own row under num_envs"
+                    )
+
+    def with_settings(self, num_envs: int | None, mode: AutoresetMode | None) -> Transitions:
+        saved = self.document()
+        other = Transitions(num_envs or saved["num_envs"], mode or saved["autoreset_mode"])
+        if other.document() == saved:
+            return self
+        self.close(None)
+        return other
+
+    def document(self) -> dict[str, Any]:
+        return {"num_envs": self._batch[0] if self._batch else None, "autoreset_mode": self._mode}
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """For a writer whose ticks are all in the ring."""
+        if not self._recording:
+            return {}
+        writer = self._recording.writer
+        observation = writer.ticks[-1].observation
+        columns = [] if observation is None else writer.packer.arrays(observation)
+        return {
+            **{
+                f"seen_{i}": np.frombuffer(encode_column(x), np.uint8)
+                for i, x in enumerate(columns)
+            },
+            "newest": writer.written.newest,
+            "is_open": writer.written.is_open,
+            "phase": np.asarray(writer.phase, np.int8),
+            "counts": np.array([writer.ticks[-1].steps, writer.cuts]),
+        }
+
+    def resume(self, destination: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Goes on with `add`'s episodes, and ends those of adders, which are gone."""
+        self._is_resumed = True
+        if (ring := destination.store.ring) is None:
+            return
+        newest = arrays.get("newest", np.zeros(0, np.int64))
+        episodes = ring.episodes
+        open_steps = ring.step_keys(episodes.newest[episodes.state == OPEN]) >> 1
+        ring.end_episodes(newest[:0], np.setdiff1d(open_steps, newest))
+        if not len(newest):
+            return
+        self._recording = destination.start(ring.layout.row, self._batch, self._mode)
+        writer, (steps, cuts) = self._recording.writer, arrays["counts"].tolist()
+        observation = [
+            packed_array(decode_column([arrays[name].data], [len(newest)], leaf, "observation"))
+            for i, leaf in enumerate(writer.packer.observation_leaves)
+            if (name := f"seen_{i}") in arrays
+        ]
+        # The environments may be new ones, which do not owe the step that only resets.
+        phase = np.where(arrays["phase"] == calls.RESETTING, calls.MAY_RESET, arrays["phase"])
+        writer.ticks[0] = writer.ticks[0]._replace(
+            observation=observation or None,
+            phase=phase.astype(np.int8) if self._batch else int(phase),
+            steps=steps,
+        )
+        writer.written, writer.cuts = Written(newest, arrays["is_open"]), cuts
+
+    def _add_slowly(self, destination: Any, step: tuple[Any, ...]) -> None:
+        observation, action, reward, _, terminated, _, _, extras, _ = step
+        recording, batch = self._recording, self._batch
+        if recording is None or self._is_resumed:
+            given = as_array(terminated, "terminated").shape
+            if self._is_resumed and len(given) < 2 and given != batch:
+                recording, batch = None, calls.read_batch(given[0]) if given else ()
+            elif len(given) == 1 and not batch:
+                raise SpecError(
+                    f"terminated has shape {given}: give the buffer num_envs={given[0]}"
+                )
+        if recording is None:
+            row = destination.declared_row() or destination.row_type(
+                destination.observation_type(observation, batch),
+                Row(observation, action, reward, None, extras),
+                batch,
+            )
+            recording = destination.start(row, batch, self._mode)
+        if destination.origin and destination.origin.weights:
+            step = *step[:7], destination.origin.stamp(extras, batch), step[8]
+        recording.commit(recording.writer.transition(*step))
+        if recording is not self._recording:
+            self.close(None)
+        self._recording, self._batch, self._is_resumed = recording, batch, False
