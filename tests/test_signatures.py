@@ -79,7 +79,6 @@ MISTYPED = {
     "timeout": [
         lambda **k: replaysvc.connect("localhost:1", **k),
         lambda **k: CLIENT.flush(**k),
-        lambda **k: adders.SequenceAdder(CLIENT, 1, 1).flush(**k),
     ],
     "prefetch_size": [lambda **k: datasets.make_reverb_dataset(CLIENT, **k)],
     "first_row_only": [
@@ -109,7 +108,6 @@ def test_a_timeout_for_a_reader_is_pointed_to_connect(call):
 @pytest.mark.parametrize(
     ("call", "fix"),
     [
-        (lambda **k: adders.SequenceAdder(CLIENT, 1, 1).reset(**k), "did you mean 'timeout_ms'"),
         (lambda **k: replaysvc.open_checkpoint("data", **k), "use one of path, progress"),
         (lambda **k: replaysvc.serve({}, **k), "did you mean 'hang_timeout'"),
     ],

@@ -11,6 +11,9 @@ from replaysvc.specs.arguments import require_count, require_known
 from replaysvc.specs.nests import Nest
 
 
+_LEAST = {"seed": 0, "reuse": 1, "read_ahead": 0, "pad_to": 1, "max_policy_lag": 0}
+
+
 class ReadOptions(TypedDict, total=False):
     """The keyword arguments that every reader of a live table or of a buffer takes.
 
@@ -46,6 +49,6 @@ def check_options(batch_size: int, options: ReadOptions) -> None:
     fix = "to limit the waits for a server, use connect(address, timeout=seconds)"
     require_known(options, ReadOptions.__annotations__, {"timeout": fix})
     require_count(batch_size, "batch_size")
-    for name in ("seed", "reuse", "read_ahead", "pad_to", "max_policy_lag"):
+    for name, least in _LEAST.items():
         if options.get(name) is not None:
-            require_count(options.get(name), name, least=int(name in ("reuse", "pad_to")))
+            require_count(options.get(name), name, least)

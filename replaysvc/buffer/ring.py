@@ -35,8 +35,8 @@ from replaysvc.trajectories.windows import Ints
 
 # Positions are 32 bits, so an episode that passes this many steps goes on as another.
 _LONGEST_EPISODE = 1 << 30
-# A save writes whole pages: this many to a ring, unless they would be larger than this.
-_PAGES, _PAGE_BYTES = 64, 32 << 20
+# A save writes whole pages: this many to a ring, unless they would be too short or too large.
+_PAGES, _FEWEST_PAGE_STEPS, _PAGE_BYTES = 64, 100, 32 << 20
 
 
 class Ring:
@@ -65,7 +65,8 @@ class Ring:
         self.max_priority = 1.0
         self.episodes = EpisodeSlots(layout, storage, 2)
         row_bytes = 1 + sum(leaf.nbytes for leaf in layout.leaves)
-        self.page_steps = 1 + min(capacity // _PAGES, _PAGE_BYTES // row_bytes)
+        steps = max(_FEWEST_PAGE_STEPS, capacity // _PAGES)
+        self.page_steps = min(steps, 1 + _PAGE_BYTES // row_bytes)
         self.stamps: dict[int, int] = {}
         self.first_stamp = secrets.randbits(63)
         self._spans = Spans()

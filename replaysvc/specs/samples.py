@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 import numpy as np
 from typing_extensions import NamedTuple, TypeVar
@@ -132,7 +132,14 @@ def _step_class(names: tuple[str, ...]) -> type[Step]:
         return _unpickle_step, (names, tuple(step))
 
     members = {"__slots__": (), "__reduce__": reduce, "_first_row_only": names}
-    return type(Step.__name__, (Step,), members)
+    made: Any = _LikeANamedTuple(Step.__name__, (Step,), members)
+    return cast(type[Step], made)
+
+
+class _LikeANamedTuple(type):
+    """dm-tree and tf.nest match named tuples by name only if their base class is `tuple`."""
+
+    __base__: Any = property(lambda cls: tuple)
 
 
 def _unpickle_step(names: tuple[str, ...], values: tuple[Any, ...]) -> Step:

@@ -51,7 +51,9 @@ def windowing_of(kind: NStep | Sequence | Episode) -> Windowing:
     if isinstance(kind, NStep):
         rule: dict[str, Any] = {"steps": kind.steps, "short_starts": kind.short_starts}
         count, spans = (functools.partial(f, **rule) for f in (count_transitions, transitions))
-        return Windowing(count, spans, functools.partial(_has_later_starts, **rule), kind.steps + 1, 1)
+        return Windowing(
+            count, spans, functools.partial(_has_later_starts, **rule), kind.steps + 1, 1
+        )
     rule = {"length": kind.length, "period": kind.period, "ending": kind.end_of_episode}
     count, spans = (functools.partial(f, **rule) for f in (count_sequences, sequences))
     return Windowing(
@@ -108,7 +110,9 @@ def numbered(counts: Ints) -> tuple[Ints, Ints]:
 
 
 def _has_later_starts(t: Any, steps: int, short_starts: bool) -> Any:
-    return count_transitions(t, True, steps, short_starts) > count_transitions(t, False, steps, short_starts)
+    return count_transitions(t, True, steps, short_starts) > count_transitions(
+        t, False, steps, short_starts
+    )
 
 
 def _ends_window(rows: Any, length: int, period: int) -> Any:

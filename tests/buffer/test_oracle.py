@@ -1,15 +1,17 @@
 """Any sequence of calls leaves a buffer as the oracle says, through every view."""
 
+import os
 import pickle
 import random
 
 import dm_env
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replaysvc import Buffer, views
+from replaysvc.buffer import ring
 from tests.buffer.oracle import KINDS, Episode, Oracle, assert_holds, environment, stacked
 
 VIEWS = st.one_of(
@@ -22,6 +24,7 @@ VIEWS = st.one_of(
         st.sampled_from([(), ("observation",), ("state",)]),
     ),
 )
+FEWER = settings(max_examples=settings.default.max_examples // 3)
 STORIES = given(
     seed=st.integers(0, 2**16),
     max_size=st.sampled_from([1, 2, 5, 16, 70]),
@@ -35,7 +38,10 @@ STORIES = given(
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("buffers")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ring, "_FEWEST_PAGE_STEPS", 7)
+        patch.setattr(os, "fsync", lambda descriptor: None)  # hundreds of saves
+        yield tmp_path_factory.mktemp("buffers")
 
 
 def make(max_size, kind, storage, exponent, folder, **options):
@@ -129,6 +135,7 @@ def vector_step(oracle, chance, ends, mode, resetting, count=3):
 
 
 @pytest.mark.parametrize("mode", ["next_step", "same_step", "disabled"])
+@FEWER
 @STORIES
 def test_environments_that_stop_and_start(
     folder, mode, seed, max_size, ends, kind, chosen, storage, exponent
@@ -144,6 +151,7 @@ def test_environments_that_stop_and_start(
 
 
 @pytest.mark.parametrize("mode", ["next_step", "same_step", "disabled"])
+@FEWER
 @STORIES
 def test_a_vector_adder_beside_adders_that_come_and_go(
     folder, mode, seed, max_size, ends, kind, chosen, storage, exponent

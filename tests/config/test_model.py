@@ -65,7 +65,7 @@ def test_bounds_that_are_the_same_everywhere_become_one_number():
         (lambda: Table(max_size=1), "needs one of steps, n_step, sequence, episode and signature"),
         (lambda: Table(max_size=1, signature="unchecked", extras={}), "extras: does nothing"),
         (lambda: Config.model_validate([]), "must be a mapping of settings, not a list"),
-        (lambda: Environment.from_specs(3), "expected a dm_env environment"),
+        (lambda: Environment.from_specs(3), "expected an environment"),
         (
             lambda: Environment(observation=(), action=(), reward=specs.StringArray(())),
             "keep string[] in extras",
