@@ -10,7 +10,6 @@ from replaysvc.config.model import Config, Table
 from replaysvc.specs.arguments import require_count, require_known
 from replaysvc.specs.nests import Nest
 
-
 _LEAST = {"seed": 0, "reuse": 1, "read_ahead": 0, "pad_to": 1, "max_policy_lag": 0}
 
 

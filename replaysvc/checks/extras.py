@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
-from replaysvc.adders.validation import Store, nest_store
 from replaysvc.checks import timesteps
 from replaysvc.checks.findings import Finding, difference
+from replaysvc.columns.checking import Store, nest_store
 from replaysvc.config.model import Table
 from replaysvc.errors import SpecError
 from replaysvc.gym.copies import copied

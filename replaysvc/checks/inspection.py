@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.batches.statistics import FieldSurvey, hides_padding, Summary
+from replaysvc.batches.statistics import FieldSurvey, Summary, hides_padding
 from replaysvc.config.items import ACTOR
 from replaysvc.config.memory import format_bytes
 from replaysvc.datasets.offline.saved import SavedReplay, SavedTable

@@ -139,7 +139,7 @@ def _step_class(names: tuple[str, ...]) -> type[Step]:
 class _LikeANamedTuple(type):
     """dm-tree and tf.nest match named tuples by name only if their base class is `tuple`."""
 
-    __base__: Any = property(lambda cls: tuple)
+    __base__ = property(lambda cls: tuple)  # type: ignore[misc]
 
 
 def _unpickle_step(names: tuple[str, ...], values: tuple[Any, ...]) -> Step:

@@ -142,7 +142,10 @@ def goal_buffer(envs, length):
 def test_hindsight_draws_goals_evenly_from_the_whole_rest_of_the_episode(envs, length):
     view = views.Hindsight(lambda achieved, goal: 1.0 * (achieved == goal), share=1)
     data = goal_buffer(envs, length).sample(DRAWS, view=view).data
-    ahead, left = data.observation["desired_goal"] - data.observation["achieved_goal"], length - data.action
+    ahead, left = (
+        data.observation["desired_goal"] - data.observation["achieved_goal"],
+        length - data.action,
+    )
     assert ((ahead >= 1) & (ahead <= left)).all() and ahead.max() > 0.95 * length
     assert np.array_equal(data.reward, ahead == 1)
     assert np.array_equal(data.observation["desired_goal"], data.next_observation["desired_goal"])

@@ -115,7 +115,9 @@ def test_a_bad_setting_is_named(options, message):
         Buffer(**{"max_size": 1e3} | options)
 
 
-def test_a_buffer_is_compressed_if_it_must_be_and_refused_if_that_will_not_do(monkeypatch, tmp_path):
+def test_a_buffer_is_compressed_if_it_must_be_and_refused_if_that_will_not_do(
+    monkeypatch, tmp_path
+):
     monkeypatch.setattr(storage, "memory_limit", lambda: 10**9)
     frame = np.zeros((100, 100), np.uint8)
     environment = {"observation": frame, "action": np.int32(0)}
@@ -184,7 +186,15 @@ def run_cartpoles(buffer, mode, with_info=False, steps=120):
     for _ in range(steps):
         actions = envs.action_space.sample()
         after, rewards, terminated, truncated, info = envs.step(actions)
-        buffer.add(observations, actions, rewards, after, terminated, truncated, info if with_info else None)
+        buffer.add(
+            observations,
+            actions,
+            rewards,
+            after,
+            terminated,
+            truncated,
+            info if with_info else None,
+        )
         observations = after
         if mode == "Disabled" and terminated.any():
             observations, _ = envs.reset(options={"reset_mask": terminated})

@@ -28,7 +28,9 @@ def story(buffer=None):
     """The oracle of format_1, which this also makes if it is given a buffer."""
     oracle = Oracle(20, "nest")
     for step in range(27):
-        *arguments, extras = oracle.step(0, {5: "terminated", 11: "truncated", 15: "terminated"}.get(step, "open"))
+        *arguments, extras = oracle.step(
+            0, {5: "terminated", 11: "truncated", 15: "terminated"}.get(step, "open")
+        )
         if buffer is not None:
             buffer.add(*arguments, extras=extras)
     if buffer is not None:
@@ -170,4 +172,6 @@ def test_latents_that_were_written_back_are_saved_with_their_last_rows(tmp_path)
         buffer.update(info.key, extras={**data.extras, "latent": latents})
     buffer.save(tmp_path / "saved")
     data = Buffer.load(tmp_path / "saved").sample(64, view=views.Window(5)).data
-    assert np.array_equal(data.extras["latent"][..., 9], data.observation + data.extras["is_last"] / 2)
+    assert np.array_equal(
+        data.extras["latent"][..., 9], data.observation + data.extras["is_last"] / 2
+    )
