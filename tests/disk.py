@@ -20,7 +20,10 @@ class Disk:
         server.command = [sys.executable, "-m", "tests.disk", self._folder]
 
     def set(self, fault, is_on=True):
-        """The journal's syncs hang if "stuck", fail if "full", and do nothing if "lying"."""
+        """The journal's syncs hang if "stuck", fail if "full", and do nothing if "lying".
+
+        Saves hang if "slow to save", and syncs of folders fail if "no folder syncs".
+        """
         if is_on:
             (self._folder / fault).touch()
         else:
@@ -42,7 +45,9 @@ class Disk:
                 else:
                     os.truncate(path, min(synced.get(f"file {inode}", 0), path.stat().st_size))
 
-        undo(self._server.data)
+        data = self._server.data
+        assert [data.name, data.stat().st_ino] in synced[f"folder {data.parent.stat().st_ino}"]
+        undo(data)
 
 
 def _noting(sync, folder, has_faults):
@@ -53,7 +58,12 @@ def _noting(sync, folder, has_faults):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if has_faults and (folder / "lying").exists():
             return
+        is_manifest = os.readlink(f"/proc/self/fd/{descriptor}").endswith("manifest.json")
+        while is_manifest and (folder / "slow to save").exists():
+            time.sleep(0.01)
         info = os.fstat(descriptor)
+        if stat.S_ISDIR(info.st_mode) and (folder / "no folder syncs").exists():
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
         note = f"file {info.st_ino}", info.st_size
         if stat.S_ISDIR(info.st_mode):
             note = f"folder {info.st_ino}", [[x.name, x.inode()] for x in os.scandir(descriptor)]

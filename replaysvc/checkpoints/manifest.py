@@ -9,7 +9,8 @@ from typing import Any
 
 import pydantic
 
-from replaysvc.checkpoints.records import DamagedCheckpoint, Progress, read_blocks
+from replaysvc.checkpoints.disk import Progress
+from replaysvc.checkpoints.records import DamagedCheckpoint, read_blocks
 from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
 

@@ -1,14 +1,15 @@
-"""Rewrites a checkpoint's tables and items so that Reverb loads them under a configuration.
+"""Rewrites a checkpoint so that Reverb loads it under a configuration.
 
 Reverb takes every setting from the checkpoint, and refuses one with too many items or a bad
-priority. Chunks never need to change: those that no item uses are dropped on loading.
+priority.
 """
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import itertools
 import math
-from array import array
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.checkpoints import records
+from replaysvc.checkpoints.item_index import TableItems
 from replaysvc.checkpoints.manifest import TableCounts
 from replaysvc.checkpoints.reading import CHUNKS, DONE, ITEMS, TABLES, Checkpoint
-from replaysvc.checkpoints.records import DamagedCheckpoint
+from replaysvc.checkpoints.records import DamagedCheckpoint, Frames
 from replaysvc.config import segments
 from replaysvc.config.model import Config, Limiter, Prioritized, Table
 from replaysvc.wire.codec import schema
-from replaysvc.wire.generated.reverb_pb2 import Item, TableCheckpoint
+from replaysvc.wire.generated.checkpoint_pb2 import ItemChunks
+from replaysvc.wire.generated.reverb_pb2 import Chunk, Item, TableCheckpoint
 from replaysvc.wire.reserved import stored_tables
 
 # The largest priority ** exponent that keeps a table's sum of them finite, whatever its size.
@@ -43,21 +46,18 @@ class Migrated:
     infinite_priorities: int
 
 
-@dataclasses.dataclass
-class _TableItems:
-    """One table's items: each one's index in the items file, and what decides whether it stays."""
-
-    positions: array[int] = dataclasses.field(default_factory=lambda: array("q"))
-    priorities: array[float] = dataclasses.field(default_factory=lambda: array("d"))
-    times_sampled: array[int] = dataclasses.field(default_factory=lambda: array("q"))
-
-
 def migrate(
-    source: Checkpoint, target: Path, config: Config, discard: Collection[str] = ()
+    source: Checkpoint,
+    target: Path,
+    config: Config,
+    discard: Collection[str] = (),
+    *,
+    to_keep: bool = True,
 ) -> dict[str, Migrated]:
-    """Writes all but the chunks file into `target`, having read every record of `source`.
+    """Writes Reverb's files into `target`.
 
-    Tables in `discard`, and those that `config` does not declare, are left out.
+    Tables in `discard`, and those that `config` does not declare, are left out. Unless the files
+    are `to_keep`, they are only for loading at once, and are made in the quickest way.
     """
     kept_tables = stored_tables(config)
     stored = {
@@ -65,27 +65,27 @@ def migrate(
         for name, table in source.tables(with_reserved=True).items()
         if name in kept_tables and name not in discard
     }
-    by_table, total = _scan_items(source, stored)
-    keep, new_priorities = np.zeros(total, bool), np.full(total, np.nan)
+    by_table, new_priorities = source.item_index(), dict[int, float]()
+    keep = np.zeros(sum(len(each.positions) for each in by_table.values()), bool)
     migrated, tables = {}, []
     for name, declared in kept_tables.items():
         table = segments.as_stored(declared)
-        own = by_table.get(name, _TableItems())
-        positions, priorities = np.asarray(own.positions), np.asarray(own.priorities)
+        own = by_table.get(name, TableItems()) if name in stored else TableItems()
+        positions, priorities = own.positions, own.priorities.copy()
         invalid, infinite = _bad_priorities(priorities, table)
         bad = invalid | infinite
         priorities[bad] = priorities[~bad].max(initial=0) or 1.0
-        new_priorities[positions[bad]] = priorities[bad]
+        new_priorities.update(zip(positions[bad].tolist(), priorities[bad].tolist(), strict=True))
         room = table.max_size
         if table.queue and name in stored and stored[name].rate_limiter.max_diff == room:
             room = max(room, stored[name].max_size)  # see `copy_counters`
-        kept = _items_to_keep(priorities, np.asarray(own.times_sampled), table, room)
+        kept = _items_to_keep(priorities, own.times_sampled, table, room)
         keep[positions[kept]] = True
 
         record = schema.encode_table(name, table)
         if name in stored:
             copy_counters(stored[name], record, table, len(positions), len(kept))
-        tables.append(records.frame_of(record.SerializeToString()))
+        tables.append(record.SerializeToString())
         limiter = record.rate_limiter
         migrated[name] = Migrated(
             TableCounts(size=len(kept), inserts=limiter.insert_count, samples=limiter.sample_count),
@@ -93,30 +93,20 @@ def migrate(
             mended_priorities=int(bad.sum()),
             infinite_priorities=int(infinite.sum()),
         )
-    with (target / TABLES).open("wb") as file:
-        records.write_frames(file, tables)
-    with (target / ITEMS).open("wb") as file:
-        records.write_frames(file, _item_frames(source, keep, new_priorities))
+    items = records.select_frames(_with_priorities(source, new_priorities), keep)
+    chunks = source.frames(CHUNKS)
+    if must_check := to_keep or not source.has_checked_chunks:
+        used: set[int] = set()
+        items, chunks = _noting_chunks(source, items, used), _only_chunks(source, used)
+    records.write_frames(target / TABLES, [Frames.of(tables)])
+    records.write_frames(target / ITEMS, items, compress=to_keep)
+    if source.has_files and not to_keep:
+        collections.deque(chunks if must_check else (), maxlen=0)
+        (target / CHUNKS).symlink_to(source.path / CHUNKS)
+    else:
+        records.write_frames(target / CHUNKS, chunks, compress=to_keep)
     (target / DONE).touch()
     return {name: migrated[name] for name in config.tables}
-
-
-def _scan_items(source: Checkpoint, names: Collection[str]) -> tuple[dict[str, _TableItems], int]:
-    """The named tables' items, and the count of all items. Raises if one lacks a chunk."""
-    by_table, used_chunks, total = {name: _TableItems() for name in names}, array("Q"), 0
-    for total, item in enumerate(source.items(), 1):
-        own = by_table.get(item.table)
-        if own is not None:
-            own.positions.append(total - 1)
-            own.priorities.append(item.priority)
-            own.times_sampled.append(item.times_sampled)
-            columns = item.flat_trajectory.columns
-            used_chunks.extend({part.chunk_key for each in columns for part in each.chunk_slices})
-    stored_chunks = array("Q", (chunk.chunk_key for chunk in source.chunks()))
-    # Reverb answers a missing chunk by starting with part of the data, and says nothing.
-    if missing := len(np.setdiff1d(used_chunks, stored_chunks)):
-        raise DamagedCheckpoint(source.path / CHUNKS, f"lacks {missing:,} chunks that items use")
-    return by_table, total
 
 
 def _bad_priorities(priorities: NDArray[Any], table: Table) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -191,14 +181,37 @@ def balanced_samples(limiter: Limiter, inserts: int, size: int) -> int:
     return max(0, round(inserts_by_then * limiter.samples_per_insert - balance))
 
 
-def _item_frames(
-    source: Checkpoint, keep: NDArray[Any], new_priorities: NDArray[Any]
-) -> Iterator[bytes]:
-    """The records of the items to keep. NaN in `new_priorities` leaves a priority as it is."""
-    for frame, kept, priority in zip(source.frames(ITEMS), keep, new_priorities, strict=True):
-        if kept and math.isnan(priority):
-            yield frame
-        elif kept:
-            item = Item.FromString(records.content_of(frame))
-            item.priority = priority
-            yield records.frame_of(item.SerializeToString())
+def _with_priorities(source: Checkpoint, new_priorities: dict[int, float]) -> Iterator[Frames]:
+    """The items, with other priorities at these positions."""
+    positions = itertools.count()
+
+    def mended(content: bytes) -> bytes:
+        if (priority := new_priorities.get(next(positions))) is None:
+            return content
+        item = source.parse(ITEMS, Item, content)
+        item.priority = priority
+        return item.SerializeToString()
+
+    for frames in source.frames(ITEMS):
+        yield Frames.of(list(map(mended, frames.contents))) if new_priorities else frames
+
+
+def _noting_chunks(source: Checkpoint, items: Iterator[Frames], used: set[int]) -> Iterator[Frames]:
+    for frames in items:
+        merged = source.parse(ITEMS, ItemChunks, b"".join(frames.contents))
+        used.update(merged.flat_trajectory.columns.chunk_slices.chunk_key)
+        yield frames
+
+
+def _only_chunks(source: Checkpoint, used: set[int]) -> Iterator[Frames]:
+    """Only those in use, since Reverb reads all into memory before it drops any."""
+    missing = used | {0}  # protobuf leaves a key of 0 out, so any item may use that chunk
+    for frames in source.frames(CHUNKS):
+        keep = []
+        for content in frames.contents:
+            keep.append((key := source.parse(CHUNKS, Chunk, content).chunk_key) in missing)
+            missing.discard(key)
+        yield frames.select(keep)
+    # Reverb answers a missing chunk by starting with part of the data, and says nothing.
+    if count := len(missing - {0}):
+        raise DamagedCheckpoint(source.path / CHUNKS, f"lacks {count:,} chunks that items use")

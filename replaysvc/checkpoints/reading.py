@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import os
 import re
@@ -9,12 +11,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
+from replaysvc.checkpoints.disk import Progress, exists, naming_read_errors
+from replaysvc.checkpoints.item_index import TableItems, index_items
 from replaysvc.checkpoints.manifest import FileDigest, Manifest
-from replaysvc.checkpoints.records import DamagedCheckpoint, Progress, content_of, read_frames
+from replaysvc.checkpoints.records import DamagedCheckpoint, Frames, read_frames
 from replaysvc.config import changes
 from replaysvc.config.model import RESERVED_PREFIX, Config
 from replaysvc.errors import SpecError
 from replaysvc.wire.codec import schema
+from replaysvc.wire.generated.checkpoint_pb2 import ItemChunks
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Item, TableCheckpoint
 
 TABLES, ITEMS, CHUNKS = DATA_FILES = ("tables.tfrecord", "items.tfrecord", "chunks.tfrecord")
@@ -23,11 +30,13 @@ MANIFEST = "manifest.json"
 FILES = (*DATA_FILES, DONE, MANIFEST)
 GENERATION = re.compile(r"generation-([0-9]{8,})")
 
-_Record = TypeVar("_Record", TableCheckpoint, Item, Chunk)
+_Record = TypeVar("_Record", TableCheckpoint, Item, Chunk, ItemChunks)
 
 
 class Checkpoint:
     """One checkpoint's folder. Reading raises DamagedCheckpoint, which names the file at fault."""
+
+    has_files = True
 
     def __init__(self, path: Path, progress: Progress | None = None) -> None:
         self.path = path
@@ -37,7 +46,7 @@ class Checkpoint:
     def manifest(self) -> Manifest | None:
         """None for a checkpoint of stock Reverb."""
         path = self.path / MANIFEST
-        is_ours = GENERATION.match(self.path.name) or os.path.exists(path)
+        is_ours = GENERATION.match(self.path.name) or exists(path)
         return Manifest.read(path) if is_ours else None
 
     @property
@@ -49,9 +58,14 @@ class Checkpoint:
     def bytes_on_disk(self) -> int:
         return sum((self.path / name).stat().st_size for name in DATA_FILES)
 
+    @property
+    def has_checked_chunks(self) -> bool:
+        """Whether a save has found all the chunks that items use, and left out most others."""
+        return self.manifest is not None
+
     def verify(self) -> None:
         """Checks each file against the manifest, or with no manifest that each is whole."""
-        if not os.path.exists(self.path / DONE) and self.manifest is None:
+        if not exists(self.path / DONE) and self.manifest is None:
             raise DamagedCheckpoint(self.path / DONE, "is missing: the save never finished")
         for name in DATA_FILES:
             path = self.path / name
@@ -81,11 +95,23 @@ class Checkpoint:
         """Table by table, oldest first."""
         return self._records(ITEMS, Item)
 
+    def item_index(self) -> dict[str, TableItems]:
+        """By table, of those that have items."""
+        parts, position = collections.defaultdict(list), 0
+        for frames in self.frames(ITEMS):
+            if (found := index_items(frames.contents, position)) is None:
+                raise DamagedCheckpoint(self.path / ITEMS, "has an unreadable record")
+            for name, items in found.items():
+                parts[name].append(items)
+            position += len(frames.contents)
+        columns = {name: zip(*each, strict=True) for name, each in parts.items()}
+        return {name: TableItems._make(map(np.concatenate, x)) for name, x in columns.items()}
+
     def chunks(self) -> Iterator[Chunk]:
         """In no order. Some may belong to no item."""
         return self._records(CHUNKS, Chunk)
 
-    def frames(self, name: str) -> Iterator[bytes]:
+    def frames(self, name: str) -> Iterator[Frames]:
         """The records of one of the data files, unparsed and with their checksums."""
         return read_frames(self.path / name, self._progress)
 
@@ -103,12 +129,14 @@ class Checkpoint:
                 found += changes.compare_signature(name, signature, config.tables[name])
         return found
 
+    def parse(self, name: str, kind: type[_Record], content: bytes) -> _Record:
+        """Some of the contents of `frames(name)`."""
+        if (record := schema.parse(kind, content)) is None:
+            raise DamagedCheckpoint(self.path / name, "has an unreadable record")
+        return record
+
     def _records(self, name: str, kind: type[_Record]) -> Iterator[_Record]:
-        for number, frame in enumerate(self.frames(name), 1):
-            record = schema.parse(kind, content_of(frame))
-            if record is None:
-                raise DamagedCheckpoint(self.path / name, f"has an unreadable record {number}")
-            yield record
+        return (self.parse(name, kind, x) for frames in self.frames(name) for x in frames.contents)
 
 
 def generations(folder: Path) -> list[Path]:
@@ -123,28 +151,32 @@ def generations(folder: Path) -> list[Path]:
 
 def stock_checkpoints(folder: Path) -> list[Path]:
     """The checkpoints under a root folder of stock Reverb: finished ones first, newest first."""
-    found = [
-        path
-        for path in folder.iterdir()
-        if not GENERATION.match(path.name) and _holds_any(path, DATA_FILES)
-    ]
+    found = []
+    for path in folder.iterdir():
+        # Files are no checkpoints, and neither are folders such as lost+found.
+        with contextlib.suppress(NotADirectoryError, FileNotFoundError, PermissionError):
+            if not GENERATION.match(path.name) and set(os.listdir(path)) & set(DATA_FILES):
+                found.append(path)
     return sorted(found, key=lambda path: (_holds_any(path, (DONE,)), path.name), reverse=True)
 
 
-def find_checkpoint(folder: str | os.PathLike[str], progress: Progress | None = None) -> Checkpoint:
-    """The checkpoint that `folder` is, or else the newest one in it. It is not verified."""
-    path = Path(folder)
-    try:
-        found = [path] if _holds_any(path, DATA_FILES) else generations(path)
-        found = found or stock_checkpoints(path)
-    except OSError as error:
-        raise SpecError(f"{path}: {error.strerror}") from None
-    if not found:
-        raise SpecError(f"{path} is not a checkpoint and holds none")
-    return Checkpoint(found[0], progress)
+def newest_checkpoint(path: Path, progress: Progress | None = None) -> Checkpoint | None:
+    """The checkpoint that `path` is, or else the newest one in it. It is not verified."""
+    with naming_read_errors(path):
+        try:
+            found = [path] if _holds_any(path, DATA_FILES) else generations(path)
+            found = found or stock_checkpoints(path)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise SpecError(f"{path}: {error.strerror}") from None
+    return Checkpoint(found[0], progress) if found else None
+
+
+def find_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint:
+    """As `newest_checkpoint`, for a folder that must have one."""
+    if (found := newest_checkpoint(Path(folder))) is None:
+        raise SpecError(f"{Path(folder)} is not a checkpoint and holds none")
+    return found
 
 
 def _holds_any(folder: Path, names: tuple[str, ...]) -> bool:
-    if GENERATION.fullmatch(folder.name) and folder.is_dir() and not os.access(folder, os.X_OK):
-        return True  # Otherwise a server without permission would start empty, with no error.
-    return any(os.path.exists(folder / name) for name in names)
+    return any(exists(folder / name) for name in names)

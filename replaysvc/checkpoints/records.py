@@ -7,22 +7,21 @@ The four together are called a frame here.
 from __future__ import annotations
 
 import functools
-import io
-import os
+import itertools
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import NamedTuple
 
 import google_crc32c
+import numpy as np
+from isal import isal_zlib
+from numpy.typing import NDArray
 
+from replaysvc.checkpoints.disk import BLOCK_BYTES, Progress, exists, naming_read_errors
 from replaysvc.errors import ReplayError
 
-# Called now and then with the file being read and the part of it that is done, from 0 to 1.
-Progress: TypeAlias = Callable[[Path, float], None]
-
-BLOCK_BYTES = 1 << 18
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 _MAX_RECORD_BYTES = 1 << 31  # protobuf's own limit
@@ -38,103 +37,102 @@ class DamagedCheckpoint(ReplayError):
 
 def read_blocks(path: Path, progress: Progress | None = None) -> Iterator[bytes]:
     """The file's bytes, a block at a time."""
-    try:
-        with path.open("rb") as file:
-            size = path.stat().st_size
-            while block := file.read(BLOCK_BYTES):
-                if progress:
-                    progress(path, file.tell() / max(size, 1))
-                yield block
-    except FileNotFoundError:
-        raise DamagedCheckpoint(path, "is missing") from None
-    except PermissionError:
-        # Not damage: falling back to older data would not be the remedy.
-        raise ReplayError(f"{path} cannot be read by this user") from None
-    except OSError as error:
-        raise DamagedCheckpoint(path, f"cannot be read: {error.strerror}") from None
+    if not exists(path):
+        raise DamagedCheckpoint(path, "is missing")
+    with naming_read_errors(path), path.open("rb") as file:
+        size = path.stat().st_size
+        while block := file.read(BLOCK_BYTES):
+            if progress:
+                progress(path, file.tell() / max(size, 1))
+            yield block
 
 
-def read_frames(path: Path, progress: Progress | None = None) -> Iterator[bytes]:
-    """Each record, with its length and checksums.
+class Frames(NamedTuple):
+    """Consecutive records. Work on a checkpoint is done many records at a time, for speed."""
 
-    The contents are not checked one by one: zlib's checksum covers them all, at the file's end.
-    """
-    stream = io.BufferedReader(_Inflater(path, read_blocks(path, progress)), BLOCK_BYTES)
-    while header := stream.read(_HEADER.size):
-        length = _length_in(header)
-        if length is None:
-            raise DamagedCheckpoint(path, "holds a record with a corrupt length")
-        rest = stream.read(length + _FOOTER.size)
-        if len(rest) < length + _FOOTER.size:
-            raise DamagedCheckpoint(path, "ends inside a record")
-        yield header + rest
+    data: bytes  # with their lengths and checksums
+    contents: list[bytes]
 
+    @classmethod
+    def of(cls, contents: list[bytes]) -> Frames:
+        parts = ((_header_for(len(x)), x, _FOOTER.pack(_checksum(x))) for x in contents)
+        return cls(b"".join(itertools.chain.from_iterable(parts)), contents)
 
-def content_of(frame: bytes) -> bytes:
-    return frame[_HEADER.size : -_FOOTER.size]
-
-
-def frame_of(content: bytes) -> bytes:
-    """Adds the length and checksums."""
-    return b"".join([_header_for(len(content)), content, _FOOTER.pack(_checksum(content))])
+    def select(self, keep: Sequence[bool] | NDArray[np.bool_]) -> Frames:
+        if np.all(keep):
+            return self
+        sizes = np.array(list(map(len, self.contents))) + _HEADER.size + _FOOTER.size
+        data = np.frombuffer(self.data, np.uint8)[np.repeat(keep, sizes)].tobytes()
+        return Frames(data, list(itertools.compress(self.contents, keep)))
 
 
-def write_frames(file: BinaryIO, frames: Iterable[bytes], level: int = 1) -> None:
-    deflater = zlib.compressobj(level)
-    for frame in frames:
-        file.write(deflater.compress(frame))
-    file.write(deflater.flush())
+def read_frames(path: Path, progress: Progress | None = None) -> Iterator[Frames]:
+    """The records are not checked one by one: zlib's checksum covers all, at the file's end."""
+    waiting, needed = bytearray(), 0
+    for block in _inflated(path, read_blocks(path, progress)):
+        waiting += block
+        if len(waiting) >= needed:
+            data = bytes(waiting)
+            contents, end, needed = _split(data)
+            if needed >= _MAX_RECORD_BYTES:
+                raise DamagedCheckpoint(path, "holds a record with a corrupt length")
+            del waiting[:end]
+            if contents:
+                yield Frames(data[:end], contents)
+    if waiting:
+        raise DamagedCheckpoint(path, "ends inside a record")
 
 
-def sync(path: Path) -> None:
-    """Returns once a file's content, or a folder's names, are on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def write_frames(path: Path, batches: Iterable[Frames], compress: bool = True) -> None:
+    # ISA-L writes zlib's format at about the same size, and is five to ten times as fast.
+    deflater = isal_zlib.compressobj(1) if compress else zlib.compressobj(0)
+    with path.open("wb") as file:
+        for frames in batches:
+            file.write(deflater.compress(frames.data))
+        file.write(deflater.flush())
 
 
-class _Inflater(io.RawIOBase):
+def select_frames(batches: Iterable[Frames], keep: NDArray[np.bool_]) -> Iterator[Frames]:
+    """`keep` has a value for each record, and may be longer."""
+    end = 0
+    for frames in batches:
+        start, end = end, end + len(frames.contents)
+        yield frames.select(keep[start:end])
+
+
+def _split(data: bytes) -> tuple[list[bytes], int, int]:
+    """The contents of the whole records, where those end, and the next one's size if known."""
+    contents: list[bytes] = []
+    start, size = 0, len(data)
+    unpack, header, footer = _HEADER.unpack_from, _HEADER.size, _FOOTER.size
+    while (first := start + header) <= size:
+        last = first + unpack(data, start)[0]
+        if last + footer > size:
+            return contents, start, last + footer - start
+        contents.append(data[first:last])
+        start = last + footer
+    return contents, start, 0
+
+
+def _inflated(path: Path, blocks: Iterator[bytes]) -> Iterator[bytes]:
     """Decompresses a file as it is read, in bounded memory."""
-
-    def __init__(self, path: Path, blocks: Iterator[bytes]) -> None:
-        self._path = path
-        self._blocks = blocks
-        self._zlib = zlib.decompressobj()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._zlib.eof:
-            block = self._zlib.unconsumed_tail or next(self._blocks, b"")
-            try:
-                data = self._zlib.decompress(block, min(len(buffer), BLOCK_BYTES))
-            except zlib.error as error:
-                raise DamagedCheckpoint(self._path, f"is corrupt: {error}") from None
-            if data:
-                buffer[: len(data)] = data
-                return len(data)
-            if not block and not self._zlib.eof:
-                raise DamagedCheckpoint(self._path, "is cut short")
-        if self._zlib.unused_data or next(self._blocks, b""):
-            raise DamagedCheckpoint(self._path, "has bytes after its end")
-        return 0
+    inflater = isal_zlib.decompressobj()
+    while not inflater.eof:
+        block = inflater.unconsumed_tail or next(blocks, b"")
+        try:
+            data = inflater.decompress(block, BLOCK_BYTES)
+        except isal_zlib.IsalError as error:  # type: ignore[misc]  # its stub gives an instance
+            raise DamagedCheckpoint(path, f"is corrupt: {error}") from None
+        if not (data or block or inflater.eof):
+            raise DamagedCheckpoint(path, "is cut short")
+        yield data
+    if inflater.unused_data or next(blocks, b""):
+        raise DamagedCheckpoint(path, "has bytes after its end")
 
 
 @functools.lru_cache(maxsize=4096)
 def _header_for(length: int) -> bytes:
     return _HEADER.pack(length, _checksum(length.to_bytes(8, "little")))
-
-
-@functools.lru_cache(maxsize=4096)
-def _length_in(header: bytes) -> int | None:
-    """The length that a record's header gives, or None if the header is corrupt."""
-    if len(header) < _HEADER.size:
-        return None
-    length, checksum = _HEADER.unpack(header)
-    return length if length < _MAX_RECORD_BYTES and checksum == _checksum(header[:8]) else None
 
 
 def _checksum(data: bytes) -> int:

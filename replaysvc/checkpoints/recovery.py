@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import itertools
 import os
 from collections.abc import Iterator
@@ -12,19 +13,33 @@ from pathlib import Path
 import numpy as np
 
 from replaysvc.checkpoints import journal, migration, reading, records
+from replaysvc.checkpoints.disk import Progress
+from replaysvc.checkpoints.item_index import TableItems, index_items
 from replaysvc.checkpoints.journal import SegmentReader
 from replaysvc.checkpoints.manifest import Manifest, TableCounts
 from replaysvc.checkpoints.reading import CHUNKS, ITEMS, TABLES, Checkpoint
-from replaysvc.checkpoints.records import DamagedCheckpoint, Progress
+from replaysvc.checkpoints.records import DamagedCheckpoint, Frames
 from replaysvc.checkpoints.table_history import Source, TableHistory
 from replaysvc.config import changes, segments
 from replaysvc.config.model import Config, Table
-from replaysvc.errors import ReplayError
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
-from replaysvc.wire.generated.reverb_pb2 import Chunk, InsertRequest, Item, TableCheckpoint
+from replaysvc.wire.generated.reverb_pb2 import InsertRequest, TableCheckpoint
 from replaysvc.wire.reserved import stored_tables
 from replaysvc.wire.rpc.journal import unpack
+
+
+class _Parts(dict[int, list[bytes]]):
+    """Joins the requests that came as several entries.
+
+    One may stay incomplete. Then a checkpoint has its items, or they were never acknowledged.
+    """
+
+    def request_ending_in(self, entry: JournalEntry) -> InsertRequest | None:
+        self.setdefault(entry.parts_id, []).append(entry.items)
+        if len(self[entry.parts_id]) < entry.parts:
+            return None
+        return schema.parse(InsertRequest, b"".join(self.pop(entry.parts_id)))
 
 
 class Recovery:
@@ -44,19 +59,18 @@ class Recovery:
         self.base = base
         self.readers = journal.open_segments(data_dir, since, stack, progress)
         self.tables: dict[str, TableHistory] = collections.defaultdict(TableHistory)
-        # The configuration of the last server, and whether an earlier one had another.
+        # That of the last server.
         self.config = base.manifest.config if base and base.manifest else None
-        self.is_mixed = self.config is None and base is not None
         self.synced_at = since
         self.entry_count = self.item_count = 0
-        # Of each entry with items: its number, and their serial numbers.
-        self.serials: dict[int, range] = {}
-        # By table, as the last server counted them.
-        self.inserts: dict[str, int] = {}
+        # By the number of each entry with items, their positions after those of the base.
+        self.positions: dict[int, slice] = {}
         self._path = data_dir / journal.FOLDER
         self._has_read_base = False
+        self._parts = _Parts()
         for reader in self.readers:
             self._read(reader)
+        self._parts.clear()
         self._damage = list(self._find_damage(since))
 
     @property
@@ -71,8 +85,9 @@ class Recovery:
 
     def checkpoint(self) -> Checkpoint | None:
         """The base itself, if the journal adds nothing to it."""
-        if not self.entry_count:
+        if not self.entry_count and not self._has_later_reads():
             return self.base
+        self._read_base()
         if self.config is None:
             raise DamagedCheckpoint(self._path, "has lost the declaration of its tables")
         return Recovered(self.base.path if self.base else self._path, self, self.config)
@@ -80,7 +95,14 @@ class Recovery:
     def unjournaled_items(self, recovered: Manifest | None) -> int:
         """How many more inserts the last server had counted than came back."""
         known = {name: each.inserts for name, each in recovered.tables.items()} if recovered else {}
-        return sum(max(0, count - known.get(name, 0)) for name, count in self.inserts.items())
+        counts = {name: each.last_counts for name, each in self.tables.items()}
+        return sum(max(0, x.inserts - known.get(name, 0)) for name, x in counts.items() if x)
+
+    def _has_later_reads(self) -> bool:
+        """Whether items of the base's queues have been read since."""
+        saved = self.base.manifest.tables if self.base and self.base.manifest else {}
+        counts = {name: self.tables[name].last_counts for name in saved}
+        return any(each and each.reads > saved[name].samples for name, each in counts.items())
 
     def _read(self, reader: SegmentReader) -> None:
         if (config := reader.config) and config != self.config:
@@ -93,14 +115,13 @@ class Recovery:
                     self._apply(entry, position)
             self.synced_at = max(self.synced_at, commit.time)
             for name, counts in commit.tables.items():
-                self.tables[name].note_size(counts.size, self.entry_count)
-                self.inserts[name] = counts.inserts
+                self.tables[name].last_counts = copy.copy(counts)  # or it keeps the commit alive
 
     def _reconfigure(self, config: Config) -> None:
         """A server started with this, so it was allowed to discard the items that did not fit."""
         found = changes.compare(self.config, config) if self.config else []
         found = self.base.changes_to(config) if self.base and not self.config else found
-        self.config, self.is_mixed = config, self.is_mixed or self.config is not None
+        self.config = config
         for change in found:
             if change.breaks_stored_data:
                 self.tables[change.table].clear()
@@ -108,50 +129,57 @@ class Recovery:
     def _read_base(self) -> None:
         """Called for the first entry, so that a start with an empty journal costs nothing."""
         if self.base and not self._has_read_base:
-            self._has_read_base, source = True, Source()
-            for serial, item in enumerate(self.base.items()):
-                self.item_count = serial + 1
-                if not (history := self.tables[item.table]).was_cleared:
-                    history.add(serial, item, source)
+            self._has_read_base = True
+            for name, items in self.base.item_index().items():
+                self.item_count += len(items.keys)
+                if not self.tables[name].was_cleared:
+                    self.tables[name].add(items, Source())
 
     def _apply(self, entry: JournalEntry, position: int) -> None:
         number = self.entry_count
+        # Each engine counts its entries from zero.
+        sent_after = number - 1 - max(0, position - entry.sent_after)
         if entry.HasField("clear"):
             self.tables[entry.clear.table].clear()
         elif entry.HasField("delete"):
             self.tables[entry.delete.table].delete(entry.delete.delete_keys, number)
-        elif request := schema.parse(InsertRequest, entry.items):
-            # Each engine counts its entries from zero.
-            sent_after = number - 1 - max(0, position - entry.sent_after)
+        elif entry.HasField("used_up"):
+            # At their earliest, so that they push out no item that came in their place.
+            history = self.tables[entry.used_up.table]
+            history.delete(entry.used_up.delete_keys, max(0, sent_after) + 1, used_up=True)
+        elif request := self._parts.request_ending_in(entry):
             source = Source(number, entry.writer, sent_after if entry.sent_after >= 0 else -1)
             first, self.item_count = self.item_count, self.item_count + len(request.items)
-            self.serials[number] = range(first, self.item_count)
-            for serial, item in enumerate(request.items, first):
-                self.tables[item.table].add(serial, item, source)
+            self.positions[number] = slice(first, self.item_count)
+            by_table = index_items([item.SerializeToString() for item in request.items], first)
+            for name, items in (by_table or {}).items():
+                self.tables[name].add(items, source)
 
     def _find_damage(self, since: float) -> Iterator[str]:
         if self.readers and self.readers[0].segment.follows != journal.stamp(since):
             yield f"{self._path} does not reach back to the checkpoint"
         for reader in self.readers:
             if reader.header is None:
-                yield f"{reader.segment.path} has a damaged header"
+                yield f"{reader.path} has a damaged header"
             for start, end in reader.gaps:
-                yield f"{reader.segment.path} is damaged from byte {start:,} to {end:,}"
+                yield f"{reader.path} is damaged from byte {start:,} to {end:,}"
         for reader, following in itertools.pairwise(self.readers):
             if following.segment.number != reader.segment.number + 1:
-                yield f"{self._path} lacks the segment after {reader.segment.path.name}"
-            elif following.header and following.header.previous_bytes > reader.end:
-                yield f"{reader.segment.path} is damaged or cut short at byte {reader.end:,}"
+                yield f"{self._path} lacks the segment after {reader.path.name}"
+            elif following.previous_bytes > reader.end:
+                yield f"{reader.path} is damaged or cut short at byte {reader.end:,}"
 
 
 class Recovered(Checkpoint):
-    """It has no files of its own: its records are read from the base and from the journal."""
+    """Its records are read from the base and from the journal."""
+
+    has_files = False
 
     def __init__(self, path: Path, recovery: Recovery, config: Config) -> None:
         super().__init__(path)
         self.recovery = recovery
         self._stays = np.zeros(recovery.item_count, bool)
-        self._used_chunks: set[int] | None = None
+        self._items: dict[str, TableItems] = {}
         base, counts = recovery.base, {}
         saved = base.tables(with_reserved=True) if base else {}
         self._tables = []
@@ -177,83 +205,71 @@ class Recovered(Checkpoint):
         base, readers = self.recovery.base, self.recovery.readers
         return (base.bytes_on_disk if base else 0) + sum(reader.size for reader in readers)
 
+    @property
+    def has_checked_chunks(self) -> bool:
+        """A short journal adds little to the base, so loading it all takes little more memory."""
+        base = self.recovery.base
+        is_short = base is not None and self.bytes_on_disk < 1.1 * base.bytes_on_disk
+        return bool(base and base.has_checked_chunks and is_short)
+
     def verify(self) -> None:
         """The base was verified, and the journal's records are checked as they are read."""
 
-    def items(self) -> Iterator[Item]:
-        """Each table's are oldest first."""
-        used: set[int] = set()
-        for item in self._items():
-            for column in item.flat_trajectory.columns:
-                for part in column.chunk_slices:
-                    used.add(part.chunk_key)
-            yield item
-        self._used_chunks = used
+    def item_index(self) -> dict[str, TableItems]:
+        places = np.cumsum(self._stays) - 1
+        return {name: x._replace(positions=places[x.positions]) for name, x in self._items.items()}
 
-    def chunks(self) -> Iterator[Chunk]:
-        """Only those in use, since Reverb reads all into memory before it drops any."""
-        if self._used_chunks is None:
-            collections.deque(self.items(), maxlen=0)
-        missing, base = set(self._used_chunks or ()), self.recovery.base
-        journaled = (chunk for request, _, _ in self._requests() for chunk in request.chunks)
-        for chunk in itertools.chain(base.chunks() if base else (), journaled):
-            if chunk.chunk_key in missing:
-                missing.remove(chunk.chunk_key)
-                yield chunk
-        if missing:
-            raise DamagedCheckpoint(self.path, f"lacks {len(missing):,} chunks that items use")
-
-    def frames(self, name: str) -> Iterator[bytes]:
-        messages = {TABLES: iter(self._tables), ITEMS: self.items(), CHUNKS: self.chunks()}[name]
-        return (records.frame_of(message.SerializeToString()) for message in messages)
-
-    def write(self, folder: Path) -> Checkpoint:
-        """Writes Reverb's files, for loading at once. Compressing them would only take time."""
-        for name in reading.DATA_FILES:
-            with (folder / name).open("wb") as file:
-                records.write_frames(file, self.frames(name), level=0)
-        return Checkpoint(folder)
+    def frames(self, name: str) -> Iterator[Frames]:
+        base = self.recovery.base
+        if name == TABLES:
+            yield Frames.of([table.SerializeToString() for table in self._tables])
+        elif name == ITEMS:
+            yield from records.select_frames(base.frames(name) if base else (), self._stays)
+            yield from self._new_items()
+        elif name == CHUNKS:
+            yield from base.frames(name) if base else ()
+            for request, _, _ in self._requests():
+                yield Frames.of([chunk.SerializeToString() for chunk in request.chunks])
 
     def _merge(
         self, name: str, table: Table, saved: TableCheckpoint | None
     ) -> tuple[TableCheckpoint, TableCounts]:
         history, record = self.recovery.tables[name], schema.encode_table(name, table)
-        serials, added = history.outcome(table)
-        self._stays[serials] = True
         old = saved if saved and not history.was_cleared else schema.encode_table(name, table)
+        items, added = history.outcome(table, old.rate_limiter.insert_count)
+        self._items[name], self._stays[items.positions], size = items, True, len(items.keys)
         old.rate_limiter.insert_count += added
-        migration.copy_counters(old, record, table, 0, len(serials))
+        migration.copy_counters(old, record, table, 0, size)
         limiter = record.rate_limiter
         inserts = limiter.insert_count
         # The samples since the checkpoint are not known, and actors must not wait for them again.
         debt = inserts * limiter.samples_per_insert - limiter.sample_count - limiter.max_diff
         if debt > 0 and not table.queue:
-            limiter.sample_count = migration.balanced_samples(table.limiter, inserts, len(serials))
-        return record, TableCounts(size=len(serials), inserts=inserts, samples=limiter.sample_count)
+            limiter.sample_count = migration.balanced_samples(table.limiter, inserts, size)
+        return record, TableCounts(size=size, inserts=inserts, samples=limiter.sample_count)
 
-    def _items(self) -> Iterator[Item]:
-        # Reverb's next checkpoint will order the items by these times, in nanoseconds.
-        newest, base = 0, self.recovery.base
-        for item in itertools.compress(base.items() if base else (), self._stays):
-            newest = max(newest, item.inserted_at.seconds * 10**9 + item.inserted_at.nanos)
-            yield item
-        for request, serials, synced_at in self._requests():
+    def _new_items(self) -> Iterator[Frames]:
+        newest = 0  # Reverb's next checkpoint will order the items by these times, in nanoseconds
+        for request, stays, synced_at in self._requests():
             newest = max(newest, int(synced_at * 1e9))
-            for item in itertools.compress(
-                request.items, self._stays[serials.start : serials.stop]
-            ):
+            items = list(itertools.compress(request.items, stays))
+            for item in items:
                 newest += 1
                 item.inserted_at.seconds, item.inserted_at.nanos = divmod(newest, 10**9)
-                yield item
+            yield Frames.of([item.SerializeToString() for item in items])
 
-    def _requests(self) -> Iterator[tuple[InsertRequest, range, float]]:
-        """The entries that have an item which stays: with their serial numbers, and their time."""
+    def _requests(self) -> Iterator[tuple[InsertRequest, bytes, float]]:
+        """Those with an item that stays: with a byte for each item that says so, and their time."""
         commits = (commit for reader in self.recovery.readers for commit in reader.commits())
         entries = ((packed, commit.time) for commit in commits for packed in commit.entries)
+        parts = _Parts()
         for number, (packed, synced_at) in enumerate(entries, 1):
-            serials = self.recovery.serials.get(number, range(0))
-            if self._stays[serials.start : serials.stop].any() and (entry := unpack(packed)):
-                yield InsertRequest.FromString(entry.items), serials, synced_at
+            stays = self._stays[self.recovery.positions.get(number, slice(0))]
+            entry = unpack(packed)
+            if not entry or not (entry.parts > 1 or stays.any()):
+                continue
+            if (request := parts.request_ending_in(entry)) and stays.any():
+                yield request, stays.tobytes(), synced_at
 
 
 def open_newest(
@@ -264,12 +280,7 @@ def open_newest(
     Also returns what that journal has lost. `stack` closes the journal's files.
     """
     path = Path(folder)
-    try:
-        base = reading.find_checkpoint(path, progress)
-    except ReplayError:
-        if not os.path.isdir(path / journal.FOLDER):
-            raise
-        base = None
+    base = reading.newest_checkpoint(path, progress)
     if base:
         base.verify()
     is_own = base is not None and reading.GENERATION.match(base.path.name)

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from replaysvc.checkpoints import journal, reading
-from replaysvc.checkpoints.records import sync
+from replaysvc.checkpoints.disk import exists, sync
 from replaysvc.errors import ReplayError
 
 _DAMAGED = ".damaged"
@@ -48,6 +48,11 @@ class DataDirectory:
                 lock = stack.enter_context((store.own_folder / "lock").open("a"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 store.clear_scratch()
+                # Any of these may be new, and a power cut would take all that is in it.
+                for folder in (real := path.resolve(), *real.parents):
+                    sync(folder)
+                    if os.path.ismount(folder):
+                        break
             except BlockingIOError:
                 raise ReplayError(
                     f"the data directory {path} is locked by another server"
@@ -114,17 +119,17 @@ class DataDirectory:
     @property
     def has_served(self) -> bool:
         """Whether a server has ever taken requests with this directory."""
-        return self._has_served.exists()
+        return exists(self._has_served)
 
     @property
     def was_journaled(self) -> bool:
         """Whether the last server kept a journal."""
-        return self._was_journaled.exists()
+        return exists(self._was_journaled)
 
     def holds_everything(self, generation: Path) -> bool:
         """Whether the last run ended by saving all that it held into this generation."""
         marker = self._saved_all_in
-        return marker.exists() and marker.read_bytes() == os.fsencode(generation.name)
+        return exists(marker) and marker.read_bytes() == os.fsencode(generation.name)
 
     def note_serving(self, is_journaled: bool) -> None:
         """Records that from now on the server may hold items that no generation has."""

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.checkpoints.item_index import TableItems
 from replaysvc.checkpoints.migration import removal_order
 from replaysvc.config.model import Table
-from replaysvc.wire.generated.reverb_pb2 import Item
+from replaysvc.wire.generated.journal_pb2 import JournalCommit
 
 
 class Source(NamedTuple):
@@ -25,43 +26,41 @@ class Source(NamedTuple):
 
 
 class TableHistory:
-    """The items that entered one table, in order. Each is known by its serial number."""
+    """The items that entered one table, in order."""
 
     def __init__(self) -> None:
         self.was_cleared = False
         # Set by `outcome`, if items that may have been used up took the place of others.
         self.may_lack_unread = False
-        self._serials, self._keys, self._priorities = array("q"), array("Q"), array("d")
+        self._columns = [bytearray() for _ in TableItems._fields]
         self._sources: list[Source] = []
         self._counts: list[int] = []  # of each source's items
-        # Deleted keys, each with the entry that deleted it.
+        # Keys that were deleted or used up, each with the entry by which that happened.
         self._deleted_keys, self._deleted_by = array("Q"), array("q")
-        # An entry, and how many items the table held soon after it.
-        self._last_size: tuple[int, int] | None = None
+        self._has_used_up = False
+        # What the server last counted, after the last of the entries.
+        self.last_counts: JournalCommit.Counts | None = None
 
-    def add(self, serial: int, item: Item, source: Source) -> None:
-        self._serials.append(serial)
-        self._keys.append(item.key)
-        self._priorities.append(item.priority)
-        if not self._sources or self._sources[-1] is not source:
-            self._sources.append(source)
-            self._counts.append(0)
-        self._counts[-1] += 1
+    def add(self, items: TableItems, source: Source) -> None:
+        for column, values in zip(self._columns, items, strict=True):
+            column += values.tobytes()
+        self._sources.append(source)
+        self._counts.append(len(items.keys))
 
-    def delete(self, keys: Iterable[int], entry: int) -> None:
+    def delete(self, keys: Iterable[int], entry: int, *, used_up: bool = False) -> None:
+        self._has_used_up |= used_up
         self._deleted_keys.extend(keys)
         self._deleted_by.extend([entry] * (len(self._deleted_keys) - len(self._deleted_by)))
 
     def clear(self) -> None:
-        self.was_cleared = True
-        del self._serials[:], self._keys[:], self._priorities[:], self._sources[:], self._counts[:]
+        self.was_cleared, self.last_counts = True, None
+        self._columns, self._sources, self._counts = [bytearray() for _ in self._columns], [], []
 
-    def note_size(self, size: int, entry: int) -> None:
-        self._last_size = entry, size
-
-    def outcome(self, table: Table) -> tuple[NDArray[np.int64], int]:
-        """The serial numbers of the items that stay, and how many inserts the checkpoint lacks."""
-        keys = np.asarray(self._keys, np.uint64)
+    def outcome(self, table: Table, saved_inserts: int = 0) -> tuple[TableItems, int]:
+        """The items that stay, and how many inserts the checkpoint lacks."""
+        dtypes = (column.dtype for column in TableItems())
+        items = TableItems._make(map(np.frombuffer, map(bytes, self._columns), dtypes))
+        keys = items.keys
         entries, writers, sent_after = (
             np.repeat(np.array([each[field] for each in self._sources], dtype), self._counts)
             for field, dtype in enumerate((np.int64, np.uint64, np.int64))
@@ -74,22 +73,35 @@ class TableHistory:
         # What its writer sent before such an item is in the checkpoint too, or had gone by then.
         for writer, last in dict(zip(writers[repeats_saved], repeats_saved, strict=True)).items():
             is_new[:last] &= (writers[:last] != writer) | (entries[:last] == 0)
+        # Such an item may have come after others that the checkpoint lacks, as they were read.
+        latest = entries.copy()
+        np.maximum.at(latest, first[repeats_saved], entries[repeats_saved])
         deleted_by = self._entries_that_delete(keys)
-        if table.queue:
-            # Such an item may have come after others that the checkpoint lacks, as they were read.
-            latest = entries.copy()
-            np.maximum.at(latest, first[repeats_saved], entries[repeats_saved])
-            rows = np.flatnonzero(is_new & (deleted_by < 0))
-            rows = rows[self._unread(table, latest[rows], writers[rows], sent_after[rows])]
-        else:
-            rows = np.flatnonzero(is_new)
-            order = removal_order(np.asarray(self._priorities)[rows], table)
-            if table.max_times_sampled:  # the newest are the likeliest to be unread
-                order = np.arange(len(rows))
-                is_in_order = table.sampler == table.remover == "fifo"
-                self.may_lack_unread = len(rows) > table.max_size and not is_in_order
-            rows = rows[_survivors(order, entries[rows], deleted_by[rows], table.max_size)]
-        return np.asarray(self._serials, np.int64)[rows], int((is_new & (entries > 0)).sum())
+        rows = np.flatnonzero(is_new & (deleted_by < 0) if table.queue else is_new)
+        added, most = int((is_new & (entries > 0)).sum()), self._most_held(table, saved_inserts)
+        if most < len(rows):
+            held = _among_last(most, latest[rows], writers[rows], sent_after[rows])
+            # Only a clear takes items out of the count of inserts.
+            added -= 0 if table.queue else int((entries[rows[~held]] > 0).sum())
+            rows = rows[held]
+        if not table.queue:
+            order = removal_order(items.priorities[rows], table)
+            if table.max_times_sampled and not self._has_used_up:
+                order = np.arange(len(rows))  # the newest are the likeliest to be unread
+            stays = _survivors(order, entries[rows], deleted_by[rows], table.max_size)
+            if table.max_times_sampled and not table.sampler == table.remover == "fifo":
+                self.may_lack_unread = bool((~stays & (deleted_by[rows] < 0)).any())
+            rows = rows[stays]
+        return items.take(rows), added
+
+    def _most_held(self, table: Table, saved_inserts: int) -> int:
+        """All that the table held were among this many last items to enter it."""
+        counts = self.last_counts
+        if counts is None:
+            return table.max_size if table.queue else sum(self._counts)
+        # The checkpoint may be newer than the counts.
+        unread = max(counts.inserts, saved_inserts) - counts.reads
+        return min(unread, max(table.max_size, counts.size)) if table.queue else unread
 
     def _entries_that_delete(self, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
         """For each key, the first such entry, or -1."""
@@ -98,22 +110,6 @@ class TableHistory:
             return np.full(len(keys), -1)
         found = np.minimum(np.searchsorted(deleted, keys), len(deleted) - 1)
         return np.where(deleted[found] == keys, np.asarray(self._deleted_by)[first][found], -1)
-
-    def _unread(
-        self, table: Table, entries: NDArray[Any], writers: NDArray[Any], sent_after: NDArray[Any]
-    ) -> NDArray[np.bool_]:
-        """Marks each item that a queue may still have held, and then the newest, up to its size.
-
-        The journal has no reads, but a queue holds only the last items that entered it.
-        """
-        stays = _among_last(table.max_size, entries, writers, sent_after)
-        if self._last_size:
-            entry, size = self._last_size
-            seen = entries <= entry
-            stays[seen] &= _among_last(size, entries[seen], writers[seen], sent_after[seen])
-        room = max(0, table.max_size - int(stays.sum()))
-        stays[np.flatnonzero(~stays)[::-1][:room]] = True
-        return stays
 
 
 def _among_last(
@@ -149,10 +145,10 @@ def _survivors(
     due: dict[int, list[int]] = {}
     for row in np.flatnonzero(deleted_by >= 0).tolist():
         due.setdefault(max(row, int(np.searchsorted(entries, deleted_by[row])) - 1), []).append(row)
-    held: set[int] = set()
-    heap: list[int] = []
-    ranks = np.argsort(order).tolist()
-    for row, rank in enumerate(ranks):
+    ranks, start = np.argsort(order), min(due)
+    heap: list[int] = np.sort(ranks[:start])[-max_size:].tolist()
+    held = set(heap)
+    for row, rank in enumerate(ranks[start:].tolist(), start):
         held.add(rank)
         heapq.heappush(heap, rank)
         while len(held) > max_size:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from replaysvc.checkpoints.records import Progress
+from replaysvc.checkpoints.disk import Progress
 from replaysvc.checks.environment import check_environment
 from replaysvc.checks.extras import check_extras, load_example
 from replaysvc.checks.findings import Finding, Outcome, Report

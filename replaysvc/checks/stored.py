@@ -9,7 +9,8 @@ import re
 from pathlib import Path
 
 from replaysvc.checkpoints import reading
-from replaysvc.checkpoints.records import DamagedCheckpoint, Progress
+from replaysvc.checkpoints.disk import Progress
+from replaysvc.checkpoints.records import DamagedCheckpoint
 from replaysvc.checks.findings import Finding, from_change
 from replaysvc.config import changes
 from replaysvc.config.loading import LoadedFile

@@ -2,68 +2,39 @@
 
 from __future__ import annotations
 
-import importlib
-import keyword
+import contextlib
 import os
+import signal
 import sys
+from collections.abc import Iterator
 
-import typer
-
-from replaysvc.cli import output
 from replaysvc.errors import ReplayError
 
-_COMMANDS = (
-    "demo",
-    "serve",
-    "status",
-    "checkpoint",
-    "check",
-    "init",
-    "inspect",
-    "import",
-    "export",
-    "schema",
-    "install-engine",
-)
 
-
-def build_app() -> typer.Typer:
-    app = typer.Typer(
-        help="Fast, durable experience replay for reinforcement learning.",
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-    )
-    app.callback()(_common_options)
-    for name in _COMMANDS:
-        file = f"{name}_" if keyword.iskeyword(name) else name.replace("-", "_")
-        module = importlib.import_module(f"{__name__}.{file}")
-        app.command(name)(module.command)
-    return app
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib import metadata
-
-        print(f"replaysvc {metadata.version('replaysvc')}")
-        raise typer.Exit
-
-
-def _common_options(
-    version: bool = typer.Option(
-        False, "--version", help="Print the version.", callback=_print_version, is_eager=True
-    ),
-) -> None:
-    """Typer takes the options that come before a command from this signature."""
+@contextlib.contextmanager
+def ending_on_ctrl_c() -> Iterator[None]:
+    """For imports, where a KeyboardInterrupt prints a traceback, or becomes another error."""
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def main() -> None:
     # Before NumPy loads. Its threads only slow the demo's small network, on cores that actors use.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    with ending_on_ctrl_c():
+        from typer.main import get_command
+
+        from replaysvc.cli import app, output
+
+        run = get_command(app.build_app())
     output.escape_what_cannot_be_encoded()
     try:
-        build_app()(prog_name="replaysvc")
+        run(prog_name="replaysvc")
     except ReplayError as error:
         output.print_error(str(error))
         sys.exit(output.exit_status(error))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from replaysvc.cli import output
+from replaysvc.cli import ending_on_ctrl_c, output
 from replaysvc.config import loading
 from replaysvc.errors import ReplayError
 from replaysvc.server import logs
@@ -94,8 +94,8 @@ def command(
         )
         config = loading.load(file)
         runtime.find_or_install(logs.installing)  # here, while Ctrl-C still interrupts it
-        from replaysvc.server import supervisor
-
+        with ending_on_ctrl_c():
+            from replaysvc.server import supervisor
         supervisor.run(config, settings, supervisor.Stop())
     except ReplayError as error:
         if log_format is LogFormat.PLAIN:

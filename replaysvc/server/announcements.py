@@ -6,21 +6,17 @@ import time
 
 from replaysvc.checkpoints.manifest import Manifest
 from replaysvc.checkpoints.store import DataDirectory
-from replaysvc.config.memory import estimate_bytes, format_bytes
 from replaysvc.config.model import Config
-from replaysvc.config.segments import as_stored
 from replaysvc.server import logs
 from replaysvc.server.restoring import Restored
 from replaysvc.server.settings import Settings
 from replaysvc.server.state import ServerState
 from replaysvc.wire.generated.control_pb2 import Status
 
-# Reverb copies every item's index before it writes. Measured on n-step transitions.
-_SAVE_BYTES_AN_ITEM = 1100
 _KEPT_LOSSES = 32
 
 
-def announce_settings(config: Config, settings: Settings, state: ServerState) -> None:
+def announce_settings(settings: Settings, state: ServerState) -> None:
     if settings.listen == "all":
         logs.warning(
             "listening_on_all",
@@ -29,24 +25,7 @@ def announce_settings(config: Config, settings: Settings, state: ServerState) ->
         )
     if settings.data_dir is None:
         logs.info("nothing_kept", "no --data-dir: nothing is kept when the server stops or crashes")
-    sizes = {name: estimate_bytes(table) for name, table in config.tables.items()}
-    total, limit = sum(sizes.values()), state.read().memory_limit_bytes
-    estimate = f"when full, the tables take about {format_bytes(total)} before compression"
-    if settings.data_dir:
-        extra = _SAVE_BYTES_AN_ITEM * sum(
-            as_stored(each).max_size for each in config.tables.values()
-        )
-        total += extra
-        estimate += f", and a save {format_bytes(extra)} more"
-    if total <= limit:
-        logs.info("memory_estimate", f"{estimate}; the memory limit is {format_bytes(limit)}")
-        return
-    largest = max(sizes, key=sizes.__getitem__)
-    logs.warning(
-        "memory_estimate",
-        f"{estimate}, which exceeds the {format_bytes(limit)} of memory here: lower max_size, "
-        f"first of {largest!r} ({format_bytes(sizes[largest])})",
-    )
+    state.memory_estimate.update(state.read())
 
 
 def announce_start(restored: Restored, store: DataDirectory, state: ServerState) -> None:

@@ -21,7 +21,13 @@ def start_engine(python: Path, folder: Path) -> subprocess.Popen[str]:
     # gRPC would send even a connection to this machine through a proxy.
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environment["TZ"] = "UTC"  # Reverb orders its saves by their names, which are local times
-    return _start(command, folder, environment, own_session=False)
+    # A terminal or systemd signals both processes, and the engine must live to make the final
+    # save. It inherits this mask, which thus holds from its first instruction.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+    try:
+        return _start(command, folder, environment, own_session=False)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def start_supervisor() -> subprocess.Popen[str]:

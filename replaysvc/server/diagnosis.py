@@ -39,7 +39,7 @@ def diagnose(state: ServerState, status: Status, actors: Sequence[ActorInfo]) ->
     for actor in actors:
         for name in actor.tables:
             writers[name].append(actor)
-    flows, is_held = state.history.flows, bool(status.journal.error)
+    flows, is_held = state.history.flows, status.journal.error or status.journal.is_full
     tables = [table for table in state.tables.values() if table.name in flows]
     # A table that takes nothing starves the others that its actors write to.
     tables.sort(key=lambda table: (table.inserts_allowed > 0, table.name))
@@ -56,6 +56,9 @@ def _of_server(state: ServerState, status: Status) -> Iterator[Finding]:
     if journal.error:
         detail = f"The journal cannot be written: {journal.error}."
         yield Finding("stalled", "Actors wait for the disk", detail)
+    elif journal.is_full:
+        detail = "The journal is full until a save ends: raise --journal-limit."
+        yield Finding("warning", "Actors wait for a checkpoint", detail)
     elif journal.lag_seconds > _JOURNAL_LAG_SECONDS:
         detail = f"The journal is {duration(journal.lag_seconds)} behind."
         yield Finding("warning", "The disk does not keep up", detail)

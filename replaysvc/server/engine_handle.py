@@ -19,7 +19,7 @@ from typing import Any
 from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
 from replaysvc.server import children, logs
-from replaysvc.server.engine import PROTOCOL_VERSION
+from replaysvc.server.engine import LOADED_LINE, PROTOCOL_VERSION
 from replaysvc.server.install.runtime import Runtime
 from replaysvc.server.resources import OpenFiles
 from replaysvc.server.settings import Settings
@@ -37,6 +37,7 @@ _WORKER_DIED = "worker encountered a fatal error"
 _INFINITE_SUM = re.compile(r"has approximation error -?(inf|nan)")
 _DRAW_MISSED = re.compile(r"\(target_weight: (\S+) >= picked_weight:(\S+)\)")
 _CHUNKS_READ = re.compile(r"(\d+) records have been read so far")
+_ITEMS_LOADED = re.compile(r"(\d+) items have been successfully loaded from checkpoint")
 # Rounding makes a draw miss once in a long while. In a ruined table most draws do.
 _MISSES, _MISSES_WITHIN_SECONDS = 8, 60
 
@@ -60,7 +61,8 @@ class Engine:
         # A fault inside Reverb that only a restart repairs.
         self.fault: str | None = None
         self.table_died = False
-        self.chunks_read = 0
+        self.chunks_read = self.items_loaded = 0
+        self._has_logged_loading = threading.Event()
         self._killed_because: str | None = None
         self._last_lines: collections.deque[str] = collections.deque(maxlen=8)
         self._misses: collections.deque[float] = collections.deque(maxlen=_MISSES)
@@ -101,6 +103,8 @@ class Engine:
             "restore": checkpoint and str(checkpoint),
         }
         self.command(plan, while_waiting)
+        while not self._has_logged_loading.wait(_TICK_SECONDS):
+            self.require_alive()
 
     def command(self, message: Any, while_waiting: Callable[[], None]) -> None:
         """Returns when the engine has done it, and calls `while_waiting` often until then."""
@@ -159,6 +163,10 @@ class Engine:
 
     def _read_log(self) -> None:
         for line in self._process.stderr or ():
+            if line.rstrip().endswith(LOADED_LINE):
+                self._has_logged_loading.set()
+            elif match := _ITEMS_LOADED.search(line):
+                self.items_loaded += int(match[1])
             self._last_lines.append(line.rstrip()[:500])
             if match := _CHUNKS_READ.search(line):
                 self.chunks_read = int(match[1])

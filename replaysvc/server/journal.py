@@ -10,8 +10,10 @@ import time
 from collections.abc import Callable, Iterator
 
 from replaysvc.checkpoints import journal as files
+from replaysvc.checkpoints.record_file import RecordWriter
 from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.model import Config
+from replaysvc.notifier import Notifier
 from replaysvc.server import logs
 from replaysvc.server.engine_handle import Engine
 from replaysvc.server.settings import Settings
@@ -22,10 +24,12 @@ from replaysvc.wire.rpc import journal
 from replaysvc.wire.rpc.channel import Channel
 
 # Past this many responses, entries wait in the engine. One holds about 1 MiB, or a single entry.
-_WAITING_RESPONSES = 16
-_COMMIT_BYTES = 64 << 20
+_WAITING_RESPONSES = 8
+_COMMIT_BYTES = 8 << 20
+# Writers wait once this many times the limit has come since the newest checkpoint.
+_FULL = 2
 # With no entries, the tables' counts are still noted this often, if they have changed.
-_IDLE_SECONDS = 1.0
+_IDLE_SECONDS = 0.5
 _RETRY_SECONDS = 0.5
 _REPORT_SECONDS = 0.25
 
@@ -40,10 +44,11 @@ class Journal:
         self._limit = int(settings.journal_limit * (1 << 20))
         # Guards the segment, and is held while that is written.
         self._lock = threading.Lock()
-        self._segment: files.SegmentWriter | None = None
+        self._segment: RecordWriter | None = None
         self._follows = 0
         # Bytes written: in all, when the last save began, and when the last good one did.
         self._written = self._written_at_start = self._written_at_save = 0
+        self._has_saved = Notifier()
         self._syncs, self._sync_seconds, self._error = 0, 0.0, ""
         self._waiting_since = self._reported_at = math.inf
         self._publish()
@@ -57,6 +62,7 @@ class Journal:
         self._close_segment()
         earlier = files.segments(self._folder, taken_at)
         self._follows = earlier[-1].follows if earlier else files.stamp(taken_at)
+        self._written_at_save = self._written - files.bytes_since(self._folder, taken_at)
         self._waiting_since = math.inf
         self._try_writing(None)
 
@@ -67,10 +73,11 @@ class Journal:
             # If no new segment can be made, it is tried again for the next commit.
             self._close_segment()
             self._follows, self._written_at_start = files.stamp(taken_at), self._written
-            self._segment = files.SegmentWriter(self._folder, self._follows, self._config, size)
+            self._segment = files.start_segment(self._folder, self._follows, self._config, size)
 
     def note_saved(self) -> None:
         self._written_at_save = self._written_at_start
+        self._has_saved.notify()
 
     def report(self) -> None:
         """Keeps the status up to date, even while a write hangs. Call it often."""
@@ -113,28 +120,27 @@ class Journal:
     def _keep_committing(
         self, channel: Channel, responses: queue.Queue[list[bytes]], stop: threading.Event
     ) -> None:
-        position, noted = 0, None
+        position, noted, counter = 0, None, _Counter(self._config, channel)
         while not stop.is_set():
-            entries = _all_that_wait(responses)
+            has_room = self._has_saved.wait_for(lambda: self._room > 0, _IDLE_SECONDS)
+            entries = _all_that_wait(responses, min(self._room, _COMMIT_BYTES)) if has_room else []
             self._waiting_since = time.monotonic()
             commit = JournalCommit(position=position, time=time.time())
             commit.entries.extend(self._applied(channel, entry) for entry in entries)
             del entries
-            for table in ServerInfoResponse.FromString(
-                channel.call("ServerInfo", b"", None)
-            ).table_info:
-                if table.name in self._config.tables:
-                    counts = commit.tables[table.name]
-                    counts.size = table.current_size
-                    counts.inserts = table.rate_limiter_info.insert_stats.completed
-            inserts = {name: counts.inserts for name, counts in commit.tables.items()}
-            if commit.entries or inserts != noted:
+            counter.count_into(commit)
+            counts = {name: (each.inserts, each.reads) for name, each in commit.tables.items()}
+            if commit.entries or counts != noted:
                 while not self._try_writing(commit):
                     if stop.wait(_RETRY_SECONDS):
                         return
             if count := len(commit.entries):
                 journal.confirm(channel, count)
-            position, noted, self._waiting_since = position + count, inserts, math.inf
+            position, noted, self._waiting_since = position + count, counts, math.inf
+
+    @property
+    def _room(self) -> int:
+        return _FULL * self._limit - (self._written - self._written_at_save)
 
     def _applied(self, channel: Channel, packed: bytes) -> bytes:
         """Makes a deletion or a clear, so that the tables and the journal agree on its moment."""
@@ -151,12 +157,12 @@ class Journal:
         began = time.monotonic()
         try:
             with self._lock:
-                segment = self._segment = self._segment or files.SegmentWriter(
+                segment = self._segment = self._segment or files.start_segment(
                     self._folder, self._follows, self._config, 0
                 )
                 if commit:
                     before = segment.size
-                    segment.append(commit)
+                    segment.append(commit.SerializeToString())
                     self._written += segment.size - before
                     self._syncs, self._sync_seconds = self._syncs + 1, time.monotonic() - began
         except OSError as error:
@@ -179,24 +185,49 @@ class Journal:
     def _publish(self) -> None:
         self._reported_at, size = time.monotonic(), 0
         with contextlib.suppress(OSError):
-            for segment in files.segments(self._folder):
-                with contextlib.suppress(FileNotFoundError):  # it has just been pruned
-                    size += segment.path.stat().st_size
+            size = files.bytes_since(self._folder)
         with self._state.edit(announce=False) as status:
-            own, was = status.journal, status.journal.error
+            own, was = status.journal, (status.journal.error, status.journal.is_full)
+            own.is_full = self._room <= 0
             own.bytes, own.max_bytes, own.error = size, self._limit, self._error
             own.lag_seconds = max(0.0, self._reported_at - self._waiting_since)
             own.syncs, own.last_sync_seconds = self._syncs, self._sync_seconds
-        if was != self._error:
+        if was != (own.error, own.is_full):
             self._state.changed.set()
 
 
-def _all_that_wait(responses: queue.Queue[list[bytes]]) -> list[bytes]:
+class _Counter:
+    """Counts one engine's inserts, and what has been read of its queues."""
+
+    def __init__(self, config: Config, channel: Channel) -> None:
+        self._tables, self._channel = config.tables, channel
+        # Reads are noted late, since an item that has only just left may not have arrived yet.
+        self._reads: dict[str, int] = {}
+        self._next_reads: dict[str, int] = {}
+        self._next_at = -math.inf
+
+    def count_into(self, commit: JournalCommit) -> None:
+        info = ServerInfoResponse.FromString(self._channel.call("ServerInfo", b"", None))
+        reads = {}
+        for table in info.table_info:
+            if table.name in self._tables:
+                counts, limiter = commit.tables[table.name], table.rate_limiter_info
+                counts.size, counts.inserts = table.current_size, limiter.insert_stats.completed
+                if self._tables[table.name].queue:
+                    reads[table.name] = limiter.sample_stats.completed
+        if time.monotonic() >= self._next_at:
+            self._reads, self._next_reads = self._next_reads or reads, reads
+            self._next_at = time.monotonic() + _IDLE_SECONDS
+        for name, count in reads.items():
+            commit.tables[name].reads = min(count, self._reads[name])  # a clear resets the count
+
+
+def _all_that_wait(responses: queue.Queue[list[bytes]], most_bytes: int) -> list[bytes]:
     """They share one sync. Waits a while for the first."""
     entries: list[bytes] = []
     size = 0
     with contextlib.suppress(queue.Empty):
-        while size < _COMMIT_BYTES and (more := responses.get(not entries, _IDLE_SECONDS)):
+        while size < most_bytes and (more := responses.get(not entries, _IDLE_SECONDS)):
             entries += more
             size += sum(map(len, more))
     return entries

@@ -72,6 +72,7 @@ class Reporter:
         with self._state.edit(announce=False) as status:
             status.published_at, status.memory_bytes = time.time(), memory
             message, limit = status.SerializeToString(), status.memory_limit_bytes
+        self._state.memory_estimate.update(self._state.read())
         if memory > _NEARLY_FULL * limit and not self._memory_was_high:
             self._memory_was_high = True
             logs.warning(

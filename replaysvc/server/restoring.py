@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import shlex
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from replaysvc.checkpoints import migration, reading, recovery
+from replaysvc.checkpoints import reading, recovery
+from replaysvc.checkpoints.disk import exists
 from replaysvc.checkpoints.manifest import Manifest
-from replaysvc.checkpoints.reading import CHUNKS, DONE, Checkpoint
+from replaysvc.checkpoints.migration import migrate
+from replaysvc.checkpoints.reading import DONE, Checkpoint
 from replaysvc.checkpoints.records import DamagedCheckpoint
-from replaysvc.checkpoints.recovery import Recovered, Recovery
+from replaysvc.checkpoints.recovery import Recovery
 from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.memory import format_bytes
 from replaysvc.config.model import Config
@@ -98,12 +99,9 @@ class Restorer:
             _report(losses)
             return seed
         # A directory that stock Reverb has used, or a checkpoint itself, is not an empty one.
-        try:
-            seed = reading.find_checkpoint(self._store.path, self._log_read_progress)
-        except SpecError:
-            return None
-        seed.verify()
-        return seed
+        if found := reading.newest_checkpoint(self._store.path, self._log_read_progress):
+            found.verify()
+        return found
 
     def _recover(self, base: Checkpoint | None, is_seed: bool = False) -> Restored:
         """Changes nothing but the scratch folder, so it may be cut short at any point."""
@@ -147,38 +145,29 @@ class Restorer:
 
     def _load(self, checkpoint: Checkpoint, discarded: frozenset[str]) -> tuple[Engine, int]:
         """Also returns how many items the engine has."""
-        manifest, files = checkpoint.manifest, checkpoint
-        fits = manifest is not None and manifest.config == self._config
+        manifest = checkpoint.manifest
+        is_loadable = checkpoint.has_files and exists(checkpoint.path / DONE)
         with contextlib.ExitStack() as stack:
-            if isinstance(checkpoint, Recovered):
-                fits &= not checkpoint.recovery.is_mixed
+            if is_loadable and manifest and manifest.config == self._config:
+                folder, counts = checkpoint.path, list(manifest.tables.values())
+            else:
                 try:
-                    files = checkpoint.write(stack.enter_context(self._store.workspace("merged")))
+                    folder = stack.enter_context(self._store.workspace("restore"))
+                    migrated = migrate(checkpoint, folder, self._config, discarded, to_keep=False)
                 except OSError as error:
                     raise ReplayError(
-                        f"cannot merge the journal into a checkpoint in {self._store.path}: "
+                        f"cannot prepare {checkpoint.path} for loading, in {self._store.scratch}: "
                         f"{error.strerror}. Nothing is lost: make room, and start again"
                     ) from None
-            if manifest and fits:
-                # Holds only links. It is not in the data directory, whose disk may be full.
-                Path(tempfile.gettempdir()).mkdir(0o700, parents=True, exist_ok=True)
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="replaysvc-")))
-                sizes = [table.size for table in manifest.tables.values()]
-                linked: tuple[str, ...] = reading.DATA_FILES
-            else:
-                folder = stack.enter_context(self._store.workspace("restore"))
-                migrated = migration.migrate(files, folder, self._config, discarded)
                 report_migration(migrated)
-                sizes = [table.counts.size for table in migrated.values()]
-                linked = (CHUNKS,)
+                counts = [table.counts for table in migrated.values()]
             resources.return_freed_memory()
-            for name in linked:
-                (folder / name).symlink_to(files.path / name)
-            (folder / DONE).touch()
+            size = sum(table.size for table in counts)
             try:
-                return self._start_engine(folder), sum(sizes)
+                return self._start_engine(folder, size), size
             except EngineRefused as error:
-                raise DamagedCheckpoint(checkpoint.path, f"does not load: {error}") from None
+                # Its content has been verified, so an older checkpoint would be no remedy.
+                raise ReplayError(f"{checkpoint.path} is whole, but not loaded: {error}") from None
 
     def _tables_to_discard(self, checkpoint: Checkpoint, is_seed: bool) -> frozenset[str]:
         changes = checkpoint.changes_to(self._config)
@@ -207,7 +196,7 @@ class Restorer:
             logs.warning("discarded", f"the stored items of {table!r} are discarded", table=table)
         return discarded | left_out
 
-    def _start_engine(self, folder: Path | None) -> Engine:
+    def _start_engine(self, folder: Path | None, size: int = 0) -> Engine:
         # Found again for each engine, as the user's cache may have been cleaned meanwhile.
         engine = Engine(runtime.find_or_install(logs.installing), self._store.scratch)
 
@@ -218,6 +207,9 @@ class Restorer:
 
         try:
             engine.load(self._config, self._port, self._settings, folder, log_progress)
+            # Reverb takes some I/O errors for a missing file, and then starts with empty tables.
+            if engine.items_loaded < size:
+                raise EngineRefused(f"the engine read {engine.items_loaded:,} of {size:,} items")
         except BaseException:
             engine.close()
             raise

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from replaysvc.checkpoints import migration
 from replaysvc.checkpoints.manifest import FileDigest, Manifest
-from replaysvc.checkpoints.reading import CHUNKS, DATA_FILES, DONE, MANIFEST, Checkpoint
+from replaysvc.checkpoints.reading import DATA_FILES, DONE, MANIFEST, Checkpoint
 from replaysvc.checkpoints.records import DamagedCheckpoint
 from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.memory import format_bytes
@@ -76,8 +76,6 @@ class Saver:
         finally:
             self._update_status(saving_since=0)
             resources.return_freed_memory()
-        if journal:
-            journal.note_saved()
         seconds = time.monotonic() - began
         self._update_status(saved=self._state.read().checkpoints.saved + 1, last_error="")
         self._update_status(last_seconds=seconds)
@@ -93,8 +91,10 @@ class Saver:
         )
         try:
             self._store.prune(self._settings.keep_checkpoints)
-        except OSError as error:
+        except (ReplayError, OSError) as error:
             logs.warning("prune_failed", f"cannot remove an old checkpoint: {error}")
+        if journal:
+            journal.note_saved()
         return path
 
     def note_newest(self, path: Path, manifest: Manifest) -> None:
@@ -120,7 +120,6 @@ class Saver:
         with self._store.workspace("written") as written, self._store.workspace("next") as folder:
             self._snapshot(engine, written)
             migrated = migration.migrate(Checkpoint(written, self._go_on), folder, self._config)
-            (written / CHUNKS).rename(folder / CHUNKS)
             status = self._state.read()
             loss = status.last_loss
             manifest = Manifest(

@@ -12,6 +12,7 @@ from replaysvc.config.model import Config
 from replaysvc.server import resources
 from replaysvc.server.copies import Copies
 from replaysvc.server.history import History
+from replaysvc.server.memory_estimate import MemoryEstimate
 from replaysvc.server.roster import Roster
 from replaysvc.server.settings import Settings
 from replaysvc.server.table_counters import TableCounters
@@ -34,6 +35,7 @@ class ServerState:
         self.engine_is_saving = False
         self.roster, self.copies = Roster(config.tables), Copies(config.tables)
         self.history, self.table_counters = History(), TableCounters()
+        self.memory_estimate = MemoryEstimate(config, settings)
         self.created_at = time.time()
         self.changed = threading.Event()
         self._lock = threading.Lock()

@@ -81,7 +81,7 @@ def _start_supervisor(
     )
     store = stack.enter_context(DataDirectory.locked(Path(folder).absolute()))
     admin_port = stack.enter_context(admin.serving(state, settings))
-    announcements.announce_settings(config, settings, state)
+    announcements.announce_settings(settings, state)
     supervisor = _Supervisor(config, settings, stop, state, store, port, admin_port)
     stack.callback(supervisor.recreate_temporary_folder)  # the store expects it as it closes
     return supervisor

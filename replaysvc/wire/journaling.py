@@ -1,26 +1,31 @@
-"""Has a server's journal sync the blocks that its tables have taken from a writer."""
+"""Tells a server's journal what its tables have taken from a writer, and lost to a reader."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from replaysvc.errors import ReplayError
 from replaysvc.notifier import Notifier
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
+from replaysvc.wire.generated.reverb_pb2 import MutateRequest
 from replaysvc.wire.inflight import Block, InFlight
-from replaysvc.wire.rpc import journal
-from replaysvc.wire.rpc.connection import fetch_journal_counts
-from replaysvc.wire.rpc.retry import WaitReason
+from replaysvc.wire.rpc import journal, watchdog
+from replaysvc.wire.rpc.channel import Channel
+from replaysvc.wire.rpc.connection import Connection, fetch_journal_counts
+from replaysvc.wire.rpc.retry import FAIR_CHANCE_SECONDS, WaitReason
 from replaysvc.wire.rpc.stream import Stream
 
 # An entry costs about as much as a block, so unless a caller waits, blocks gather for this long.
 _GATHER_SECONDS = 0.2
 _UNHURRIED_SECONDS = 0.05
 _ENTRY_BYTES, _ENTRY_ITEMS = 16 << 20, 8192
+# An entry is copied several times on its way to the disk, so a long one travels in parts.
+_PART_BYTES = 2 << 20
 
 
 class Journaler:
@@ -83,10 +88,18 @@ class Journaler:
         while len(self._marks) > 1 and self._marks[1][0] <= self._in_flight.done_items:
             self._marks.popleft()
         chunks = {key: chunk for block in blocks for key, chunk in block.chunks.items()}
-        items = b"".join([*chunks.values(), *(block.request for block in blocks)])
-        entry = JournalEntry(items=items, writer=self._writer, sent_after=self._marks[0][1])
-        del items  # it can be a gigabyte
-        journal.append(self._stream.channel, entry, self._fetch_counts, self._explain, self._pause)
+        pieces = [*chunks.values(), *(block.request for block in blocks)]
+        channel, count = self._stream.channel, -(-sum(map(len, pieces)) // _PART_BYTES)
+        writer, sent_after, parts_id = self._writer, self._marks[0][1], secrets.randbits(64)
+        entries = (
+            JournalEntry(
+                items=part, writer=writer, sent_after=sent_after, parts=count, parts_id=parts_id
+            )
+            for part in _in_parts(pieces)
+        )
+        for _ in range(count - 1):
+            journal.post(channel, next(entries))
+        journal.append(channel, next(entries), self._fetch_counts, self._explain, self._pause)
         self.wait_reason = None
         self._on_synced(blocks[-1])
 
@@ -105,3 +118,53 @@ class Journaler:
 
     def _explain(self, reason: WaitReason) -> None:
         self.wait_reason = reason
+
+
+def _in_parts(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes. All parts but the last have `_PART_BYTES`."""
+    part = bytearray()
+    for piece in pieces:
+        rest = memoryview(piece)
+        while len(part) + len(rest) > _PART_BYTES:
+            room = _PART_BYTES - len(part)
+            yield b"".join([part, rest[:room]])
+            part, rest = bytearray(), rest[room:]
+        part += rest
+    yield bytes(part)
+
+
+class UsedUpReporter:
+    """A thread that journals the keys of items which a reader's samples took out of their table.
+
+    Nobody waits for the sync, or repeats a report. One that is lost can only bring items back.
+    """
+
+    def __init__(self, connection: Connection, table: str) -> None:
+        self._connection, self._table = connection.another(), table
+        self._waiting: collections.deque[tuple[list[int], int]] = collections.deque()
+        self._is_closed, self._has_closed = False, Notifier()
+        self._thread = threading.Thread(target=self._run, name="replaysvc-journal", daemon=True)
+        self._thread.start()
+
+    def add(self, keys: list[int], sent_after: int) -> None:
+        self._waiting.append((keys, sent_after))
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._has_closed.notify()
+        self._thread.join(FAIR_CHANCE_SECONDS)
+
+    def _run(self) -> None:
+        with contextlib.closing(self._connection):
+            while not self._is_closed or self._waiting:
+                self._has_closed.wait_for(lambda: self._is_closed, _GATHER_SECONDS)
+                if self._waiting:
+                    with contextlib.suppress(ReplayError):
+                        self._connection.attempt(self._report)
+
+    def _report(self, channel: Channel) -> None:
+        reports = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        keys = [key for own, _ in reports for key in own]
+        used_up = MutateRequest(table=self._table, delete_keys=keys)
+        with watchdog.watching(channel, self._connection.silence_limit):
+            journal.post(channel, JournalEntry(used_up=used_up, sent_after=reports[0][1]))

@@ -13,6 +13,7 @@ from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec.decode import Record
 from replaysvc.wire.codec.responses import ResponseReader
 from replaysvc.wire.generated.reverb_pb2 import SampleRequest
+from replaysvc.wire.journaling import UsedUpReporter
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import Unreachable
 from replaysvc.wire.rpc.connection import Connection
@@ -55,6 +56,9 @@ class Sampler:
         self._available = 0
         self._item_bytes = _largest_item_bytes(table, signature) if self._consumes else 0
         self._has_measured_items = False
+        # If the server has a journal: how many entries that had before the latest request.
+        self._journal_entries: int | None = None
+        self._reporter: UsedUpReporter | None = None
         self._backoff = Backoff()
         self._quiet_since = self._probe_at = time.monotonic()
 
@@ -95,6 +99,8 @@ class Sampler:
         """Returns how many items it took from the table, or may have, and never handed over."""
         unused, self.records = self.items_held, []
         self._disconnect()
+        if self._reporter:
+            self._reporter.close()
         return unused
 
     def _request(self, count: int, ahead: int) -> None:
@@ -160,16 +166,26 @@ class Sampler:
         if self._consumes and results:
             self._item_bytes = max(self._item_bytes, len(response) / len(results))
             self._has_measured_items = True
-        self.records += [result for result in results if type(result) is tuple]
+        records = [result for result in results if type(result) is tuple]
+        self.records += records
+        if self._consumes and self._journal_entries is not None:
+            self._report_used_up(records, self._journal_entries)
         self._errors += [result for result in results if isinstance(result, ReplayError)]
         self._note_progress()
         self.wait_reason = retry.NO_ANSWER_YET
         return True
 
+    def _report_used_up(self, records: list[Record], sent_after: int) -> None:
+        if keys := [key for key, *_, uses, _ in records if uses >= self._table.max_times_sampled]:
+            self._reporter = self._reporter or UsedUpReporter(self._connection, self._table.name)
+            self._reporter.add(keys, sent_after)
+
     def _probe(self, stream: Stream, wanted: int) -> TableInfo | None:
         """Finds out why items are not coming. None if the server has yet to say."""
         server = stream.probe()
         table = server.table(self._table.name) if server else None
+        if server and not self._requested:
+            self._journal_entries = server.journal.taken if server.journal else None
         if stream.link_reason:  # even a queue that looks empty: its items may be on their way
             self.wait_reason = stream.link_reason
         elif table:

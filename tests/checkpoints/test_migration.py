@@ -28,18 +28,18 @@ def migrated(priorities, *, times_sampled=None, inserts=None, samples=0, chunk_k
             Item(key=key, table="t", priority=priority, flat_trajectory=trajectory)
             for key, priority in enumerate(priorities)
         ],
-        reading.CHUNKS: [Chunk(chunk_key=chunk_key)],
+        reading.CHUNKS: [Chunk(chunk_key=key) for key in (7, chunk_key, chunk_key)],
     }
     for item, count in zip(files[reading.ITEMS], times_sampled or (), strict=False):
         item.times_sampled = count
     config = Config(tables={"t": {"signature": "unchecked", "max_size": 100, **table}})
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as target:
         for name, messages in files.items():
-            with Path(source, name).open("wb") as file:
-                frames = [records.frame_of(each.SerializeToString()) for each in messages]
-                records.write_frames(file, frames)
+            frames = records.Frames.of([each.SerializeToString() for each in messages])
+            records.write_frames(Path(source, name), [frames])
         migration.migrate(Checkpoint(Path(source)), Path(target), config)
         result = Checkpoint(Path(target))
+        assert [chunk.chunk_key for chunk in result.chunks()] == [1]
         return result.tables()["t"].rate_limiter, list(result.items())
 
 

@@ -1,18 +1,29 @@
 """Reading checkpoints, whole and damaged. format_1 was written by version 0.1: never remake it."""
 
+import contextlib
+import errno
+import itertools
 import json
+import math
+import os
+import re
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replaysvc.checkpoints import reading, records
+from replaysvc.checkpoints.item_index import index_items
 from replaysvc.checkpoints.reading import Checkpoint, find_checkpoint
 from replaysvc.checkpoints.records import DamagedCheckpoint
+from replaysvc.checkpoints.recovery import open_newest
 from replaysvc.errors import ReplayError, SpecError
+from replaysvc.wire.generated.reverb_pb2 import Item
 
 FORMAT_1 = Path(__file__).parent / "format_1/generation-00000001"
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -27,12 +38,64 @@ def test_format_1_is_read():
 
 
 @seeded
-@given(st.lists(st.binary(max_size=300)))
-def test_records_come_back(contents):
-    with tempfile.NamedTemporaryFile() as file:
-        records.write_frames(file, map(records.frame_of, contents))
-        file.flush()
-        assert list(map(records.content_of, records.read_frames(Path(file.name)))) == contents
+@given(st.lists(st.tuples(st.binary(max_size=30), st.sampled_from([1, 20_000]), st.booleans())))
+def test_the_selected_records_come_back(drawn):
+    contents, keep = [x * times for x, times, _ in drawn], np.array([x[2] for x in drawn], bool)
+    with tempfile.TemporaryDirectory() as folder:
+        every, some = Path(folder, "every"), Path(folder, "some")
+        records.write_frames(every, [records.Frames.of(contents)], compress=False)
+        records.write_frames(some, records.select_frames(records.read_frames(every), keep))
+        expected = list(itertools.compress(contents, keep))
+        assert [x for frames in records.read_frames(some) for x in frames.contents] == expected
+        assert zlib.decompress(some.read_bytes()) == records.Frames.of(expected).data
+
+
+@seeded
+@given(
+    st.lists(
+        st.builds(
+            Item,
+            table=st.sampled_from("ab"),
+            key=st.sampled_from([0, 1, 2**64 - 1]),
+            priority=st.sampled_from([0.0, -0.0, 2.5, -math.inf]),
+            times_sampled=st.integers(0, 2),
+        )
+    )
+)
+def test_the_index_has_each_items_fields_even_where_they_are_zero(items):
+    index = index_items([item.SerializeToString() for item in items], 5)
+    found = [(*row, name) for name, own in index.items() for row in zip(*own, strict=True)]
+    expected = [(i, x.key, x.priority, x.times_sampled, x.table) for i, x in enumerate(items, 5)]
+    assert sorted(found) == expected
+
+
+@pytest.mark.parametrize("call", ["stat", "listdir", "open"])
+def test_one_io_error_anywhere_is_named_and_taken_neither_for_damage_nor_for_no_data(
+    call, monkeypatch
+):
+    folder, owner = FORMAT_1.parents[1] / "journal_format_1", Path if call == "open" else os
+    real, calls_left = getattr(owner, call), 0
+
+    def failing_once(path, *arguments, **options):
+        nonlocal calls_left
+        calls_left -= str(folder) in str(path)
+        if calls_left == 0 and str(folder) in str(path):
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), str(path))
+        return real(path, *arguments, **options)
+
+    monkeypatch.setattr(owner, call, failing_once)
+    for count in itertools.count(1):
+        calls_left = count
+        try:
+            with contextlib.ExitStack() as stack:
+                checkpoint, losses = open_newest(folder, stack)
+                sizes = len(list(checkpoint.items())), len(list(checkpoint.chunks()))
+        except ReplayError as error:
+            assert type(error) is ReplayError
+            assert re.match(f"{re.escape(str(folder))}.* cannot be read: Stale", str(error))
+        else:
+            assert (calls_left > 0, count > 1, sizes[0], losses) == (True, True, 4, [])
+            break
 
 
 @seeded

@@ -328,7 +328,7 @@ def test_checks_and_inspect_import_neither_tensorflow_nor_reverb(filled, tmp_pat
     script = """
 import sys
 from replaysvc import testing
-from replaysvc.cli import build_app
+from replaysvc.cli.app import build_app
 
 folder, address, data = sys.argv[1:]
 walk, served = f"{folder}/walk.yaml", f"{folder}/served.yaml"

@@ -156,9 +156,8 @@ def test_a_checkpoint_is_not_held_in_memory(copy):
     (copy / reading.MANIFEST).unlink()
     frames = list(reading.Checkpoint(copy).frames(reading.CHUNKS))
     large = Chunk(chunk_key=1, data={"tensors": [{"tensor_content": bytes(100_000)}]})
-    frames += [records.frame_of(large.SerializeToString())] * 500
-    with (copy / reading.CHUNKS).open("wb") as file:
-        records.write_frames(file, frames)
+    frames += [records.Frames.of([large.SerializeToString()])] * 500
+    records.write_frames(copy / reading.CHUNKS, frames)
     tracemalloc.start()
     try:
         with open_checkpoint(copy) as saved:
@@ -209,8 +208,7 @@ def test_a_damaged_file_is_named(run, copy, has_manifest, name, damage):
 
 def test_a_whole_file_that_lacks_chunks_is_named(run, copy):
     (copy / reading.MANIFEST).unlink()
-    with (copy / reading.CHUNKS).open("wb") as file:
-        records.write_frames(file, [])
+    records.write_frames(copy / reading.CHUNKS, [])
     assert "chunks.tfrecord lacks chunks" in run("inspect", copy).err
 
 

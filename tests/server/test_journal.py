@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 import os
 import resource
 import shutil
@@ -11,6 +12,7 @@ import threading
 import dm_env
 import numpy as np
 import pytest
+import yaml
 
 import replaysvc
 from replaysvc.checkpoints import journal
@@ -76,7 +78,9 @@ def test_what_has_returned_survives_a_kill(server):
                 next(replay.batches("paced", 8, read_ahead=0))
         for start in (0, 4, 8):
             insert(server, range(start, start + 4), "queue")
-            next(replay.batches("queue", 4 if start < 8 else 1, read_ahead=0))
+            with replay.batches("queue", 4 if start < 8 else 1, read_ahead=0) as batches:
+                next(batches)
+    insert(server, [0], "best", [0])  # once this is synced, so is what the reader has reported
     server.kill()
 
     expected = {
@@ -84,7 +88,7 @@ def test_what_has_returned_survives_a_kill(server):
         "best": [0, 2, 4],
         "cleared": [9],
         "paced": list(range(200)),
-        "queue": [8, 9, 10, 11],
+        "queue": [9, 10, 11],
     }
     offline = {name: saved(server.data, name) for name in tables}
     assert {name: list(items) for name, items in offline.items()} == expected
@@ -94,7 +98,7 @@ def test_what_has_returned_survives_a_kill(server):
     assert not server.events("data_lost")
     assert view.tables["paced"].inserts_allowed
     assert view.tables["paced"].samples_allowed
-    assert (view.tables["queue"].inserts_allowed, view.tables["queue"].samples_allowed) == (0, 4)
+    assert (view.tables["queue"].inserts_allowed, view.tables["queue"].samples_allowed) == (1, 3)
     for name in tables:
         assert list(held(server, name).items()) == list(offline[name].items())
     assert offline["numbers"].items() - keys.items() == {(15, offline["numbers"][15])}
@@ -276,16 +280,17 @@ def test_a_damaged_checkpoint_loses_nothing_while_the_journal_reaches_back(serve
     assert server.events("data_lost")
 
 
-@pytest.mark.slow
-def test_a_kill_during_recovery_is_harmless(server):
+def test_a_kill_during_recovery_is_harmless_and_leaves_no_folder(server, tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
     server.start(TABLES)
     insert(server, range(30_000))
     server.kill()
-    server.launch()
-    eventually(lambda: any(server.data.glob(".replaysvc/scratch/merged/items*")))
+    server.launch(env=os.environ | {"TMPDIR": str(temporary)})
+    eventually(lambda: any(server.data.glob(".replaysvc/scratch/restore/DONE")))
     server.kill()
     assert not server.events("serving")
     assert server.start().view().tables["numbers"].size == 30_000
+    assert not list(temporary.iterdir())
 
 
 def test_a_long_journal_brings_a_checkpoint_on_and_is_pruned(server):
@@ -296,6 +301,98 @@ def test_a_long_journal_brings_a_checkpoint_on_and_is_pruned(server):
         insert(server, values)
         assert "shorten the journal" in server.wait_for_event("checkpoint", count)["message"]
     eventually(lambda: 0 < server.view().status.journal.bytes < 2 << 20)
+
+
+def test_a_full_journal_holds_writers_back_and_says_why_until_a_save_ends(server):
+    disk, table = Disk(server), {"signature": {"shape": [1 << 15], "dtype": "int64"}, "max_size": 2}
+    server.start({"numbers": table}, "--journal-limit", 1)
+    disk.set("slow to save")
+    values = np.random.default_rng(0).integers(0, 1 << 62, (1, 1 << 15))  # a quarter of a MiB
+    for _ in range(8):
+        insert(server, values)
+    with pytest.raises(replaysvc.ReplayTimeout, match="is full, and waits for a checkpoint"):
+        insert(server, values, timeout=2)
+    assert journal.bytes_since(server.data) < 2.1 * 2**20
+    disk.set("slow to save", False)
+    for _ in range(30):
+        insert(server, values)
+        assert journal.bytes_since(server.data) < 4.6 * 2**20
+
+
+def test_large_weights_travel_in_parts_and_count_in_the_estimate_of_memory(server):
+    server.file.write_text(yaml.safe_dump({"tables": TABLES, "weights": ["policy"]}))
+    values = np.random.default_rng(0).random(2_500_000)
+    with replaysvc.connect(server.start().address, PATIENCE) as replay:
+        replay.weights("policy").publish(values)
+    later = server.wait_for_event("memory_estimate", 2)
+    assert "weights 120 MB" in later["message"]
+    growth = later["bytes"] - server.events("memory_estimate")[0]["bytes"]
+    assert growth == pytest.approx(6 * values.nbytes, rel=0.01)
+    server.kill()
+    with contextlib.ExitStack() as stack:
+        (segment,) = journal.open_segments(server.data, 0, stack, None)
+        assert max(len(x) for each in segment.commits() for x in each.entries) < values.nbytes / 9
+    with replaysvc.connect(server.start().address, PATIENCE) as replay:
+        np.testing.assert_equal(replay.weights("policy").latest()[1], values)
+
+
+def test_a_short_journal_is_merged_into_a_large_checkpoint(server):
+    server.start({"numbers": numbers(20_000)})
+    insert(server, range(20_000))
+    keys = held(server)
+    with replaysvc.connect(server.address, PATIENCE) as replay:
+        insert(server, [20_000, 20_001])
+        replay.delete("numbers", [keys[15_000]])
+    server.crash_engine()
+    assert list(held(server)) == [value for value in range(2, 20_002) if value != 15_000]
+
+
+def test_what_was_read_stays_gone_whatever_the_order_and_the_writers(server):
+    tables = {
+        "queue": numbers(300, queue=True),
+        "drained": numbers(200, queue=True),
+        "shuffled": numbers(300, max_times_sampled=1),
+        "stack": numbers(300, sampler="lifo", remover="lifo", max_times_sampled=1),
+        "twice": numbers(300, sampler="fifo", max_times_sampled=2),
+    }
+    server.start({**tables, **TABLES})
+    unread = {name: set() for name in tables}
+    with replaysvc.connect(server.address, PATIENCE) as replay:
+        for turn, name in itertools.product(range(2), tables):
+            values = np.arange(200 * turn, 200 * turn + 200)
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                list(pool.map(replay.insert, [name] * 4, values.reshape(4, -1)))
+            if turn == 0:
+                replay.checkpoint()
+            count = {"drained": 200, "twice": 300}.get(name, 150)
+            with replay.batches(name, count, read_ahead=0) as batches:
+                unread[name] = (unread[name] | set(values)) - set(next(batches).data)
+    insert(server, [0])  # once this is synced, so is what the readers have reported
+    server.kill()
+    server.start()
+    assert not server.events("data_lost")
+    assert {name: server.view().tables[name].size for name in tables} == {
+        name: len(values) for name, values in unread.items()
+    }
+    for name in tables.keys() - {"drained"}:
+        assert set(held(server, name)) == unread[name]
+
+
+def test_what_a_stock_client_has_read_of_a_queue_stays_gone(server):
+    server.start({"queue": numbers(10, queue=True)}).insert("queue", range(1, 11))
+    server.checkpoint()
+    server.sample("queue", 7)
+    eventually(lambda: list(saved(server.data, "queue")) == [8, 9, 10], seconds=10)
+    server.crash_engine()
+    assert server.view().tables["queue"].size == 3
+    assert server.sample_keys("queue", 3) == [8, 9, 10]
+
+
+def test_a_disk_that_cannot_sync_folders_keeps_the_data_all_the_same(server):
+    Disk(server).set("no folder syncs")
+    insert(server.start(TABLES), [1])
+    assert list(held(server)) == [1]
+    server.stop()
 
 
 def test_writes_that_bypass_the_journal_are_counted(server):

@@ -1,11 +1,16 @@
 """Starting on checkpoints: whole, damaged, and made under another configuration."""
 
+import fcntl
+import os
 import shutil
+import signal
+import sys
 from pathlib import Path
 
 import grpc
 import pytest
 
+from replaysvc.checkpoints.reading import find_checkpoint
 from replaysvc.config.model import Prioritized
 from replaysvc.wire.generated.control_pb2 import Request, Status
 from tests.harness import ServerProcess, eventually, numbers
@@ -16,12 +21,29 @@ TABLES = {
     "paced": numbers(rate_limit=RATIO),
     "queue": numbers(10, queue=True),
 }
+# Signals its whole group as it imports a module, or just after it has started the engine.
+INTERRUPTED = """
+import os, signal, subprocess, sys, time
+moment, start = sys.argv.pop(1), subprocess.Popen.__init__
+def interrupt_at(name):
+    if name == moment:
+        os.killpg(0, signal.SIGINT)
+def started(self, command, **options):
+    start(self, command, **options)
+    if "engine.__main__" in str(command):
+        time.sleep(0.03)
+        interrupt_at("the engine")
+subprocess.Popen.__init__ = started
+sys.addaudithook(lambda event, details: event == "import" and interrupt_at(details[0]))
+from replaysvc.cli import main
+main()
+"""
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """Two generations. The first holds ten ranked items, and the second twenty."""
-    server = ServerProcess(tmp_path_factory.mktemp("saved")).start(TABLES)
+    server = ServerProcess(tmp_path_factory.mktemp("saved")).start(TABLES, "--no-journal")
     server.insert("ranked", range(1, 11), priority=lambda key: -key)
     server.checkpoint()
     server.insert("ranked", range(11, 21), priority=lambda key: -key)
@@ -93,6 +115,32 @@ def test_a_damaged_generation_is_set_aside_for_the_one_before(server, name, dama
     server.stop()
     numbers_kept = [name.removeprefix("generation-0000000") for name in server.generations()]
     assert numbers_kept == ["1", "2.damaged", "3"]
+
+
+def test_an_io_error_stops_the_start_and_sets_nothing_aside(server):
+    path = server.data / "generation-00000002/items.tfrecord"
+    intact = path.rename(server.data / "intact")
+    path.symlink_to("/proc/self/mem")  # reading its first byte fails
+    assert server.refusal(TABLES) == (1, f"{path} cannot be read: Input/output error")
+    with intact.open() as file:  # the supervisor can read it, and then the engine cannot find it
+        descriptor = fcntl.fcntl(file, fcntl.F_DUPFD, 500)
+        path.unlink()
+        path.symlink_to(f"/proc/self/fd/{descriptor}")
+        code, error = server.refusal(TABLES, pass_fds=[descriptor])
+        os.close(descriptor)
+    assert code == 1
+    assert error == f"{path.parent} is whole, but not loaded: the engine read 0 of 127 items"
+    intact.replace(path)
+    assert server.start(TABLES).view().tables["ranked"].size == 20
+
+
+@pytest.mark.parametrize("moment", ["typer", "numpy", "grpc", "the engine"])
+def test_ctrl_c_during_the_start_prints_no_traceback_and_harms_nothing(server, moment):
+    server.command = [sys.executable, "-c", INTERRUPTED, moment]
+    server.launch(TABLES, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    assert server.wait() == (0 if moment == "the engine" else -signal.SIGINT)
+    assert not [entry for entry in server.log if entry.get("level") not in ("info", "warning")]
+    assert find_checkpoint(server.data).manifest.tables["ranked"].size == 20
 
 
 def test_with_every_generation_damaged_no_start_is_empty(server):

@@ -4,12 +4,14 @@ import os
 import resource
 import signal
 import threading
+import zlib
 
 import pytest
 
 from replaysvc.checkpoints.reading import find_checkpoint
 from replaysvc.errors import ReplayError
 from replaysvc.wire.generated.control_pb2 import Request, Status
+from tests.disk import Disk
 from tests.harness import cli, eventually, numbers
 
 TABLES = {"numbers": numbers()}
@@ -85,6 +87,18 @@ def test_a_stock_clients_checkpoint_is_published_and_harms_none(server):
         assert saved_keys(server.data / name) == list(range(1, 101))
 
 
+def test_reverb_leaves_compressing_to_the_supervisor(server):
+    Disk(server).set("slow to save")
+    server.start(TABLES).insert("numbers", range(1, 1001))
+    server.request(Request(id=1, checkpoint={}))
+    scratch = server.data / ".replaysvc/scratch"
+    eventually((scratch / "next/manifest.json").exists)
+    engines, ours = ((scratch / x / "items.tfrecord").read_bytes() for x in ("written", "next"))
+    assert (
+        len(engines) > len(zlib.decompress(engines)) > len(zlib.decompress(ours)) > 1.5 * len(ours)
+    )
+
+
 def test_a_full_disk_leaves_the_server_serving_and_the_checkpoints_whole(server):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
@@ -105,23 +119,22 @@ def test_a_full_disk_leaves_the_server_serving_and_the_checkpoints_whole(server)
 
 
 def test_a_kill_during_a_save_leaves_the_generation_before(server):
-    server.start(TABLES)
-    server.insert("numbers", [1])
+    disk = Disk(server)
+    server.start(TABLES).insert("numbers", [1])
     server.checkpoint()
+    disk.set("slow to save")
     server.insert("numbers", range(2, 40), padding=1_000_000)
     server.request(Request(id=1, checkpoint={}))
-    eventually(lambda: any(server.data.glob(".replaysvc/scratch/unpublished/*/chunks.tfrecord")))
-    os.kill(server.engine_pid, signal.SIGSTOP)
+    eventually(lambda: any(server.data.glob(".replaysvc/scratch/next/chunks.tfrecord")))
     server.kill()
     assert server.start().view().tables["numbers"].size == 1
     assert server.generations() == ["generation-00000001"]
 
 
 def test_the_status_is_published_during_a_save(server):
-    server.start(TABLES)
-    server.insert("numbers", range(1, 80), padding=1_000_000)
-    server.request(Request(id=1, checkpoint={}))
-    eventually(lambda: any(server.data.glob(".replaysvc/scratch/unpublished/*/chunks.tfrecord")))
+    Disk(server).set("slow to save")
+    server.start(TABLES).request(Request(id=1, checkpoint={}))
+    eventually(lambda: any(server.data.glob(".replaysvc/scratch/next/manifest.json")))
     earlier = server.view().status.published_at
     server.request(Request(max_priority={"table": "numbers", "priority": 2}))
     eventually(lambda: server.view().status.max_priorities)

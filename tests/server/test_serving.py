@@ -207,7 +207,7 @@ def test_a_bad_file_is_bad_usage(tmp_path):
 def test_every_flag_can_come_from_the_environment(server):
     from typer.main import get_command
 
-    from replaysvc.cli import build_app
+    from replaysvc.cli.app import build_app
 
     assert all(each.envvar for each in get_command(build_app()).commands["serve"].params)
     variables = {"REPLAYSVC_DATA_DIR": str(server.data), "REPLAYSVC_CHECKPOINT_EVERY": "77"}

@@ -5,12 +5,15 @@ than the rest of replaysvc. It imports only the standard library and its own mod
 
 Reverb has no option for several things that a service needs, and building our own would take
 Bazel and TensorFlow's sources. So the engine patches the published binary in memory, by sending
-its calls to three C library functions elsewhere. `native` explains how.
+its calls to four C functions elsewhere. `native` explains how.
 
-    bind      `network`: listen on loopback only, on a port that no other server can share
-    accept4   `admission`: refuse clients before the open files run out
-    getpid    `__main__`: never hand a client a raw pointer
+    bind           `network`: listen on loopback only, on a port that no other server can share
+    accept4        `admission`: refuse clients before the open files run out
+    getpid         `__main__`: never hand a client a raw pointer
+    deflateInit2_  `__main__`: save without compressing, which the supervisor does far faster
 """
 
 # Raise this with any change to the messages that `__main__` describes.
 PROTOCOL_VERSION = 1
+# In the log, after all that Reverb says as it loads a checkpoint.
+LOADED_LINE = "loading has ended"

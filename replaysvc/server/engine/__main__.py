@@ -19,7 +19,7 @@ import threading
 import time
 from typing import Any, NoReturn
 
-from . import PROTOCOL_VERSION, admission, native, network, process
+from . import LOADED_LINE, PROTOCOL_VERSION, admission, native, network, process
 
 _CONNECT_SECONDS = 60
 
@@ -64,16 +64,19 @@ def main() -> None:
     reverb = native.load_reverb(plan["reverb_library"], plan["tensorflow_library"])
 
     def wait_for_open() -> None:
+        print(LOADED_LINE, file=sys.stderr, flush=True)
         pipes.send()
         pipes.wait_for("open")
 
     # Reverb hands a raw pointer to any local sampler whose process id is its own, even one in
     # another container. `sched_yield` returns 0, the id of no process.
     native.redirect(reverb, "getpid", native.libc.sched_yield)
+    native.save_without_compressing(plan["tensorflow_library"])
     listener = network.Listener(reverb, plan["port"], plan["loopback"], wait_for_open)
     gate = admission.Gate(reverb, plan["port"], plan["private_socket"])
     tables = [_build_table(reverb, table) for table in plan["tables"]]
-    checkpointer = reverb.create_default_checkpointer(plan["saves"], "", plan["restore"])
+    restore = plan["restore"] and os.fsencode(plan["restore"])
+    checkpointer = reverb.create_default_checkpointer(plan["saves"], "", restore)
     try:
         _server = reverb.Server(tables, plan["port"], checkpointer)
     except Exception as error:

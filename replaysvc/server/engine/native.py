@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 libc = ctypes.CDLL(None, use_errno=True)
+_callbacks: list[Any] = []  # which must live as long as the process
 
 
 def load_reverb(reverb_library: str, tensorflow_library: str) -> Any:
@@ -42,8 +43,22 @@ def load_reverb(reverb_library: str, tensorflow_library: str) -> Any:
 
 def redirect(library: Any, function: str, replacement: Any) -> None:
     """Sends the library's calls to a C library function to `replacement`, a ctypes function."""
-    old, new = (_address_bytes(each) for each in (getattr(libc, function), replacement))
-    path = os.path.realpath(library.__file__)
+    _replace(library.__file__, getattr(libc, function), replacement)
+
+
+def save_without_compressing(tensorflow_library: str) -> None:
+    """Reverb writes its checkpoints through this library's zlib."""
+    numbers = (ctypes.c_int,) * 5
+    kind = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *numbers, ctypes.c_char_p, ctypes.c_int)
+    library = ctypes.CDLL(tensorflow_library)
+    start = kind(("deflateInit2_", library))
+    _callbacks.append(kind(lambda stream, level, *rest: start(stream, 0, *rest)))
+    _replace(tensorflow_library, library.deflateInit2_, _callbacks[-1])
+
+
+def _replace(library: str, function: Any, replacement: Any) -> None:
+    old, new = _address_bytes(function), _address_bytes(replacement)
+    path = os.path.realpath(library)
     for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
         span, permissions, *_ = line.split()
         if permissions != "r--p" or not line.endswith(path):
@@ -55,7 +70,7 @@ def redirect(library: Any, function: str, replacement: Any) -> None:
             ctypes.memmove(start + offset, new, len(new))
             _protect(start, end, mmap.PROT_READ)
             return
-    raise RuntimeError(f"{path} is not dm-reverb 0.14's library: it has no entry for {function}()")
+    raise RuntimeError(f"{path} is not the expected build: it has no entry for {function.__name__}")
 
 
 def _address_bytes(function: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""The engine's set-up as a process: its signals, scheduling and memory."""
+"""The engine's set-up as a process: its end, scheduling and memory."""
 
 from __future__ import annotations
 
@@ -18,9 +18,6 @@ def set_up(supervisor_pid: int) -> None:
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != supervisor_pid:
         os._exit(1)
-    # A terminal or systemd signals both processes. This one must live to make the final save.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
     # Reverb wakes a thread for every item. Under this policy a woken thread waits its turn, and
     # then finds many items, instead of preempting the one that brings them.
     with contextlib.suppress(OSError):  # some sandboxes forbid it

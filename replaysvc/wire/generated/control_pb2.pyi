@@ -100,20 +100,22 @@ class Status(_message.Message):
         value: Status.Weights
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Status.Weights, _Mapping]] = ...) -> None: ...
     class Journal(_message.Message):
-        __slots__ = ("bytes", "max_bytes", "lag_seconds", "syncs", "last_sync_seconds", "error")
+        __slots__ = ("bytes", "max_bytes", "lag_seconds", "syncs", "last_sync_seconds", "error", "is_full")
         BYTES_FIELD_NUMBER: _ClassVar[int]
         MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
         LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
         SYNCS_FIELD_NUMBER: _ClassVar[int]
         LAST_SYNC_SECONDS_FIELD_NUMBER: _ClassVar[int]
         ERROR_FIELD_NUMBER: _ClassVar[int]
+        IS_FULL_FIELD_NUMBER: _ClassVar[int]
         bytes: int
         max_bytes: int
         lag_seconds: float
         syncs: int
         last_sync_seconds: float
         error: str
-        def __init__(self, bytes: _Optional[int] = ..., max_bytes: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., syncs: _Optional[int] = ..., last_sync_seconds: _Optional[float] = ..., error: _Optional[str] = ...) -> None: ...
+        is_full: bool
+        def __init__(self, bytes: _Optional[int] = ..., max_bytes: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., syncs: _Optional[int] = ..., last_sync_seconds: _Optional[float] = ..., error: _Optional[str] = ..., is_full: bool = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_AT_FIELD_NUMBER: _ClassVar[int]

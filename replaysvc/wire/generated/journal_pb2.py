@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from replaysvc.wire.generated import reverb_pb2 as replaysvc_dot_wire_dot_generated_dot_reverb__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&replaysvc/wire/generated/journal.proto\x12\x0ereplaysvc.wire\x1a%replaysvc/wire/generated/reverb.proto\"\xad\x01\n\x0cJournalEntry\x12\x0f\n\x05items\x18\x01 \x01(\x0cH\x00\x12/\n\x06\x64\x65lete\x18\x02 \x01(\x0b\x32\x1d.replaysvc.wire.MutateRequestH\x00\x12-\n\x05\x63lear\x18\x03 \x01(\x0b\x32\x1c.replaysvc.wire.ResetRequestH\x00\x12\x0e\n\x06writer\x18\x04 \x01(\x04\x12\x12\n\nsent_after\x18\x05 \x01(\x03\x42\x08\n\x06\x63hange\"<\n\rJournalHeader\x12\x13\n\x0b\x64\x65\x63laration\x18\x01 \x01(\t\x12\x16\n\x0eprevious_bytes\x18\x02 \x01(\x04\"\xf9\x01\n\rJournalCommit\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x10\n\x08position\x18\x02 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x03 \x03(\x0c\x12\x39\n\x06tables\x18\x04 \x03(\x0b\x32).replaysvc.wire.JournalCommit.TablesEntry\x1a\'\n\x06\x43ounts\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x0f\n\x07inserts\x18\x02 \x01(\x04\x1aS\n\x0bTablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x33\n\x05value\x18\x02 \x01(\x0b\x32$.replaysvc.wire.JournalCommit.Counts:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&replaysvc/wire/generated/journal.proto\x12\x0ereplaysvc.wire\x1a%replaysvc/wire/generated/reverb.proto\"\x80\x02\n\x0cJournalEntry\x12\x0f\n\x05items\x18\x01 \x01(\x0cH\x00\x12/\n\x06\x64\x65lete\x18\x02 \x01(\x0b\x32\x1d.replaysvc.wire.MutateRequestH\x00\x12-\n\x05\x63lear\x18\x03 \x01(\x0b\x32\x1c.replaysvc.wire.ResetRequestH\x00\x12\x30\n\x07used_up\x18\x06 \x01(\x0b\x32\x1d.replaysvc.wire.MutateRequestH\x00\x12\x0e\n\x06writer\x18\x04 \x01(\x04\x12\x12\n\nsent_after\x18\x05 \x01(\x03\x12\r\n\x05parts\x18\x07 \x01(\r\x12\x10\n\x08parts_id\x18\x08 \x01(\x04\x42\x08\n\x06\x63hange\"<\n\rJournalHeader\x12\x13\n\x0b\x64\x65\x63laration\x18\x01 \x01(\t\x12\x16\n\x0eprevious_bytes\x18\x02 \x01(\x04\"\x88\x02\n\rJournalCommit\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x10\n\x08position\x18\x02 \x01(\x04\x12\x0f\n\x07\x65ntries\x18\x03 \x03(\x0c\x12\x39\n\x06tables\x18\x04 \x03(\x0b\x32).replaysvc.wire.JournalCommit.TablesEntry\x1a\x36\n\x06\x43ounts\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x0f\n\x07inserts\x18\x02 \x01(\x04\x12\r\n\x05reads\x18\x03 \x01(\x04\x1aS\n\x0bTablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x33\n\x05value\x18\x02 \x01(\x0b\x32$.replaysvc.wire.JournalCommit.Counts:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,13 +25,13 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_JOURNALCOMMIT_TABLESENTRY']._options = None
   _globals['_JOURNALCOMMIT_TABLESENTRY']._serialized_options = b'8\001'
   _globals['_JOURNALENTRY']._serialized_start=98
-  _globals['_JOURNALENTRY']._serialized_end=271
-  _globals['_JOURNALHEADER']._serialized_start=273
-  _globals['_JOURNALHEADER']._serialized_end=333
-  _globals['_JOURNALCOMMIT']._serialized_start=336
-  _globals['_JOURNALCOMMIT']._serialized_end=585
-  _globals['_JOURNALCOMMIT_COUNTS']._serialized_start=461
-  _globals['_JOURNALCOMMIT_COUNTS']._serialized_end=500
-  _globals['_JOURNALCOMMIT_TABLESENTRY']._serialized_start=502
-  _globals['_JOURNALCOMMIT_TABLESENTRY']._serialized_end=585
+  _globals['_JOURNALENTRY']._serialized_end=354
+  _globals['_JOURNALHEADER']._serialized_start=356
+  _globals['_JOURNALHEADER']._serialized_end=416
+  _globals['_JOURNALCOMMIT']._serialized_start=419
+  _globals['_JOURNALCOMMIT']._serialized_end=683
+  _globals['_JOURNALCOMMIT_COUNTS']._serialized_start=544
+  _globals['_JOURNALCOMMIT_COUNTS']._serialized_end=598
+  _globals['_JOURNALCOMMIT_TABLESENTRY']._serialized_start=600
+  _globals['_JOURNALCOMMIT_TABLESENTRY']._serialized_end=683
 # @@protoc_insertion_point(module_scope)

@@ -7,18 +7,24 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JournalEntry(_message.Message):
-    __slots__ = ("items", "delete", "clear", "writer", "sent_after")
+    __slots__ = ("items", "delete", "clear", "used_up", "writer", "sent_after", "parts", "parts_id")
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     DELETE_FIELD_NUMBER: _ClassVar[int]
     CLEAR_FIELD_NUMBER: _ClassVar[int]
+    USED_UP_FIELD_NUMBER: _ClassVar[int]
     WRITER_FIELD_NUMBER: _ClassVar[int]
     SENT_AFTER_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_ID_FIELD_NUMBER: _ClassVar[int]
     items: bytes
     delete: _reverb_pb2.MutateRequest
     clear: _reverb_pb2.ResetRequest
+    used_up: _reverb_pb2.MutateRequest
     writer: int
     sent_after: int
-    def __init__(self, items: _Optional[bytes] = ..., delete: _Optional[_Union[_reverb_pb2.MutateRequest, _Mapping]] = ..., clear: _Optional[_Union[_reverb_pb2.ResetRequest, _Mapping]] = ..., writer: _Optional[int] = ..., sent_after: _Optional[int] = ...) -> None: ...
+    parts: int
+    parts_id: int
+    def __init__(self, items: _Optional[bytes] = ..., delete: _Optional[_Union[_reverb_pb2.MutateRequest, _Mapping]] = ..., clear: _Optional[_Union[_reverb_pb2.ResetRequest, _Mapping]] = ..., used_up: _Optional[_Union[_reverb_pb2.MutateRequest, _Mapping]] = ..., writer: _Optional[int] = ..., sent_after: _Optional[int] = ..., parts: _Optional[int] = ..., parts_id: _Optional[int] = ...) -> None: ...
 
 class JournalHeader(_message.Message):
     __slots__ = ("declaration", "previous_bytes")
@@ -31,12 +37,14 @@ class JournalHeader(_message.Message):
 class JournalCommit(_message.Message):
     __slots__ = ("time", "position", "entries", "tables")
     class Counts(_message.Message):
-        __slots__ = ("size", "inserts")
+        __slots__ = ("size", "inserts", "reads")
         SIZE_FIELD_NUMBER: _ClassVar[int]
         INSERTS_FIELD_NUMBER: _ClassVar[int]
+        READS_FIELD_NUMBER: _ClassVar[int]
         size: int
         inserts: int
-        def __init__(self, size: _Optional[int] = ..., inserts: _Optional[int] = ...) -> None: ...
+        reads: int
+        def __init__(self, size: _Optional[int] = ..., inserts: _Optional[int] = ..., reads: _Optional[int] = ...) -> None: ...
     class TablesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

@@ -18,6 +18,7 @@ from replaysvc.config.model import RESERVED_PREFIX, Table
 from replaysvc.wire.codec import schema
 from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.generated import reverb_pb2
+from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.rpc import control
 from replaysvc.wire.rpc.channel import Call, Channel, parse_answer
@@ -50,6 +51,11 @@ def counts_in(info: reverb_pb2.ServerInfoResponse) -> Counts | None:
     return Counts(inserts[ENTRY_TABLE], inserts[SYNCED_TABLE]) if SYNCED_TABLE in inserts else None
 
 
+def post(channel: Channel, entry: JournalEntry) -> None:
+    """Returns once the entry is in the queue."""
+    control.post(channel, ENTRY_TABLE, entry.SerializeToString(), None)
+
+
 def append(
     channel: Channel,
     entry: JournalEntry,
@@ -61,14 +67,13 @@ def append(
 
     `fetch_counts` must raise Unreachable if another engine answers.
     """
-    control.post(channel, ENTRY_TABLE, entry.SerializeToString(), None)
+    post(channel, entry)
     position, synced = fetch_counts()
     began = explained_at = time.monotonic()
     while synced < position:
         now = time.monotonic()
         if now - explained_at > _EXPLAIN_SECONDS:
-            explained_at, error = now, control.fetch_status(channel).journal.error
-            problem = f"cannot be written ({error!r})" if error else "waits for its disk"
+            explained_at, problem = now, _problem_in(control.fetch_status(channel))
             explain(WaitReason(f"the server's journal {problem}", healthy=True))
         pause(min(max(_FIRST_PAUSE_SECONDS, (now - began) / 3), _LONGEST_PAUSE_SECONDS))
         synced = fetch_counts().synced
@@ -104,6 +109,16 @@ def unpack(packed: bytes) -> JournalEntry | None:
             entry = schema.parse(JournalEntry, bytes(cramjam.snappy.decompress_raw(packed)))
             return entry if entry and entry.WhichOneof("change") else None
     return None
+
+
+def _problem_in(status: Status) -> str:
+    if status.journal.error:
+        return f"cannot be written ({status.journal.error!r})"
+    if not status.journal.is_full:
+        return "waits for its disk"
+    error = status.checkpoints.last_error
+    remedy = f"the last one failed: {error!r}" if error else "raise --journal-limit"
+    return f"is full, and waits for a checkpoint ({remedy})"
 
 
 def _content_of(sample: reverb_pb2.SampleResponse.Entry) -> bytes:
