@@ -84,7 +84,7 @@ spec:
     - metadata: {name: data}
       spec:
         accessModes: [ReadWriteOnce]
-        # Three generations, the one being written, and the journal since the last but one.
+        # Three generations, a save in progress, and up to 4 GiB of journal.
         resources:
           requests: {storage: 40Gi}
 ---

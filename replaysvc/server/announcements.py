@@ -78,8 +78,8 @@ def _log_loss(loss: Status.Loss, taken_at: float, used_journal: bool) -> None:
             "recovered",
             "unclean start: the journal has brought back every write that it had acknowledged. "
             f"Priority updates since {since} are lost. It lacked {loss.unjournaled_items:,} items "
-            "when it last counted: living adders send theirs again, and those of stock or older "
-            "clients are lost",
+            "when it last counted: living adders send theirs again, and those of stock "
+            "Reverb clients are lost",
             after=taken_at,
             until=loss.until,
             unjournaled_items=loss.unjournaled_items,

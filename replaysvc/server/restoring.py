@@ -86,7 +86,7 @@ class Restorer:
             raise ReplayError(
                 f"no checkpoint in {self._store.path} can be loaded "
                 f"({', '.join(path.name for path in damaged)}): restore a backup, or move them "
-                "out of the directory to start empty"
+                "and journal/ out of the directory to start empty"
             )
         with contextlib.ExitStack() as stack:
             seed = self._find_seed(stack)
