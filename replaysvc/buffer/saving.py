@@ -188,7 +188,7 @@ def _block_of(ring: Ring, rows: Ints, earlier: Ints) -> Block:
     slots, first, run = np.unique(ring.episode[rows], return_index=True, return_inverse=True)
     is_held, padding = slots > 0, ring.capacity
     stored = np.where(is_held[run], rows, padding)
-    before = np.where(is_held, earlier[rows[first]], padding)
+    before = np.where(is_held, earlier[rows[first]], padding).astype(np.int64)
     last_rows = ring.link[stored[last_steps(run, len(slots))]]
     return Block(
         spans=spans_of(ring.step_keys(rows) >> 1),

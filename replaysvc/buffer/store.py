@@ -200,7 +200,7 @@ def info_of(ring: Ring, rows: Ints, keys: Ints, probability: Any) -> SampleInfo:
     """`probability` is one for all, or one for each. A buffer does not count `times_sampled`."""
     size = len(rows)
     priority = _filled(size, 1.0).copy() if ring.priorities is None else ring.priorities.take(rows)
-    if type(probability) is float:
+    if isinstance(probability, float):
         probability = _filled(size, 1.0) * probability
     table_size = _filled(size, 1) * len(ring)
     return SampleInfo(keys.view(np.uint64), probability, table_size, priority, np.zeros(size, "i4"))
