@@ -87,6 +87,15 @@ class BufferDestination:
         numbers = real(step.reward, "reward"), real(step.discount, "discount")
         return Row(observation_type, _type_of(step.action, "action", batch), *numbers, extras)
 
+    def row_like(self, offered: Row) -> Row:
+        """For a buffer with no steps: the declared types, and for the rest those offered."""
+        extras = _read(offered.extras, "extras") if self.extras is None else self.extras
+        if self.environment:
+            return Row(**dict(self.environment), extras=extras)
+        reward, discount = nests.map_leaves(lambda leaf: Leaf(leaf.shape, _FLOAT), offered[2:4])
+        observation = _with_stacks(_read(offered.observation, "observation"), self._axis)
+        return Row(observation, _read(offered.action, "action"), reward, discount, extras)
+
     def start(self, row: Row, batch: tuple[int, ...], mode: str) -> BufferRecording:
         return BufferRecording(self.store, Layout(row), batch, mode, self.strict)
 

@@ -50,6 +50,14 @@ def by_episode(ring: Ring) -> Ints:
     return rows.take(order)
 
 
+def room(store: Store) -> int:
+    """How many steps can be added before one is evicted. Deleted steps leave gaps, not room."""
+    with store.lock:
+        if not (ring := store.settle()):
+            return store.settings.max_size
+        return ring.capacity - ring.count + int(ring.ids(by_episode(ring)[:1])[0])
+
+
 def episodes(ring: Ring) -> list[Episode]:
     if not len(rows := by_episode(ring)):
         return []

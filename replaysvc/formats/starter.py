@@ -61,7 +61,7 @@ def starter_file(
     progress = progress or (lambda subject, done: None)
     source = open_source(dataset, split, "auto", progress)
     with explained(dataset, "read"):
-        fields = _measured(source, functools.partial(progress, dataset))._asdict()
+        fields = measured_spec(source, functools.partial(progress, dataset))._asdict()
     extras, steps = fields.pop("extras"), sum(source.lengths.values())
     max_size = (math.ceil(steps / _SPARE_STEPS) + 1) * _SPARE_STEPS
     try:
@@ -81,7 +81,7 @@ def starter_file(
     )
 
 
-def _measured(source: Source, progress: Callable[[float], None]) -> Row:
+def measured_spec(source: Source, progress: Callable[[float], None]) -> Row:
     """Where a dataset leaves sizes open, only reading it all can tell them."""
     leaves = nests.leaves(source.spec)
     shapes: dict[int, set[tuple[int, ...]]] = {

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
+from replaysvc.buffer.buffer import Buffer
 from replaysvc.errors import SpecError
+from replaysvc.specs.arguments import require_known
 from replaysvc.specs.spaces import autoreset_mode_of
 
 if TYPE_CHECKING:
@@ -22,8 +25,8 @@ if TYPE_CHECKING:
 @overload
 def record(
     env: Env[Observation, Action],
-    replay: Client,
-    table: str | Sequence[str],
+    replay: Client | Buffer,
+    table: str | Sequence[str] | None = None,
     *,
     priority: Priority | Mapping[str, Priority] = None,
     **options: Unpack[AdderOptions],
@@ -33,8 +36,8 @@ def record(
 @overload
 def record(  # type: ignore[overload-cannot-match]  # Our mypy reads Gymnasium's types as Any.
     env: VectorEnv,
-    replay: Client,
-    table: str | Sequence[str],
+    replay: Client | Buffer,
+    table: str | Sequence[str] | None = None,
     *,
     priority: Priority | Mapping[str, Priority] = None,
     **options: Unpack[AdderOptions],
@@ -43,20 +46,20 @@ def record(  # type: ignore[overload-cannot-match]  # Our mypy reads Gymnasium's
 
 def record(
     env: Env[Any, Any] | VectorEnv,
-    replay: Client,
-    table: str | Sequence[str],
+    replay: Client | Buffer,
+    table: str | Sequence[str] | None = None,
     *,
     priority: Priority | Mapping[str, Priority] = None,
     **options: Unpack[AdderOptions],
 ) -> Recorder[Any, Any] | VectorRecorder:
-    """Wraps an environment, so that every step is added to `table`.
+    """Wraps an environment, so that every step is added to a buffer or a table.
 
     Args:
         env: A single or a vector environment of Gymnasium 1.1 or later.
-        replay: The client to write through.
-        table: A name, or several whose tables share an environment.
-        priority: Of new items, as for `Client.adder`.
-        options: See `AdderOptions`.
+        replay: A `Buffer`, or the client to write through.
+        table: For a client: a name, or several whose tables share an environment.
+        priority: For a client: that of new items, as for `Client.adder`.
+        options: See `AdderOptions`. A buffer takes only `strict`.
 
     Returns:
         A wrapper with three additions: `set_extras(extras)`, for the next step; `adder`; and a
@@ -71,16 +74,27 @@ def record(
         raise SpecError(f"record needs Gymnasium 1.1 or later, not {gymnasium.__version__}")
     from replaysvc.gym.wrappers import Recorder, VectorRecorder, require_recordable
 
+    single, vector = _adder_makers(replay, table, priority, options)
     if isinstance(env, gymnasium.vector.VectorEnv):
         mode = autoreset_mode(env)
         require_recordable(env, mode)
-        adder = replay.vector_adder(
-            table, env.num_envs, autoreset_mode=mode, priority=priority, **options
-        )
-        return VectorRecorder(env, adder)
+        return VectorRecorder(env, vector(env.num_envs, autoreset_mode=mode, **options))
     if isinstance(env, gymnasium.Env):
-        return Recorder(env, replay.adder(table, priority=priority, **options))
+        return Recorder(env, single(**options))
     raise SpecError(f"expected a Gymnasium environment, got a {type(env).__name__}")
+
+
+def _adder_makers(replay: Any, table: Any, priority: Any, options: AdderOptions) -> list[Any]:
+    """`adder` and `vector_adder`, with the arguments that only a client's take filled in."""
+    makers = [replay.adder, replay.vector_adder]
+    if not isinstance(replay, Buffer):
+        if table is None:
+            raise SpecError("record needs a table's name after a client, or a Buffer in its place")
+        return [functools.partial(make, table, priority=priority) for make in makers]
+    if table is not None or priority is not None:
+        raise SpecError("a buffer takes no table or priority: call record(env, buffer)")
+    require_known(options, ["strict"])
+    return makers
 
 
 def autoreset_mode(envs: VectorEnv) -> AutoresetMode:

@@ -156,8 +156,6 @@ def test_the_commands_and_the_manuals_page(tmp_path, server):
     source = env.create_dataset("pendulum/expert-v0")
     blocks = test_docs.blocks_of(test_docs.ROOT / "docs" / "importing.md")
     examples = [block.code for block in blocks if block.note == test_docs.WITH_MINARI]
-    (mixed,) = (block.code for block in blocks if block.note == "file: mixed.yaml")
-    (tmp_path / "mixed.yaml").write_text(mixed)
     (tmp_path / "page.py").write_text("\n".join([*examples, "print('ran')"]))
     assert examples
     assert test_docs.run_python(tmp_path, "page.py").endswith("ran\n")

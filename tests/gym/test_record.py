@@ -139,13 +139,14 @@ def drain(replay, table):
 
 
 def stored_steps(replay):
-    """The table's items, in the form of `Walk.log`."""
+    """The table's items or the buffer's steps, in the form of `Walk.log`."""
 
     def places(observation):
         episode, time = observation["place"]
         return zip(observation["walker"], episode, time[:, 0], strict=True)
 
-    data = drain(replay, "steps")
+    is_buffer = isinstance(replay, replaysvc.Buffer)
+    data = next(replay.scan(len(replay))).data if is_buffer else drain(replay, "steps")
     assert np.array_equal(data.extras["echo"], -data.action)
     columns = data.action, data.reward, data.discount
     return sorted(
@@ -220,6 +221,49 @@ def test_vector_environments(replay, vector, mode):
     assert len(log) > 80
     assert stored_steps(replay) == log
     check_episodes(replay, log)
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_one_buffer_records_single_and_vector_environments_of_every_mode(is_declared):
+    buffer = replaysvc.Buffer(999, environment=Walk() if is_declared else None)
+    vectors = [
+        record(
+            SyncVectorEnv([lambda n=n: Walk(n), lambda n=n: Walk(n + 1)], autoreset_mode=x), buffer
+        )
+        for n, x in zip((1, 3, 5), AutoresetMode, strict=True)
+    ]
+    env = record(Walk(), buffer)
+    for count in range(40):
+        for each in [env, *vectors] * (count % 11 == 0):
+            each.reset()
+        if any(step(env, count % 3)[2:4]):
+            env.reset()
+        for envs in vectors:
+            ended = np.logical_or(*step(envs, np.array([count % 3, 1]))[2:4])
+            if ended.any() and autoreset_mode(envs) == AutoresetMode.DISABLED:
+                envs.reset(options={"reset_mask": ended})
+    logs = [env.unwrapped.log, *(log for envs in vectors for log in envs.unwrapped.get_attr("log"))]
+    for each in [env, *vectors]:
+        each.close()
+    assert stored_steps(buffer) == sorted(entry for log in logs for entry in log)
+    episodes = {before[:2] for log in logs for before, *_ in log}
+    assert [x.ending != "open" for x in buffer.episodes()] == [True] * len(episodes)
+
+
+def test_a_buffer_and_a_client_each_take_their_own_arguments(replay):
+    buffer = replaysvc.Buffer(9, environment=Walk())
+    for target, arguments, message in [
+        (buffer, {"table": "steps"}, "a buffer takes no table"),
+        (buffer, {"priority": 2}, "a buffer takes no table or priority"),
+        (buffer, {"max_delay": 1}, "no option 'max_delay'"),
+        (replay, {}, "needs a table's name"),
+    ]:
+        with pytest.raises(SpecError, match=message):
+            record(Walk(), target, **arguments)
+    env = record(Walk(), buffer, strict=True)
+    env.reset()
+    with pytest.raises(SpecError, match="action"):
+        env.step(7)
 
 
 @pytest.mark.parametrize("is_vector", [False, True])
