@@ -12,10 +12,8 @@ import torch
 from torch import nn
 
 import replaysvc
-import replaysvc.gym
 from replaysvc import views
 
-TABLE = "steps"
 DISCOUNT, LEARNING_RATE, TARGET_RATE = 0.98, 1e-3, 0.01
 BATCH_SIZE, WIDTH = 128, 64
 RANDOM_STEPS = SAVE_EVERY = 1000
@@ -77,23 +75,24 @@ def save(path, **state):
     path.with_suffix(".partial").replace(path)
 
 
-def train(env, replay, path, steps, seed):
-    # Ctrl-C and kill let the step finish, so that no half-made update is saved.
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
-
+def train(steps, seed, env_id="Pendulum-v1", folder=Path("runs/sac"), should_stop=lambda: False):
+    torch.manual_seed(seed)
+    torch.set_num_threads(1)
+    env = gymnasium.wrappers.RescaleAction(gymnasium.make(env_id), np.float32(-1), np.float32(1))
+    env = gymnasium.wrappers.DtypeObservation(env, np.float32)
+    env = gymnasium.wrappers.RecordEpisodeStatistics(env, buffer_length=20)
     agent = Agent(*env.observation_space.shape, *env.action_space.shape)
     optimizer = torch.optim.Adam(agent.parameters(), LEARNING_RATE, fused=True)
-    step = 0
-    if path.exists():
+    if (path := folder / "agent.pt").exists():
         saved = torch.load(path)
         agent.load_state_dict(saved["agent"])
         optimizer.load_state_dict(saved["optimizer"])
-        step = saved["step"]
-        print(f"resuming at step {step}, with about {replay.tables()[TABLE].size} steps stored")
+        buffer, step = replaysvc.Buffer.load(folder / "replay"), saved["step"]
+        print(f"resuming at step {step}, with {len(buffer)} steps stored")
+    else:
+        buffer, step = replaysvc.Buffer(1_000_000, seed=seed), 0
 
-    samples = iter(replay.torch_dataset(TABLE, BATCH_SIZE, view=views.NStep(3, DISCOUNT)))
+    samples = iter(buffer.torch_dataset(BATCH_SIZE, view=views.NStep(3, DISCOUNT)))
     env.action_space.seed(seed + step)
     observation, _ = env.reset(seed=seed + step)
     while step < steps:
@@ -102,38 +101,18 @@ def train(env, replay, path, steps, seed):
         else:
             agent.learn(next(samples).data, optimizer)
             with torch.no_grad():
-                action = agent.policy(torch.tensor(observation, dtype=torch.float32))[0].numpy()
-        observation, _, terminated, truncated, _ = env.step(action)
-        if terminated or truncated:
-            observation, _ = env.reset()
+                action = agent.policy(torch.as_tensor(observation))[0].numpy()
+        next_observation, reward, terminated, truncated, _ = env.step(action)
+        buffer.add(observation, action, reward, next_observation, terminated, truncated)
+        observation = env.reset()[0] if terminated or truncated else next_observation
         step += 1
-        if stop.is_set():
+        if should_stop():
             steps = step
         if step % SAVE_EVERY == 0 or step == steps:
-            env.get_wrapper_attr("adder").flush()  # a checkpoint holds only what has been sent
-            replay.checkpoint()
+            buffer.save(folder / "replay")  # it writes only the new steps
             save(path, agent=agent.state_dict(), optimizer=optimizer.state_dict(), step=step)
             print(f"step {step}: mean return {np.mean(env.return_queue or np.nan):.1f}", flush=True)
-
-
-def main(env_id, folder, steps, seed):
-    torch.manual_seed(seed)
-    torch.set_num_threads(1)
-    env = gymnasium.wrappers.RescaleAction(gymnasium.make(env_id), np.float32(-1), np.float32(1))
-    config = {
-        "environment": {
-            "observation": {"shape": env.observation_space.shape, "dtype": "float32"},
-            "action": {"shape": env.action_space.shape, "dtype": "float32"},
-        },
-        "tables": {TABLE: {"steps": {"max_window": 8}, "max_size": 1_000_000}},
-    }
-    with (
-        replaysvc.serve(config, data_dir=folder / "replay") as server,
-        replaysvc.connect(server.address, timeout=60) as replay,
-        replaysvc.gym.record(env, replay, TABLE) as env,
-    ):
-        env = gymnasium.wrappers.RecordEpisodeStatistics(env, buffer_length=20)
-        train(env, replay, folder / "agent.pt", steps, seed)
+    return agent
 
 
 if __name__ == "__main__":
@@ -142,4 +121,8 @@ if __name__ == "__main__":
     parser.add_argument("--folder", type=Path, default="runs/sac", help="keeps replay and networks")
     parser.add_argument("--steps", type=int, default=10_000, help="in all, earlier runs included")
     parser.add_argument("--seed", type=int, default=0)
-    main(**vars(parser.parse_args()))
+    # Ctrl-C and kill let the step finish, so that no half-made update is saved.
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    train(**vars(parser.parse_args()), should_stop=stop.is_set)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ RUNS = {
     "actor_critic_jax.py": (60, 150),
     "recurrent_torch.py": (5, 0.9),
     "sac_torch.py": (300, -400),
+    "dqn_torch.py": (300, 150),
     "hindsight_torch.py": (5, 0.5),
     "apex_torch.py": (5, 150),
 }
@@ -54,6 +56,22 @@ def test_runs(name):
 
 
 @pytest.mark.parametrize(
+    ("name", "steps"), [("sac_torch.py", 1030), ("dqn_torch.py", 1100), ("hindsight_torch.py", 20)]
+)
+def test_two_runs_with_one_seed_give_the_same_weights(name, steps, tmp_path_factory, monkeypatch):
+    torch = pytest.importorskip("torch")
+    train = runpy.run_path(str(EXAMPLES / name))["train"]
+
+    def weights(steps):
+        monkeypatch.chdir(tmp_path_factory.mktemp("run"))
+        return torch.nn.utils.parameters_to_vector(train(steps, seed=0).parameters())
+
+    first = weights(steps)
+    assert torch.equal(first, weights(steps))
+    assert not torch.equal(first, weights(0))
+
+
+@pytest.mark.parametrize(
     "ending",
     [
         pytest.param(signal.SIGINT, marks=pytest.mark.slow),
@@ -76,7 +94,7 @@ def test_sac_resumes_with_its_replay_and_networks(ending):
 
     # With another seed, networks that were not loaded would be far from the saved ones.
     output = output_of("sac_torch.py", f"--steps={before['step'] + 5}", "--seed=1")
-    step, size = map(int, re.match(r"resuming at step (\d+), with about (\d+)", output).groups())
+    step, size = map(int, re.match(r"resuming at step (\d+), with (\d+)", output).groups())
     assert step == before["step"]
     assert size >= step
     after = torch.load("runs/sac/agent.pt")
