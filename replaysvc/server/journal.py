@@ -25,7 +25,7 @@ from replaysvc.wire.rpc.channel import Channel
 
 # Past this many responses, entries wait in the engine. One holds about 1 MiB, or a single entry.
 _WAITING_RESPONSES = 8
-_COMMIT_BYTES = 8 << 20
+_COMMIT_BYTES = 4 << 20
 # Writers wait once this many times the limit has come since the newest checkpoint.
 _FULL = 2
 # With no entries, the tables' counts are still noted this often, if they have changed.

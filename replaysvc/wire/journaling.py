@@ -25,7 +25,7 @@ _GATHER_SECONDS = 0.2
 _UNHURRIED_SECONDS = 0.05
 _ENTRY_BYTES, _ENTRY_ITEMS = 16 << 20, 8192
 # An entry is copied several times on its way to the disk, so a long one travels in parts.
-_PART_BYTES = 2 << 20
+_PART_BYTES = 1 << 20
 
 
 class Journaler:
@@ -97,9 +97,7 @@ class Journaler:
             )
             for part in _in_parts(pieces)
         )
-        for _ in range(count - 1):
-            journal.post(channel, next(entries))
-        journal.append(channel, next(entries), self._fetch_counts, self._explain, self._pause)
+        journal.append(channel, entries, self._fetch_counts, self._explain, self._pause)
         self.wait_reason = None
         self._on_synced(blocks[-1])
 
@@ -167,4 +165,4 @@ class UsedUpReporter:
         keys = [key for own, _ in reports for key in own]
         used_up = MutateRequest(table=self._table, delete_keys=keys)
         with watchdog.watching(channel, self._connection.silence_limit):
-            journal.post(channel, JournalEntry(used_up=used_up, sent_after=reports[0][1]))
+            journal.post(channel, [JournalEntry(used_up=used_up, sent_after=reports[0][1])])

@@ -331,7 +331,7 @@ def test_large_weights_travel_in_parts_and_count_in_the_estimate_of_memory(serve
     server.kill()
     with contextlib.ExitStack() as stack:
         (segment,) = journal.open_segments(server.data, 0, stack, None)
-        assert max(len(x) for each in segment.commits() for x in each.entries) < values.nbytes / 9
+        assert max(len(x) for each in segment.commits() for x in each.entries) < values.nbytes / 18
     with replaysvc.connect(server.start().address, PATIENCE) as replay:
         np.testing.assert_equal(replay.weights("policy").latest()[1], values)
 

@@ -144,8 +144,11 @@ class Call:
         self._call = channel.stream(method, iter(self._requests.get, b""), timeout)
         weakref.finalize(self, self._requests.put, b"").atexit = False
 
-    def ask(self, request: bytes) -> bytes:
+    def send(self, request: bytes) -> None:
         self._requests.put(request)
+
+    def ask(self, request: bytes) -> bytes:
+        self.send(request)
         return self.receive()
 
     def receive(self) -> bytes:

@@ -167,7 +167,7 @@ class Connection:
                 fetch = functools.partial(fetch_journal_counts, channel, server)
                 limit = self.silence_limit + self.drain_seconds(entry.ByteSize())
                 with watchdog.watching(channel, max(_CALL_SECONDS, limit)):
-                    journal.append(channel, entry, fetch, explain)
+                    journal.append(channel, [entry], fetch, explain)
             return server.journal is not None
 
         def explain(reason: WaitReason) -> None:

@@ -31,6 +31,10 @@ _MAX_MESSAGE_BYTES = 1 << 26
 
 def post(channel: Channel, table: str, message: bytes, timeout: float | None, key: int = 0) -> None:
     """Inserts a message, and returns once the table holds it."""
+    channel.exchange("InsertStream", encode_post(table, message, key), timeout)
+
+
+def encode_post(table: str, message: bytes, key: int = 0) -> bytes:
     request = reverb_pb2.InsertRequest()
     chunk = request.chunks.add(chunk_key=secrets.randbits(64), data_tensors_len=1)
     chunk.sequence_range.end = len(message) - 1
@@ -42,7 +46,7 @@ def post(channel: Channel, table: str, message: bytes, timeout: float | None, ke
     item = request.items.add(key=key or secrets.randbits(64), table=table, priority=1)
     column = item.flat_trajectory.columns.add()
     column.chunk_slices.add(chunk_key=chunk.chunk_key, length=len(message))
-    channel.exchange("InsertStream", request.SerializeToString(), timeout)
+    return request.SerializeToString()
 
 
 def fetch(channel: Channel, table: str, timeout: float | None) -> bytes:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import cramjam
@@ -35,6 +35,8 @@ TABLES = {
 }
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.1
 _EXPLAIN_SECONDS = 0.25
+# Enough to fill a link with a long round trip.
+_ENTRIES_IN_FLIGHT = 16
 _MAX_ENTRY_BYTES = (1 << 31) - 1  # protobuf's own limit
 
 
@@ -51,23 +53,35 @@ def counts_in(info: reverb_pb2.ServerInfoResponse) -> Counts | None:
     return Counts(inserts[ENTRY_TABLE], inserts[SYNCED_TABLE]) if SYNCED_TABLE in inserts else None
 
 
-def post(channel: Channel, entry: JournalEntry) -> None:
-    """Returns once the entry is in the queue."""
-    control.post(channel, ENTRY_TABLE, entry.SerializeToString(), None)
+def post(channel: Channel, entries: Iterable[JournalEntry]) -> None:
+    """Returns once the entries are in the queue, in order."""
+    with contextlib.closing(Call(channel, "InsertStream")) as call:
+
+        def taken() -> int:
+            return len(parse_answer(reverb_pb2.InsertResponse, call.receive()).keys)
+
+        waiting = 0
+        for entry in entries:
+            call.send(control.encode_post(ENTRY_TABLE, entry.SerializeToString()))
+            waiting += 1
+            if waiting >= _ENTRIES_IN_FLIGHT:
+                waiting -= taken()
+        while waiting:
+            waiting -= taken()
 
 
 def append(
     channel: Channel,
-    entry: JournalEntry,
+    entries: Iterable[JournalEntry],
     fetch_counts: Callable[[], Counts],
     explain: Callable[[WaitReason], None],
     pause: Callable[[float], None] = time.sleep,
 ) -> None:
-    """Returns once the entry is synced. While that takes long, `explain` is told why.
+    """Returns once the entries are synced. While that takes long, `explain` is told why.
 
     `fetch_counts` must raise Unreachable if another engine answers.
     """
-    post(channel, entry)
+    post(channel, entries)
     position, synced = fetch_counts()
     began = explained_at = time.monotonic()
     while synced < position:
