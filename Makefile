@@ -70,6 +70,7 @@ pins: $(UV)
 		$(COMPILE) - --no-deps --generate-hashes --python-version 3.11 -o replaysvc/server/install/pins.txt
 	echo hatchling | $(COMPILE) - --python-version 3.11 -o requirements/image.build.txt
 	$(COMPILE) requirements/dev.in --python-version 3.11 -o requirements/dev.txt
+	echo stable-baselines3 | $(COMPILE) - --no-deps --python-version 3.11 -o requirements/sb3.txt
 	$(COMPILE) requirements/bench.in --no-deps --python-version 3.11 -o requirements/bench.txt
 	$(COMPILE) pyproject.toml requirements/newest.in --python "$$(.ci/find-python 3.13)" -o requirements/newest.txt
 
@@ -88,10 +89,11 @@ $(UV):
 	$(INSTALL) --python .venv -r requirements/server.txt -e .
 	@touch $@
 
-.venv/dev.stamp: .venv/server.stamp requirements/dev.txt requirements/no-deps.txt
+.venv/dev.stamp: .venv/server.stamp requirements/dev.txt requirements/no-deps.txt requirements/sb3.txt
 	$(INSTALL) --python .venv -r requirements/server.txt -r requirements/dev.txt
 	$(INSTALL) --python .venv --no-deps -r requirements/no-deps.txt
-	$(if $(TORCH_WHEEL),$(INSTALL) --python .venv -c requirements/server.txt $(TORCH_WHEEL))
+	$(if $(TORCH_WHEEL),$(INSTALL) --python .venv -c requirements/server.txt -c requirements/dev.txt \
+		$(TORCH_WHEEL) -r requirements/sb3.txt)
 	@touch $@
 
 .venv/bench.stamp: .venv/dev.stamp requirements/bench.txt

@@ -3,13 +3,14 @@
 import argparse
 import logging
 
-from benchmarks import buffer, sections, steps, weights, workloads
+from benchmarks import buffer, sb3, sections, steps, weights, workloads
 from benchmarks.harness import Bench
 
 SECTIONS = {
     name: getattr(module, name)
     for module, names in (
         (buffer, "buffer_adding buffer_sampling buffer_memory buffer_scale"),
+        (sb3, "sb3_memory sb3_training"),
         (steps, "step_adding step_sampling step_memory step_crowd step_scale"),
         (sections, "adding queues sampling memory paced latency waiting crowd scale importing"),
         (weights, "weights"),

@@ -68,6 +68,8 @@ def address():
 
 @each_of([page for page in PAGES if examples_of(page)])
 def test_the_examples_run(page, address, tmp_path):
+    if page.name == "sb3.md":
+        pytest.importorskip("stable_baselines3")
     shutil.copy(CONFIG, tmp_path)
     for note, _, code in blocks_of(page):
         if note.startswith(FILE):

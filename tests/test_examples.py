@@ -21,6 +21,7 @@ RUNS = {
     "sac_torch.py": (300, -400),
     "dqn_torch.py": (300, 150),
     "hindsight_torch.py": (5, 0.5),
+    "prioritized_dqn_sb3.py": (300, 100),
     "apex_torch.py": (5, 150),
 }
 IN_CI = ("dqn_tensorflow.py", "actor_critic_jax.py", "apex_torch.py")  # one of each framework
@@ -56,10 +57,18 @@ def test_runs(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "steps"), [("sac_torch.py", 1030), ("dqn_torch.py", 1100), ("hindsight_torch.py", 20)]
+    ("name", "steps"),
+    [
+        ("sac_torch.py", 1030),
+        ("dqn_torch.py", 1100),
+        ("hindsight_torch.py", 20),
+        pytest.param("prioritized_dqn_sb3.py", 1100, marks=pytest.mark.slow),
+    ],
 )
 def test_two_runs_with_one_seed_give_the_same_weights(name, steps, tmp_path_factory, monkeypatch):
     torch = pytest.importorskip("torch")
+    if "sb3" in name:
+        pytest.importorskip("stable_baselines3")
     train = runpy.run_path(str(EXAMPLES / name))["train"]
 
     def weights(steps):
