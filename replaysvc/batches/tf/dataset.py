@@ -15,13 +15,15 @@ from numpy.typing import NDArray
 
 from replaysvc import lifecycle
 from replaysvc.batches.iterator import Batches, Reading
-from replaysvc.batches.tf import shutdown
+from replaysvc.batches.tf import shutdown, signals
+from replaysvc.batches.tf.polling import PolledBatches
 from replaysvc.config.items import FLAG
 from replaysvc.errors import ReplayTimeout, log
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 
-_open_iterators: dict[int, Iterator[Any]] = {}
+_READY, _WAITING, _LATE = map(np.int32, range(3))
+_open_iterators: dict[int, PolledBatches] = {}
 _tokens = itertools.count()
 _latest_timeout: collections.deque[str] = collections.deque(maxlen=1)
 
@@ -79,25 +81,42 @@ def to_dataset(
     specs = [tensor_spec(leaf) for leaf in nests.leaves(spec)]
     blanks = [np.zeros(0, leaf.dtype) for leaf in nests.leaves(spec)]
     build = nests.builder(spec)
+    signals.watch()
 
     def fetch(token: Any) -> list[Any]:
         number = int(token[0])
         shutdown.note_caller()
-        if lifecycle.is_exiting():  # a wait begun now would never be ended
+        if lifecycle.is_exiting():
             raise StopIteration
         if number not in _open_iterators:
-            _open_iterators[number] = open_batches()
+            _open_iterators[number] = PolledBatches(open_batches)
         try:
-            return [False, *nests.leaves(next(_open_iterators[number]))]
+            batch = _open_iterators[number].poll()
         except ReplayTimeout as error:
             log.warning("%s", error)
             _latest_timeout.append(str(error))
-            return [True, *blanks]
+            return [_LATE, *blanks]
+        if batch is None:
+            signals.raise_if_interrupted()
+            return [_WAITING, *blanks]
+        return [_READY, *nests.leaves(batch)]
 
     def next_batch(token: Any) -> Any:
-        is_late, *columns = tf.numpy_function(fetch, [token], [tf.bool, *(s.dtype for s in specs)])
-        with tf.control_dependencies([_raise_deadline_exceeded_if(tf.reshape(is_late, []))]):
-            return build([tf.ensure_shape(c, s.shape) for c, s in zip(columns, specs, strict=True)])
+        def poll(*_: Any) -> Any:
+            return tf.numpy_function(fetch, [token], [tf.int32, *(s.dtype for s in specs)])
+
+        def is_waiting(state: Any, *_: Any) -> Any:
+            return tf.reshape(state, []) == _WAITING
+
+        def wait() -> Any:
+            # TensorFlow ends this loop when it cancels the call, as it does to drop an iterator.
+            state, *columns = tf.while_loop(is_waiting, poll, first, parallel_iterations=1)
+            with tf.control_dependencies([_raise_deadline_exceeded_if(state == _LATE)]):
+                return tf.identity_n(columns)
+
+        first = poll()
+        columns = tf.cond(first[0] == _READY, lambda: first[1:], wait)
+        return build([tf.ensure_shape(c, s.shape) for c, s in zip(columns, specs, strict=True)])
 
     def batches(_: Any) -> Any:
         token = tf.ensure_shape(tf.numpy_function(_new_token, [], tf.int64), [1])
@@ -119,8 +138,13 @@ def to_dataset(
 def _new_token() -> NDArray[np.int64]:
     """Names one iterator's batches, which are dropped when TensorFlow lets go of the token."""
     token = _shared(1, np.int64(next(_tokens)))
-    weakref.finalize(token.base, _open_iterators.pop, int(token[0]), None).atexit = False
+    weakref.finalize(token.base, _close, int(token[0])).atexit = False
     return token
+
+
+def _close(number: int) -> None:
+    if batches := _open_iterators.pop(number, None):
+        batches.close()
 
 
 def _shared(size: int, value: Any) -> NDArray[Any]:
