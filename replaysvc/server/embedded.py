@@ -37,7 +37,7 @@ class Server:
     admin_address: str
 
 
-class RunningServer:
+class RunningServer(Server):
     """A server that runs until it is closed or this process ends, even with no reference to it.
 
     Attributes:
@@ -50,11 +50,11 @@ class RunningServer:
         runtime.find_or_install()  # here, so that the caller sees progress and can interrupt it
         self._child = _Child(config, settings)
         try:
-            self._server = self._child.wait_until_serving()
+            server = self._child.wait_until_serving()
         except BaseException:
             self._child.stop()
             raise
-        self.address, self.admin_address = self._server.address, self._server.admin_address
+        super().__init__(server.address, server.admin_address)
         atexit.register(self._stop_at_exit)
 
     def close(self) -> None:
@@ -65,8 +65,12 @@ class RunningServer:
         self._stop()
         self._child.raise_if_failed()
 
-    def __enter__(self) -> Server:
-        return self._server
+    def __enter__(self) -> RunningServer:
+        return self
+
+    def __reduce__(self) -> tuple[type[Server], tuple[str, str]]:
+        """Another process gets the addresses, and cannot stop the server."""
+        return Server, (self.address, self.admin_address)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._stop()

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from replaysvc import connect
-from replaysvc.errors import ReplayError, SpecError
+from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
 from replaysvc.server.embedded import serve
 from replaysvc.wire.rpc.connection import Connection
 from tests.harness import PATIENCE, eventually, is_running, numbers
@@ -99,9 +99,12 @@ adder.add(2, dm_env.transition(0.0, 3))
     assert manifest["tables"]["t"]["size"] == 1
 
 
-def test_a_block_gives_a_server_that_can_be_pickled():
+def test_a_block_gives_a_server_that_can_be_pickled_and_closed():
     with serve(CONFIG) as server:
         assert table_names(pickle.loads(pickle.dumps(server))) == ["numbers"]
+        server.close()
+        with pytest.raises(ReplayTimeout):
+            connect(server.address, 0.2).tables()
 
 
 def test_a_client_that_dials_the_admin_port_is_told_so():
