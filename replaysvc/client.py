@@ -165,7 +165,12 @@ class Client:
 
     @_checks_keywords()
     def insert(
-        self, table: str, items: Nest, priorities: ArrayLike | Literal["max"] | None = None
+        self,
+        table: str,
+        items: Nest,
+        priorities: ArrayLike | Literal["max"] | None = None,
+        *,
+        lengths: ArrayLike | None = None,
     ) -> None:
         """Writes ready-made items, and returns once the server holds them.
 
@@ -173,8 +178,9 @@ class Client:
             table: Its name.
             items: A nest like a batch's `data`. Values are checked and cast as adders do.
             priorities: One for all, one for each, or "max". By default, 1.
+            lengths: The rows of items of open length, for all or for each. The rest is padding.
         """
-        insert.insert(self._shards, table, items, priorities)
+        insert.insert(self._shards, table, items, priorities, lengths)
 
     @_checks_keywords(ReadOptions)
     def batches(

@@ -64,7 +64,10 @@ class Episode:
 
 
 def zeros(nest):
-    return tree.map_structure(np.zeros_like, nest)
+    def zero(value):
+        return np.full_like(value, b"" if np.asarray(value).dtype.hasobject else 0)
+
+    return tree.map_structure(zero, nest)
 
 
 def stack(rows):
@@ -93,28 +96,32 @@ def transitions(episode, steps, discount, short_starts=True):
         yield Transition(first, episode.actions[start], *outcome, last, episode.extras[start])
 
 
-def sequences(episodes, length, period, end_of_episode="zero_pad", mask=False, first_row_only=()):
-    runs = [episode.rows(mask) for episode in episodes]
+def sequences(
+    episodes, length, period, end_of_episode="zero_pad", mask=False, first_row_only=(), pad_start=0
+):
+    runs = [episode.rows(mask or pad_start) for episode in episodes]
     if end_of_episode == "continue":
         runs = [[row for run in runs for row in run]]
     windows = []
     for rows in runs:
+        rows = [zeros(rows[0])] * pad_start + rows
         start, written_to = 0, 0
-        while start + length <= len(rows):
+        # After a burn-in there must be an action, which an episode's last row lacks.
+        fewest = pad_start + 2 if pad_start and end_of_episode != "continue" else 1
+        while start + max(length, fewest) <= len(rows):
             windows.append(rows[start : start + length])
             start, written_to = start + period, start + length
-        if written_to == len(rows):
+        tail = rows[-length:] if end_of_episode == "write" else rows[start:]
+        if len(tail) < fewest or written_to == len(rows):
             continue
-        tail = rows[start:]
-        if end_of_episode == "write" and len(rows) >= length:
-            windows.append(rows[-length:])
-        elif end_of_episode == "truncate" and tail:
+        if end_of_episode == "truncate" or (end_of_episode == "write" and len(tail) == length):
             windows.append(tail)
-        elif end_of_episode == "zero_pad" and tail:
+        elif end_of_episode == "zero_pad":
             windows.append(tail + [zeros(tail[0])] * (length - len(tail)))
     items = [stack(window) for window in windows]
     for item in items:
-        item.extras.update({name: item.extras[name][0] for name in first_row_only})
+        first = item.extras["mask"].argmax() if pad_start else 0
+        item.extras.update({name: item.extras[name][first] for name in first_row_only})
     return items
 
 

@@ -52,6 +52,7 @@ class KindOptions(TypedDict, total=False):
     end_of_episode_behavior: EndBehavior | str | None
     mask: bool | None
     first_row_only: Sequence[str] | None
+    pad_start: int | None
     padding_fn: PaddingFn | None
     chunk_length: int | None
     pad_end_of_episode: bool | None
@@ -114,6 +115,7 @@ class SequenceAdder(Adder):
             `break_end_of_episode` are Acme's older way to say so.
         mask: Adds `mask` and `is_last` to extras.
         first_row_only: Keys of extras that are kept for a window's first row only.
+        pad_start: Rows of padding before each episode, for a burn-in. It turns on `mask`.
         chunk_length: Ignored, as are `validate_items` and `get_signature_timeout_ms`.
     """
 
@@ -128,6 +130,7 @@ class SequenceAdder(Adder):
         end_of_episode_behavior: EndBehavior | str | None = None,
         mask: bool | None = None,
         first_row_only: Sequence[str] | None = None,
+        pad_start: int | None = None,
         chunk_length: int | None = None,
         pad_end_of_episode: bool | None = None,
         break_end_of_episode: bool | None = None,
@@ -146,6 +149,7 @@ class SequenceAdder(Adder):
             ),
             mask=mask,
             first_row_only=first_row_only,
+            pad_start=pad_start,
         )
         super().__init__(ServerTables(_plan(client, priority_fns, options), kind))
 

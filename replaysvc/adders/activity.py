@@ -123,11 +123,12 @@ class RecentBlocks:
     def note(self, block: Block) -> None:
         """Ignores a block that it has just had."""
         last, _, items, size = self._newest
-        if block is last:
+        if block.keys is last.keys:
             return
         items += sum(map(len, block.keys.values()))
         size += len(block.request) + sum(map(len, block.chunks.values()))
-        self._newest = noted = Noted(block, time.monotonic(), items, size)
+        noted = Noted(block, time.monotonic(), items, size)
+        self._newest = noted._replace(block=NO_BLOCK._replace(keys=block.keys))  # without its data
         for table in block.keys:
             held = self.by_table.setdefault(table, collections.deque())
             held.append(noted)

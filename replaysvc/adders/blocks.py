@@ -13,6 +13,7 @@ import numpy as np
 from replaysvc.adders.block_priorities import Job
 from replaysvc.adders.chunking import BlockEncoder
 from replaysvc.adders.feeds import Feed, ItemFeed, Items
+from replaysvc.adders.ring import Ring
 from replaysvc.adders.segmenting import SegmentFeed
 from replaysvc.adders.staged import Cursor, StepBuffer, completed_steps
 from replaysvc.trajectories.windows import Ints
@@ -103,11 +104,25 @@ class BlockMaker:
             job = self._encode(found, self._oldest_needed(cursor, next_starts), job)
         return Progress(cursor, job, next_starts, dropped), has_more
 
-    def _encode(self, found: Mapping[Feed, Items], oldest_needed: Ints, previous: Job) -> Job:
-        ring = self._buffer.ring
+    def add(self, ring: Ring, found: Mapping[Feed, Items], oldest_needed: Ints) -> None:
+        """Submits a block of items from a copy of the ring, whose chunks no other block may use."""
+        with self._lock:
+            self._encoder = None
+            job = self._encode(found, oldest_needed, self.progress.job, ring)
+            self._encoder, self.progress = None, self.progress._replace(job=job)
+            self._submit(job)
+
+    def _encode(
+        self,
+        found: Mapping[Feed, Items],
+        oldest_needed: Ints,
+        previous: Job,
+        ring: Ring | None = None,
+    ) -> Job:
+        ring = ring or self._buffer.ring
         items = {feed: (each, feed.prioritizer.of_items(each.step)) for feed, each in found.items()}
         unprioritized = {
-            feed.prioritizer: feed.builder.batch(ring, each.start, each.length)
+            feed.prioritizer: feed.builder.batch(ring, each.start, each.length, each.lead)
             for feed, each in found.items()
             if feed.prioritizer.block_function
         }

@@ -73,7 +73,7 @@ class BlockEncoder:
     def _lay_out(self, ring: Ring, feed: Feed, items: Items, priorities: Any) -> encode.Items:
         builder, shared = feed.builder, self._shared_of[feed]
         leaves = feed.leaves(ring, items, skip=shared)
-        lengths = items.length if builder.width is None else None
+        lengths = items.lead + items.length if builder.width is None else None
         columns: list[Inline | Shared] = []
         for field, leaf in zip(builder.fields, leaves, strict=True):
             if leaf is None:
@@ -102,14 +102,21 @@ class BlockEncoder:
         has_next = Field(field.column, "next") in builder.fields
         for env, end in zip(envs, (ends + has_next).tolist(), strict=True):
             limits[env] = max(end, limits.get(env, end))
-        slices = []
-        for env, start, stop in zip(envs, starts.tolist(), stops.tolist(), strict=True):
-            slices.append(shared.slices(ring, start, stop, limits[env]))
-            missing = (builder.width or 0) - (stop - start)
-            # A frame stack is not padded: its reader sees which frames are absent.
-            if missing > 0 and field.rows == "all" and not shared.is_stack:
-                episode = int(self._episode_ids(ring, np.array([start]))[0])
-                slices[-1] += shared.padding(missing, builder.padding.get(field.column), episode)
+        slices = [
+            shared.slices(ring, start, stop, limits[env])
+            for env, start, stop in zip(envs, starts.tolist(), stops.tolist(), strict=True)
+        ]
+        if field.rows == "all":
+            before = np.broadcast_to(items.lead, starts.shape)
+            # A frame stack is not padded at its end: its reader sees which frames are absent.
+            after = np.maximum((builder.width or 0) - before - items.length, 0) * (
+                not shared.is_stack
+            )
+            value = builder.padding.get(field.column)
+            for i in np.flatnonzero(before + after).tolist():
+                episode = int(self._episode_ids(ring, starts[i : i + 1])[0])
+                slices[i][:0] = shared.padding(int(before[i]), value, episode)
+                slices[i] += shared.padding(int(after[i]), value, episode)
         return Shared(slices, squeeze=field.rows != "all" and not shared.is_stack)
 
     def _episode_ids(self, ring: Ring, indices: Ints) -> NDArray[np.uint64]:

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from replaysvc.adders.priorities import Prioritizer
 from replaysvc.adders.ring import ENV_SHIFT, Ring
+from replaysvc.adders.staged import Cursor
 from replaysvc.trajectories.builders import Builder
-from replaysvc.trajectories.windows import Flags, Ints, Windowing
+from replaysvc.trajectories.windows import Flags, Ints, Windowing, episodes, numbered
 from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.tables import TableInfo
 
@@ -24,6 +25,7 @@ class Items(NamedTuple):
     length: Ints
     ends_episode: Flags
     own_steps: Ints | None = None  # of segments, whose last own step is `step`
+    lead: Any = 0  # the rows of padding before `start`
 
 
 class Feed:
@@ -36,7 +38,7 @@ class Feed:
         self.table, self.builder, self.prioritizer = table, builder, prioritizer
 
     def leaves(self, ring: Ring, items: Items, skip: Collection[int]) -> list[Any]:
-        leaves: list[Any] = self.builder.leaves(ring, items.start, items.length, skip)
+        leaves: list[Any] = self.builder.leaves(ring, items.start, items.length, skip, items.lead)
         return leaves
 
     def keys(self, items: Items, fresh: Keys) -> NDArray[np.uint64]:
@@ -57,9 +59,29 @@ class ItemFeed(Feed):
         """How many items new rows complete. `run` is their position since the last reset."""
         return self._count(run if self.crosses_episodes else t, last)
 
-    def has_tail(self, t: Any, run: Any) -> Any:
-        """Whether episodes that stopped at these rows would leave a step out of their items."""
-        return self._has_tail(run if self.crosses_episodes else t)
+    def prioritize(self, ring: Ring, items: Items, encoded: Ints) -> None:
+        """Runs the function of one item. `encoded` is each environment's newest row in a block."""
+        if self.prioritizer.item_function and len(items.step):
+            each = self.builder.each(ring, items.start, items.length, items.lead)
+            self.prioritizer.stage(items.step, each, encoded)
+
+    @property
+    def has_whole_episodes(self) -> bool:
+        return self._spans is episodes
+
+    def has_tail(self, cursor: Cursor) -> Any:
+        """For each environment, whether it has a step that only a later item would hold."""
+        if self.crosses_episodes:  # between episodes, the newest row is complete
+            return self._has_tail(cursor.newest - cursor.run_start + (cursor.t < 0))
+        return (cursor.t > 0) & self._has_tail(cursor.t)
+
+    def tail_items(self, ring: Ring, steps: Ints, run_start: Any) -> Items:
+        """The items that these rows add by being marked as last."""
+        items, t = self.items(ring, steps, run_start), ring.t.take(ring.rows(steps))
+        run = steps - np.atleast_1d(run_start)[steps >> ENV_SHIFT]
+        owner, nth = numbered(self.count(t, run, np.ones(len(steps), bool)))
+        is_new = nth >= self.count(t, run, np.zeros(len(steps), bool))[owner]
+        return Items._make(each if each is None else each[is_new] for each in items)
 
     def items(self, ring: Ring, steps: Ints, run_start: Any) -> Items:
         """The items that the rows with these step indices completed."""
@@ -70,7 +92,9 @@ class ItemFeed(Feed):
         step, start, length = self._spans(t, last)
         ends_episode = last[step]
         ends_episode[:-1] &= step[:-1] != step[1:]
-        return Items(steps[step], (steps - t)[step] + start, length, ends_episode)
+        lead = np.maximum(-start, 0)
+        first = (steps - t)[step] + start + lead
+        return Items(steps[step], first, length - lead, ends_episode, lead=lead)
 
     def oldest_needed(self, newest: Ints, t: Ints, run_start: Ints) -> Ints:
         """For each environment, the first row that a later item can hold."""

@@ -14,11 +14,12 @@ from replaysvc.adders.chunking import items_in_each_chunk, most_items_a_chunk
 from replaysvc.adders.origins import Origin
 from replaysvc.columns import checking, column_for
 from replaysvc.config import chunk_sizes, items, limits
+from replaysvc.config.model import Table
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arrays import as_array
 from replaysvc.specs.nests import Leaf, Nest
-from replaysvc.specs.samples import Step, Transition
+from replaysvc.specs.samples import Step, Transition, untimed_parts
 from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.codec import encode
 from replaysvc.wire.codec.encode import Inline, Items, stored_bytes
@@ -32,7 +33,7 @@ from replaysvc.wire.writer import Writer
 _BLOCK_BYTES = 16 << 20
 
 
-def insert(shards: Shards, name: str, batch: Nest, priorities: Any) -> None:
+def insert(shards: Shards, name: str, batch: Nest, priorities: Any, lengths: Any) -> None:
     table = shards.table(name)
     refuse_step_table(table, "insert")
     if table.spec is None:
@@ -42,7 +43,7 @@ def insert(shards: Shards, name: str, batch: Nest, priorities: Any) -> None:
             origin = Origin(shards)
             origin.weights = table.declaration.origin
             batch = origin.stamp_items(batch, table.spec)
-        columns = _columns(table.spec, batch)
+        columns = _columns(table.spec, table.declaration, batch, lengths)
         parts = list(_blocks_of(columns))
     except SpecError as error:
         raise SpecError(f"table {name!r}: {error}") from None
@@ -101,24 +102,33 @@ def _part_of(column: Inline, part: slice) -> Inline:
     return Inline(column.values[part], column.squeeze, lengths)
 
 
-def _columns(spec: Nest, batch: Nest) -> list[Inline]:
-    """Checks a batch, and takes off the padding of open items where a mask shows it."""
+def _columns(spec: Nest, table: Table | None, batch: Nest, given: Any) -> list[Inline]:
+    """Checks a batch, and takes off the padding of open items."""
     batch, mask = _without_added_mask(spec, batch)
     values = _encoded(spec, batch)
     leaves = dict(nests.labelled_leaves(spec))
     is_step = isinstance(spec, Step)
     open_values = {label: values[label] for label, leaf in leaves.items() if leaf.is_open}
-    if mask is None and is_step:
-        mask = values.get("extras['mask']")
+    if is_step and {"extras['mask']", "extras['is_last']"} <= values.keys():
+        mask = values["extras['mask']"]
     lengths = None
+    if given is not None:
+        lengths = _given_lengths(given, open_values, least=int(is_step))
     if mask is not None and open_values:
-        lengths = _masked_lengths(as_array(mask, "mask"), open_values)
-    elif own_mask := open_values.keys() & {"['mask']", "extras['mask']"}:
-        lengths = _lengths_without_zeros(open_values[own_mask.pop()], open_values)
+        pads_start = bool(table and table.sequence and table.sequence.pad_start)
+        masked = _masked_lengths(as_array(mask, "mask"), open_values, pads_start)
+        if lengths is not None and (differs := lengths != masked).any():
+            raise SpecError(f"the length and the mask of item {differs.argmax()} disagree")
+        lengths = _given_lengths(masked, open_values, least=int(is_step))
+    if lengths is None:
+        _require_no_padding(open_values, is_step)
     starts = values["start_of_episode"] if is_step else None
+    untimed = tuple(f"extras[{name!r}]" for name in untimed_parts(spec))
     columns = []
     for label, leaf in leaves.items():
+        # Where only a signature says so, an array as long as the item reads the same either way.
         has_time = is_step and leaf.encoded.shape[:1] == spec.start_of_episode.shape
+        has_time &= not label.startswith(untimed)
         columns.append(column_for(leaf, label).inline(values[label], has_time, starts, lengths))
     return columns
 
@@ -160,12 +170,32 @@ def _encoded(spec: Nest, batch: Nest) -> dict[str, NDArray[Any]]:
     return values
 
 
-def _masked_lengths(mask: NDArray[Any], open_values: Mapping[str, NDArray[Any]]) -> Ints:
+def _given_lengths(given: Any, open_values: Mapping[str, NDArray[Any]], least: int) -> Ints:
+    if not open_values:
+        raise SpecError("lengths is for items of open length, and these have a fixed one")
+    shapes = {label: values.shape[:2] for label, values in open_values.items()}
+    if len({*shapes.values()}) > 1:
+        raise SpecError(f"one length cannot fit columns of {shapes}: insert one item at a time")
+    count, rows = shapes.popitem()[1]
+    shape = (count,) if as_array(given, "lengths").ndim else ()
+    lengths = np.broadcast_to(checking.cast(given, np.dtype("int64"), shape, "lengths"), count)
+    if (is_wrong := (lengths < least) | (lengths > rows)).any():
+        item = is_wrong.argmax()
+        raise SpecError(f"item {item} has a length of {lengths[item]}, expected {least} to {rows}")
+    return lengths
+
+
+def _masked_lengths(
+    mask: NDArray[Any], open_values: Mapping[str, NDArray[Any]], pads_start: bool
+) -> Ints:
     for label, values in open_values.items():
         if values.shape[:2] != mask.shape:
             raise SpecError(f"mask has shape {mask.shape}, but {label} has {values.shape[:2]}")
-    lengths: Ints = np.count_nonzero(mask, axis=1)
-    is_wrong = (mask != 0) != (np.arange(mask.shape[1]) < lengths[:, None])
+    is_stored = mask != 0
+    if pads_start:
+        is_stored |= (is_stored.cumsum(axis=1) == 0) & is_stored.any(axis=1, keepdims=True)
+    lengths: Ints = np.count_nonzero(is_stored, axis=1)
+    is_wrong = is_stored != (np.arange(mask.shape[1]) < lengths[:, None])
     if is_wrong.any():
         raise SpecError(
             f"the mask of item {is_wrong.any(axis=1).argmax()} does not show padding: it must be "
@@ -174,15 +204,19 @@ def _masked_lengths(mask: NDArray[Any], open_values: Mapping[str, NDArray[Any]])
     return lengths
 
 
-def _lengths_without_zeros(
-    mask: NDArray[Any], open_values: Mapping[str, NDArray[Any]]
-) -> Ints | None:
-    """A signature's own mask may mean anything, so only last rows with nothing but zeros go."""
-    if not mask.size or any(values.shape[:2] != mask.shape for values in open_values.values()):
-        return None
-    is_used = np.zeros(mask.shape, bool)
-    is_used[:, 0] = True
-    for values in open_values.values():
-        is_used |= np.any(values != nests.zero_of(values.dtype), tuple(range(2, values.ndim)))
-    lengths: Ints = mask.shape[1] - is_used[:, ::-1].argmax(axis=1)
-    return lengths
+def _require_no_padding(open_values: Mapping[str, NDArray[Any]], is_step: bool) -> None:
+    """Readers pad with zeros to a batch's longest item, so only a last row of zeros is in doubt."""
+    has_own_mask = bool(open_values.keys() & {"['mask']", "extras['mask']"})
+    stamps = {f"{holder}[{key!r}]" for holder in ("extras", "['extras']") for key in items.ORIGIN}
+    ends_in_zeros = [
+        ~np.any(values[:, -1] != nests.zero_of(values.dtype), tuple(range(1, values.ndim - 1)))
+        for label, values in open_values.items()
+        if values.size and (len(values) > 1 or has_own_mask) and label not in stamps
+    ]
+    # The columns of a `Step` have one length. Any others may each be padded by themselves.
+    may_be_padded = (np.all if is_step else np.any)(ends_in_zeros, axis=0)
+    if ends_in_zeros and may_be_padded.any():
+        raise SpecError(
+            f"item {may_be_padded.argmax()} ends in zeros, which may be padding: pass `lengths`, "
+            "or the mask that a reader adds with mask=True, or insert one item at a time"
+        )

@@ -19,6 +19,7 @@ from replaysvc.adders.segmenting import SegmentFeed
 from replaysvc.adders.sender import Sender
 from replaysvc.adders.staged import NewRows, StepBuffer
 from replaysvc.columns.checking import cast
+from replaysvc.config import limits
 from replaysvc.config.items import Row
 from replaysvc.config.model import Episode, Sequence, Steps
 from replaysvc.errors import SpecError
@@ -38,7 +39,7 @@ class ItemRecording:
     def __init__(
         self, plan: Plan, targets: list[tables.Target], row: Row, batch: tuple[int, ...], mode: str
     ) -> None:
-        self._mode, self._has_warned = mode, False
+        self._mode = mode
         for target in targets:
             tables.require_fit(target, row, plan.padding_fn is not None)
         feeds = [_feed(plan, target, row) for target in targets]
@@ -51,7 +52,7 @@ class ItemRecording:
         self.max_rows = min(limits, default=2**62)
         # A shorter episode gives nothing to a table that takes only whole windows.
         self._fewest_rows = {
-            name: kind.length
+            name: kind.length - kind.pad_start
             for name, kind in kinds.items()
             if isinstance(kind, Sequence) and kind.end_of_episode == "write"
         }
@@ -109,6 +110,8 @@ class ItemRecording:
             buffer.stage(values, row, next_row, t, is_last)
             if ring.stacks:
                 ring.require_shifted_stacks(row, next_row)
+            if buffer.text_room < 0:
+                self._require_room_for_text(index)
         except SpecError as error:
             raise SpecError(f"{self.label}: {error}") from None
         if is_last:
@@ -152,6 +155,8 @@ class ItemRecording:
                 new = new._replace(newest=indices + last, most_rows=2)
             if ring.stacks:
                 ring.require_shifted_stacks(rows[playing], next_rows[playing])
+            if buffer.text_room < 0:
+                self._require_room_for_text(indices)
         except SpecError as error:
             raise SpecError(f"{self.label}: {error}") from None
         if has_ends:
@@ -195,6 +200,24 @@ class ItemRecording:
             return values
         return cast(values, np.dtype(bool), batch, label)
 
+    def _require_room_for_text(self, newest: Any) -> None:
+        """No declaration bounds an item's text. Takes the step indices of staged rows."""
+        ring, newest = self.buffer.ring, np.atleast_1d(newest)
+        t, run = ring.t[ring.rows(newest)], newest - self.buffer.cursor.run_start
+        earlier = np.zeros_like(newest)
+        for feed in self._feeds:
+            earlier = np.maximum(
+                earlier, np.minimum(run if feed.crosses_episodes else t, feed.reach - 1)
+            )
+        sizes = ring.text_bytes(newest, earlier)
+        if sizes.max() > limits.MAX_ITEM_BYTES:
+            rows = earlier[sizes.argmax()] + 1
+            raise SpecError(
+                f"with this step, {rows} rows hold {sizes.max():,} bytes of text, and the limit "
+                "for an item is 1 GiB: shorten the texts or the items"
+            )
+        self.buffer.text_room = limits.MAX_ITEM_BYTES - int(sizes.max())
+
     def count(self, t: Any, run: Any, last: Any) -> Any:
         """How many items new rows complete, over all the tables."""
         return sum(feed.count(t, run, last) for feed in self._feeds)
@@ -223,9 +246,7 @@ class ItemRecording:
         encoded = np.atleast_1d(self.sender.blocks.progress.cursor.newest)
         for feed in self._feeds:
             if feed.prioritizer.item_function:
-                step, start, length, *_ = feed.items(ring, steps, run_start)
-                items = feed.builder.each(ring, start, length) if len(step) else []
-                feed.prioritizer.stage(step, items, encoded)
+                feed.prioritize(ring, feed.items(ring, steps, run_start), encoded)
 
     def note_episode_ends(self, t: Any) -> None:
         """Takes the positions of last rows in their episodes."""
@@ -236,13 +257,8 @@ class ItemRecording:
             self.short_episodes += int(short)
 
     def abandon(self, chosen: Any) -> None:
-        _, t, run_start = cursor = self.buffer.cursor[:3]
-        has_tails = (feed.has_tail(t, cursor[0] - run_start) for feed in self._feeds)
-        drops = any(np.any(chosen & (t > 0) & each) for each in has_tails)
+        self.sender.tails.note_reset(chosen)
         self._give_up(chosen)
-        if drops and not self._has_warned:
-            self._has_warned = True
-            log.warning("%s: an episode was given up, and its unfinished tail dropped", self.label)
 
     def _give_up(self, chosen: Flags | bool) -> None:
         if self.has_item_tables and np.any(chosen & (self.buffer.cursor.t >= 0)):
@@ -257,6 +273,8 @@ class ItemRecording:
         if not sender.is_closed:
             try:
                 sender.is_closed = True  # first, so that no other thread adds behind the flush
+                sender.send()
+                sender.tails.store()
                 if sender.has_segments:  # their last steps can leave once the episodes have ended
                     self._give_up(True)
                 sender.flush(timeout)

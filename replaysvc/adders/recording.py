@@ -26,7 +26,7 @@ class AdderStats:
         items_dropped: For lack of room with `when_full="drop"`, or because the adder ended first.
         items_resent: Sent again after a broken connection. From a queue they may come twice.
         items_maybe_lost: An upper bound on acknowledged items that a crash of the server lost.
-        episodes_abandoned: Cut off by `reset`, `close` or `max_length`, and their tails dropped.
+        episodes_abandoned: Cut off by `reset`, `close` or `max_length`.
         episodes_too_short: Shorter than one window, under `end_of_episode: write`.
         seconds_waiting: Time that `add` and `flush` spent waiting for the server.
     """

@@ -21,7 +21,7 @@ from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories import frames
 from replaysvc.trajectories.builders import IS_LAST, PACKED_FLAGS
-from replaysvc.trajectories.windows import Ints
+from replaysvc.trajectories.windows import Ints, numbered
 
 ENV_SHIFT = 46
 # Counting starts here, so that looking back from an early row never borrows from the high bits.
@@ -90,6 +90,18 @@ class Ring:
         for column in self.columns:
             if column.dtype.hasobject:
                 column[rows] = b""
+
+    def text_bytes(self, newest: Ints, earlier: Ints) -> Ints:
+        """For each environment, of its newest observation and of this many whole rows before it."""
+        envs, back = numbered(earlier + 1)
+        rows, total = self.rows(newest[envs] - back), np.zeros(len(newest), np.int64)
+        observations = len(self.columns) - len(self._after_observation)
+        for index, leaf in enumerate(nests.leaves(self.spec)):
+            if leaf.dtype.hasobject:
+                own = back >= (index >= observations)
+                sizes = np.frompyfunc(len, 1, 1)(self.columns[index][rows[own]]).astype(np.int64)
+                np.add.at(total, envs[own], sizes.sum(axis=tuple(range(1, sizes.ndim))))
+        return total
 
     def rows(self, indices: Any) -> Any:
         return (indices & (self.capacity - 1)) * self.num_envs + (indices >> ENV_SHIFT)

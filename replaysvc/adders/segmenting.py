@@ -32,7 +32,9 @@ class _SegmentBuilder(Builder):
         columns = [*segments.large_columns(row), RECORD]
         self.fields = [*(Field(column, "all") for column in columns), Field(None, "first")]
 
-    def leaves(self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = ()) -> Any:
+    def leaves(
+        self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = (), lead: Any = 0
+    ) -> Any:
         return read_windows(source, self.fields, start, length, None, skip)
 
 

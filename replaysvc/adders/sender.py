@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import threading
 import time
@@ -16,6 +17,7 @@ from replaysvc.adders.crowding import Crowding
 from replaysvc.adders.feeds import Feed
 from replaysvc.adders.options import Plan, block_rows, flow_for
 from replaysvc.adders.staged import StepBuffer
+from replaysvc.adders.tails import Tails
 from replaysvc.errors import ReplayError, ReplayTimeout
 from replaysvc.wire.rpc.retry import log
 
@@ -29,6 +31,11 @@ _PAUSES, _LONGEST_PAUSE_SECONDS = 10, 0.25
 # Items that wait only for the journal do not count against the limit in flight, but against this.
 _MOST_UNSYNCED_ITEMS = 32_768
 _STEP_NOT_TAKEN = ". This step was not recorded: repeat the call, or reset() the adder."
+
+
+def _submit(priorities: BlockPriorities, recent_blocks: RecentBlocks, job: Job) -> None:
+    priorities.submit(job)
+    recent_blocks.note(job.block)
 
 
 class Sender:
@@ -57,7 +64,10 @@ class Sender:
             else None
         )
         self._priorities = BlockPriorities(self.writer, [feed.prioritizer for feed in feeds])
-        self.blocks = BlockMaker(buffer, feeds, plan.options.delta_encoded, self._submit)
+        # Not a method of this object, which would then be freed only by the cycle collector.
+        submit = functools.partial(_submit, self._priorities, self.recent_blocks)
+        self.blocks = BlockMaker(buffer, feeds, plan.options.delta_encoded, submit)
+        self.tails = Tails(buffer, feeds, self.blocks)
         lifecycle.senders.add(self)
         lifecycle.shut_down_at_exit(self)
 
@@ -155,7 +165,11 @@ class Sender:
                 self._buffer.end_episodes()
             self.send(cut_short=True)
             self._wait_for(lambda: not self._unacknowledged(), timeout)
-        except ReplayError as error:
+            self.tails.store()
+            self._priorities.wake()
+            # Only briefly: with nothing else to send, the program may have stopped its server.
+            self._wait_for(lambda: not self._unacknowledged(), min(timeout, 1.0))
+        except Exception as error:  # a priority function may raise anything
             log.error("the last flush failed: %s", error)
         finally:
             self.stop()
@@ -171,10 +185,6 @@ class Sender:
     def send_now(self, table: str, is_starved: bool = False) -> None:
         if not self._has_stopped and table in self._table_names:
             self.send(cut_short=is_starved and self._adding_thread == threading.get_ident())
-
-    def _submit(self, job: Job) -> None:
-        self._priorities.submit(job)
-        self.recent_blocks.note(job.block)
 
     def _on_timer(self) -> None:
         self.send(cut_short=self._timer_cuts_short)

@@ -83,9 +83,12 @@ class SharedColumn:
         return slices
 
     def padding(self, count: int, value: NDArray[Any] | None, episode: int) -> list[Slice]:
-        """Slices of `count` rows of padding."""
+        """Slices of `count` rows of padding. Those of a frame stack start with a whole stack."""
+        if not count:
+            return []
+        count += self._older_frames
         rows, key = min(count, self.chunk_rows), self._keys.one()
-        block = nests.zeros((rows, *self._leaf.fixed_shape), self._leaf.dtype)
+        block = nests.zeros((rows, *self._leaf.frame.fixed_shape), self._leaf.dtype)
         if value is not None:
             block[:] = value
         self._used.add(key)

@@ -8,12 +8,15 @@ without a lock.
 
 from __future__ import annotations
 
+import functools
 import math
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaysvc.adders.ring import ENV_SHIFT, FIRST_INDEX, Ring
+from replaysvc.config import limits
 from replaysvc.config.items import Row
 from replaysvc.steps.calls import ENDED
 from replaysvc.trajectories.windows import Flags, Ints
@@ -50,7 +53,9 @@ class StepBuffer:
     """One thread at a time may stage and commit. Others read `cursor` first, and then `ring`."""
 
     def __init__(self, spec: Row, batch: tuple[int, ...], strict: bool) -> None:
-        self.ring = Ring(spec, batch, strict, on_strings=self._count_strings)
+        # Held weakly, or only the cycle collector could free the ring.
+        on_strings = functools.partial(StepBuffer._count_strings, weakref.proxy(self))
+        self.ring = Ring(spec, batch, strict, on_strings=on_strings)
         self.num_envs = math.prod(batch)
         self.cursor = Cursor(FIRST_INDEX - 1, ENDED, FIRST_INDEX)
         if batch:
@@ -59,6 +64,8 @@ class StepBuffer:
         # `reserve` is due when the clock reaches this.
         self.reserved_until = 0
         self._string_bytes = 0  # since old ones were last dropped
+        # This many more bytes of strings cannot make an item too large. Then its own are counted.
+        self.text_room = limits.MAX_ITEM_BYTES
 
     def reserve(self, older_rows: int, new_rows: int) -> None:
         """Makes room for `new_rows` an environment, which must not overwrite its `older_rows`."""
@@ -72,6 +79,7 @@ class StepBuffer:
 
     def _count_strings(self, size: int) -> None:
         self._string_bytes += size
+        self.text_room -= size
         self.ring.stored_row_bytes = max(self.ring.stored_row_bytes, size // self.num_envs)
         if self._string_bytes > _BLOCK_STRING_BYTES:
             self.reserved_until = 0
@@ -120,7 +128,7 @@ class StepBuffer:
         has_steps = chosen & (t > 0)
         self.ring.mark_last(self.ring.rows(newest[has_steps]))
         newest = newest - (chosen & (t == 0))  # a first observation alone is no episode
-        run_start = np.where(chosen & (t >= 0), newest + 1, run_start)
+        run_start = np.where(has_steps, newest + 1, run_start)
         ended = newest, np.where(chosen, ENDED, t), run_start
         self.cursor = Cursor(*(x if self.ring.batch else int(x[0]) for x in ended), *old[3:])  # type: ignore[call-arg,arg-type]
         return int(np.count_nonzero(has_steps))

@@ -35,6 +35,10 @@ class Arrays:
         """Whether each row is all zeros, as [batch, time]."""
         return ~self._module.any(array, axis=tuple(range(2, array.ndim)))
 
+    def first_true(self, flags: Any) -> Any:
+        """The row of each item's first, as [batch, 1]."""
+        return self._module.argmax(self.cast(flags, "int32"), 1)[:, None]
+
     def row_numbers(self, like: Any) -> Any:
         return self._module.broadcast_to(self._module.arange(like.shape[1]), like.shape)
 

@@ -34,6 +34,8 @@ def as_keys(keys: Any) -> NDArray[np.uint64]:
 def with_priorities(keys: Any, priorities: Any) -> tuple[NDArray[np.uint64], NDArray[Any]]:
     """Both flat, and as long. One priority for a window goes to the keys of all its rows."""
     checked, values = as_keys(keys), as_array(priorities, "priorities")
+    if checked.squeeze().ndim == 2 and values.shape == checked.shape[::-1] != checked.shape:
+        raise SpecError(f"priorities has shape {values.shape}, and keys {checked.shape}: transpose")
     if values.size == checked.size:
         return checked.ravel(), values.ravel()
     if checked.ndim == 2 and values.size == len(checked):

@@ -141,8 +141,8 @@ def hides_padding(table: Table | None) -> bool:
 class FieldSurvey:
     """The statistics of every field of a table's items. Time counts as more steps.
 
-    Where the table says which rows are padding or filler, those are left out. Each entry of a list
-    counts as a step, and its padding does not.
+    Padding and the filler of an episode's last row are left out, unless `hides_padding`. Each entry
+    of a list counts as a step, and its padding does not.
     """
 
     def __init__(self, spec: Nest, declaration: Table | None) -> None:
@@ -172,6 +172,8 @@ class FieldSurvey:
                 column = column[rows]
             elif is_timed:
                 column = column.reshape(column.shape[0] * column.shape[1], *column.shape[2:])
+            elif acted is not None:  # of `first_row_only`
+                column = column[acted[np.arange(len(acted)), 0 if real is None else real.argmax(1)]]
             accumulator.add(column)
 
     def result(self) -> Nest:
@@ -189,11 +191,14 @@ class FieldSurvey:
         """The rows that hold an observation, and those that also hold an action. None is all."""
         if isinstance(self._kind, Sequence | Episode) and self._kind.mask:
             return batch.extras["mask"], batch.extras["mask"] & ~batch.extras["is_last"]
-        if isinstance(self._kind, Episode):
-            acted = np.ones_like(batch.start_of_episode)
-            acted[:, -1:] = False
-            return None, acted
-        return None, None
+        if not isinstance(self._kind, Sequence | Episode):
+            return None, None
+        # A window's last row may end an episode. It counts only if it holds what filler cannot.
+        is_used = np.zeros(len(batch.start_of_episode), bool)
+        for values in nests.leaves((batch.action, batch.reward, batch.discount)):
+            is_set = values[:, -1] != nests.zero_of(values.dtype)
+            is_used |= is_set.any(axis=tuple(range(1, is_set.ndim)))
+        return None, np.column_stack([~batch.start_of_episode[:, 1:], is_used])
 
 
 def _step_shape(leaf: Leaf, is_timed: bool) -> tuple[int, ...]:

@@ -5,8 +5,8 @@ the action a[t] taken from it, and the reward r[t] and discount d[t] that follow
 T - 1 transitions, some of which are padding or span two episodes, so each function also returns
 `valid`, a boolean [B, T - 1] to weight the loss with.
 
-A batch from replaysvc knows which of its extras have no time dimension. For any other, such as one
-that was built by hand, name those in `first_row_only`.
+A batch of a table that declares its sequences knows which of its extras have no time dimension. For
+any other, such as one of a `signature` or one built by hand, name those in `first_row_only`.
 """
 
 from __future__ import annotations
@@ -167,9 +167,9 @@ def n_step_transitions(
 
 @_on_sequences
 def split_burn_in(
-    sequences: Step, length: int, state: str, *, first_row_only: Collection[str] = ()
+    sequences: Step, length: int, state: str, *, first_row_only: Collection[str] | None = None
 ) -> tuple[Nest, Step, Step]:
-    """The recurrent state at row 0, rows [0, length) to warm it up on, and the rows to learn from.
+    """The state at the first real row, rows [0, length) to warm it up on, and the rest to learn on.
 
     `state` is the key of `extras` that holds it. Neither part keeps the extras without time.
     """
@@ -178,12 +178,24 @@ def split_burn_in(
         raise SpecError(f"a burn-in must leave some of the {rows} rows, and {length} does not")
     _check_extra(sequences, state)
     initial = sequences.extras[state]
-    timed = Step(*sequences[:-1], _timed_extras(sequences, first_row_only))
-    return (
-        initial if state not in timed.extras else _rows(initial, 0),
-        _rows(timed, slice(None, length)),
-        _rows(timed, slice(length, None)),
-    )
+    timed = Step(*sequences[:-1], _timed_extras(sequences, first_row_only or ()))
+    if state in timed.extras:
+        is_known = first_row_only is not None or untimed_parts(sequences)
+        if not is_known and {len(x.shape) for x in nests.leaves(initial)} == {2}:
+            raise SpecError(
+                f"extras[{state!r}] may be one state of width {rows}, or a number for each row: "
+                f"pass first_row_only=[{state!r}] for the one, and first_row_only=[] for the other"
+            )
+        initial = _first_real_row(sequences, initial)
+    return initial, _rows(timed, slice(None, length)), _rows(timed, slice(length, None))
+
+
+def _first_real_row(sequences: Step, nest: Nest) -> Nest:
+    if {*items.MASK_KEYS} <= {*sequences.extras}:
+        arrays = arrays_for(sequences.start_of_episode)
+        first = arrays.first_true(sequences.extras["mask"])
+        nest = nests.map_leaves(lambda x: _arrays_of(x, arrays).take_rows(x, first), nest)
+    return _rows(nest, 0)
 
 
 def _has_action(sequences: Step) -> Any:
@@ -192,7 +204,7 @@ def _has_action(sequences: Step) -> Any:
     if "mask" in extras and "is_last" in extras:
         return extras["mask"] & ~extras["is_last"]
     filler = _is_zero(sequences, (sequences.action, sequences.reward, sequences.discount))
-    if "mask" in extras:
+    if len(getattr(extras.get("mask"), "shape", ())) == 2:  # any other is the actor's own
         padding = ~extras["mask"]
     else:
         padding = filler & _is_zero(sequences, sequences.observation)

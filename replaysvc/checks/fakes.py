@@ -40,7 +40,7 @@ def fake_sample(spec: ReplaySample, table: Table, generator: np.random.Generator
 
 
 def _lengths(spec: Nest, table: Table, count: int, generator: np.random.Generator) -> Any:
-    """Each item's number of real rows."""
+    """Each item's number of rows, less the padding at its end."""
     kind = table.sequence or table.episode
     if kind is None:
         return generator.integers(1, _LONGEST_OPEN, count, endpoint=True)
@@ -50,7 +50,8 @@ def _lengths(spec: Nest, table: Table, count: int, generator: np.random.Generato
         return generator.integers(min(2, longest), longest, count, endpoint=True)
     longest = min(kind.length, padded or kind.length)
     is_short = generator.random(count) < 0.5 * (kind.end_of_episode in ("zero_pad", "truncate"))
-    return np.where(is_short, generator.integers(1, longest, count, endpoint=True), longest)
+    fewest = min(kind.pad_start + 2 if kind.pad_start else 1, longest)
+    return np.where(is_short, generator.integers(fewest, longest, count, endpoint=True), longest)
 
 
 def _as_discount(leaf: Leaf) -> Leaf:
@@ -90,15 +91,16 @@ def _closed(leaf: Leaf, rows: int) -> Leaf:
 
 
 def _with_episodes(data: Step, table: Table, lengths: Any, generator: np.random.Generator) -> Step:
-    """Makes the flags tell one story: real rows come first, and a short item ends its episode."""
+    """Makes the flags tell one story: padding comes only before an episode, or after its end."""
     rows, lengths = np.arange(data.start_of_episode.shape[1]), lengths[:, None]
     is_whole = table.sequence is None
     starts = is_whole | (generator.random(lengths.shape) < 0.5)
+    lead = np.minimum(starts * (table.sequence.pad_start if table.sequence else 0), lengths - 1)
     ends = table.sequence is None or lengths < table.sequence.length
     extras = data.extras
     if isinstance(extras, Mapping):
-        flags = {"mask": rows < lengths, "is_last": ends & (rows == lengths - 1)}
+        flags = {"mask": (rows >= lead) & (rows < lengths), "is_last": ends & (rows == lengths - 1)}
         declared = row_of(table).extras
         own = declared if isinstance(declared, Mapping) else ()
         extras = {key: extras[key] if key in own else flags[key] for key in extras}
-    return data._replace(start_of_episode=starts & (rows == 0), extras=extras)
+    return data._replace(start_of_episode=starts & (rows == lead), extras=extras)

@@ -121,7 +121,7 @@ class _NansByActor:
 
     def add(self, batch: nests.Nest) -> None:
         extras = batch["extras"] if isinstance(batch, Mapping) else batch.extras
-        actors = extras[ACTOR].reshape(len(extras[ACTOR]), -1)[:, 0]
+        actors = extras[ACTOR].reshape(len(extras[ACTOR]), -1).max(axis=1)  # padding is 0
         is_spoilt = np.zeros(len(actors), bool)
         for label, values in nests.labelled_leaves(batch):
             has_nan = (values != values).any(axis=tuple(range(1, values.ndim)))

@@ -31,9 +31,8 @@ class FrameStackColumn(Column):
             return Inline(stacks, False)
         runs = []
         for index, item in enumerate(stacks):
-            run = frames.frames_of(
-                item if lengths is None else item[: lengths[index]], starts[index]
-            )
+            own = item if lengths is None else item[: lengths[index]]
+            run = frames.frames_of(own, starts[index], may_be_padded=not self.leaf.is_open)
             if run is None:
                 raise SpecError(f"{self.label} of item {index} is not a stack of the last frames")
             runs.append(run)

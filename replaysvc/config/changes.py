@@ -39,6 +39,7 @@ _BROKEN_BY_SETTING = {
     "length": _EVERYONE,
     "period": _ACTORS,
     "end_of_episode": _CLIENTS,
+    "pad_start": _CLIENTS,
     "mask": _EVERYONE,
     "first_row_only": _EVERYONE,
     "max_length": _ACTORS,

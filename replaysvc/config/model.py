@@ -91,6 +91,22 @@ class Sequence(Model):
     first_row_only: fields.Names = Field(
         default=(), description="Keys of extras that are kept for a window's first row only."
     )
+    pad_start: fields.Uses = Field(
+        default=0,
+        description="Rows of padding before each episode, for a burn-in. Turns on `mask`.",
+    )
+
+    @pydantic.model_validator(mode="after")
+    def _masks_a_padded_start(self) -> Sequence:
+        if self.pad_start >= self.length:
+            raise FieldError(
+                f"leaves no row for a step: keep it below {self.length}", ("pad_start",)
+            )
+        if self.pad_start and not self.mask:
+            if "mask" in self.model_fields_set:
+                raise FieldError("must be true beside pad_start, to show the padding", ("mask",))
+            object.__setattr__(self, "mask", True)  # the model is frozen
+        return self
 
 
 class Episode(Model):

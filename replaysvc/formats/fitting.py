@@ -76,7 +76,8 @@ def check_lengths(kind: model.Kind, lengths: Ints) -> list[str]:
         notes.append("the steps between the table's windows are left out, with their rewards")
     if kind.end_of_episode == "continue":
         notes.append("any steps after the last whole window are left out, with their rewards")
-    if kind.end_of_episode == "write" and (short := int(np.sum(lengths + 1 < kind.length))):
+    rows = kind.pad_start + lengths + 1
+    if kind.end_of_episode == "write" and (short := int(np.sum(rows < kind.length))):
         notes.append(f"{counted(short, 'episode')} left out, shorter than the table's windows")
     return notes
 
@@ -114,7 +115,8 @@ def _item_count(kind: model.Kind, lengths: Ints) -> int:
         return math.ceil(int(lengths.sum()) / kind.size)
     windowing = windowing_of(kind)
     if isinstance(kind, model.Sequence) and windowing.crosses_episodes:
-        return max(0, (int(np.sum(lengths + 1)) - kind.length) // kind.period + 1)
+        rows = kind.pad_start + int(np.sum(lengths + 1))
+        return max(0, (rows - kind.length) // kind.period + 1)
     total = 0
     for length, episodes in zip(*np.unique(lengths, return_counts=True), strict=True):
         t = np.arange(1, length + 1)

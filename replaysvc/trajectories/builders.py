@@ -59,19 +59,24 @@ class Builder(abc.ABC):
         self.nest = nests.builder(spec)
 
     @abc.abstractmethod
-    def leaves(self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = ()) -> Any:
-        """An array [items, ...] for each field, or None where its column is in `skip`."""
+    def leaves(
+        self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = (), lead: Any = 0
+    ) -> Any:
+        """An array [items, ...] for each field, or None where its column is in `skip`.
 
-    def batch(self, source: Columns, start: Ints, length: Ints) -> Nest:
+        `lead` counts the rows of padding that come before each item's `length` real ones.
+        """
+
+    def batch(self, source: Columns, start: Ints, length: Ints, lead: Any = 0) -> Nest:
         """The items as one nest of arrays, padded to the longest where their length is open."""
-        return self.nest(self.leaves(source, start, length))
+        return self.nest(self.leaves(source, start, length, lead=lead))
 
-    def each(self, source: Columns, start: Ints, length: Ints) -> list[Nest]:
+    def each(self, source: Columns, start: Ints, length: Ints, lead: Any = 0) -> list[Nest]:
         is_open = [self.width is None and field.rows == "all" for field in self.fields]
-        leaves = list(zip(self.leaves(source, start, length), is_open, strict=True))
+        leaves = list(zip(self.leaves(source, start, length, lead=lead), is_open, strict=True))
         return [
             self.nest([leaf[i, :rows] if trim else leaf[i, ...] for leaf, trim in leaves])
-            for i, rows in enumerate(length.tolist())
+            for i, rows in enumerate((lead + length).tolist())
         ]
 
 
@@ -112,7 +117,9 @@ class TransitionBuilder(Builder):
             *(Field(column, "first") for column in nests.leaves(columns.extras)),
         ]
 
-    def leaves(self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = ()) -> Any:
+    def leaves(
+        self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = (), lead: Any = 0
+    ) -> Any:
         offsets = np.arange(length.max())[:, None]
         is_inside = offsets < length
         steps = source.rows(start + offsets * is_inside)
@@ -173,8 +180,10 @@ class WindowBuilder(Builder):
         flat = nests.leaves(Step(*columns[:4], START_OF_EPISODE, extras))
         self.fields = [Field(column, "first" if column in untimed else "all") for column in flat]
 
-    def leaves(self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = ()) -> Any:
-        leaves = read_windows(source, self.fields, start, length, self.width, skip)
+    def leaves(
+        self, source: Columns, start: Ints, length: Ints, skip: Collection[int] = (), lead: Any = 0
+    ) -> Any:
+        leaves = read_windows(source, self.fields, start, length, self.width, skip, lead)
         for (column, _), leaf in zip(self.fields, leaves, strict=True):
             if column in self.padding and leaf is not None:
                 leaf[np.arange(leaf.shape[1]) >= length[:, None]] = self.padding[column]
@@ -188,10 +197,11 @@ def read_windows(
     length: Ints,
     width: int | None,
     skip: Collection[int],
+    lead: Any = 0,
 ) -> list[NDArray[Any] | None]:
-    """Each field as [items, width, ...], with zeros past an item's length."""
-    offsets = np.arange(width or length.max())
-    is_real = offsets < length[:, None]
+    """Each field as [items, width, ...], with zeros before and after an item's real rows."""
+    offsets = np.arange(width or (lead + length).max()) - np.reshape(lead, (-1, 1))
+    is_real: NDArray[Any] = (offsets >= 0) & (offsets < length[:, None])
     window = np.where(is_real, source.rows(start[:, None] + offsets), source.zero_row)
 
     def read(column: int | None, rows: str) -> NDArray[Any] | None:
@@ -199,7 +209,7 @@ def read_windows(
             return None
         if column == MASK:
             return is_real
-        return source.read(column, window if rows == "all" else window[:, 0])
+        return source.read(column, window if rows == "all" else source.rows(start))
 
     return [read(*field) for field in fields]
 

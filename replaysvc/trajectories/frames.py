@@ -1,7 +1,7 @@
 """A sequence of frame stacks, and the run of frames that stores it.
 
 The first row, and each row that starts an episode, gives all its k frames. Every other row gives
-its newest. Padding gives none.
+its newest. Padding at the end gives none, and padding at the start counts as rows of zeros.
 
     stacks  [a b c] [b c d] [c d e] | [x x x] [x x y] [0 0 0]
     frames   a b c       d       e     x x x       y
@@ -57,7 +57,9 @@ def oldest_frames(start_of_episode: NDArray[np.bool_], depth: int, count: int) -
     return oldest
 
 
-def frames_of(stacks: NDArray[Any], start_of_episode: NDArray[np.bool_]) -> NDArray[Any] | None:
+def frames_of(
+    stacks: NDArray[Any], start_of_episode: NDArray[np.bool_], may_be_padded: bool
+) -> NDArray[Any] | None:
     """The run for stacks shaped [rows, k, ...], or None if they are not such stacks."""
     runs = [stacks[0]]
     for row in range(1, len(stacks)):
@@ -65,7 +67,7 @@ def frames_of(stacks: NDArray[Any], start_of_episode: NDArray[np.bool_]) -> NDAr
             runs.append(stacks[row])
         elif stacks[row, :-1].tobytes() == stacks[row - 1, 1:].tobytes():
             runs.append(stacks[row, -1:])
-        elif stacks[row:].any():
+        elif stacks[row:].any() or not may_be_padded:
             return None
         else:
             break

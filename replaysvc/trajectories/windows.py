@@ -26,8 +26,8 @@ class Spans(NamedTuple):
     """Items as runs of rows, in the order in which they were completed."""
 
     step: Ints  # which of the given steps completed each
-    start: Ints  # its first row
-    length: Ints  # the steps of a transition, or else the rows without padding
+    start: Ints  # its first row. The rows of `pad_start` have negative numbers
+    length: Ints  # the steps of a transition, or else the rows without the padding at the end
 
 
 class Windowing(NamedTuple):
@@ -54,14 +54,11 @@ def windowing_of(kind: NStep | Sequence | Episode) -> Windowing:
         return Windowing(
             count, spans, functools.partial(_has_later_starts, **rule), kind.steps + 1, 1
         )
-    rule = {"length": kind.length, "period": kind.period, "ending": kind.end_of_episode}
-    count, spans = (functools.partial(f, **rule) for f in (count_sequences, sequences))
-    return Windowing(
-        count,
-        spans,
-        lambda t: _ends_window(t, kind.length, kind.period) == 0,
-        *(kind.length + 1, kind.period, kind.end_of_episode == "continue"),
+    count, spans, has_tail = (
+        functools.partial(f, kind=kind) for f in (count_sequences, sequences, _is_inside_a_window)
     )
+    crosses_episodes = kind.end_of_episode == "continue"
+    return Windowing(count, spans, has_tail, kind.length + 1, kind.period, crosses_episodes)
 
 
 def count_transitions(t: Any, last: Any, steps: int, short_starts: bool) -> Any:
@@ -77,20 +74,18 @@ def transitions(t: Ints, last: Flags, steps: int, short_starts: bool) -> Spans:
     return Spans(step, start, end - start)
 
 
-def count_sequences(t: Any, last: Any, length: int, period: int, ending: str) -> Any:
+def count_sequences(t: Any, last: Any, kind: Sequence) -> Any:
     """A window may end before the new row, and the episode's end may add one."""
-    count = _ends_window(t, length, period)
-    return count if last is False else count + last * _ends_tail(t + 1, length, period, ending)
+    count = _ends_window(t, kind)
+    return count if last is False else count + last * _ends_tail(t + 1, kind)
 
 
-def sequences(t: Ints, last: Flags, length: int, period: int, ending: str) -> Spans:
-    step, nth = numbered(count_sequences(t, last, length, period, ending))
+def sequences(t: Ints, last: Flags, kind: Sequence) -> Spans:
+    step, nth = numbered(count_sequences(t, last, kind))
     t = t[step]
-    is_tail = nth >= _ends_window(t, length, period)
+    is_tail = nth >= _ends_window(t, kind)
     end = t + is_tail
-    start = end - length
-    if ending in ("zero_pad", "truncate"):
-        start = _next_start(end, length, period)
+    start = _start_of_window(end, kind)
     return Spans(step, start, end - start)
 
 
@@ -115,18 +110,32 @@ def _has_later_starts(t: Any, steps: int, short_starts: bool) -> Any:
     )
 
 
-def _ends_window(rows: Any, length: int, period: int) -> Any:
-    return (rows >= length) * ((rows - length) % period == 0) * 1
+def _is_inside_a_window(t: Any, kind: Sequence) -> Any:
+    """Whether a window that is not complete holds one of the steps before row t."""
+    return (t > 0) & (_ends_window(t, kind) == 0) & (_next_start(t, kind) < t)
 
 
-def _ends_tail(rows: Any, length: int, period: int, ending: str) -> Any:
-    if ending == "continue":
-        return _ends_window(rows, length, period)
-    if ending == "write":
-        return (rows >= length) * 1
-    return (_next_start(rows, length, period) < rows) * 1
+def _ends_window(rows: Any, kind: Sequence) -> Any:
+    beyond_first = rows + kind.pad_start - kind.length
+    return (beyond_first >= 0) * (beyond_first % kind.period == 0) * 1
 
 
-def _next_start(rows: Any, length: int, period: int) -> Any:
+def _ends_tail(rows: Any, kind: Sequence) -> Any:
+    if kind.end_of_episode == "continue":
+        return _ends_window(rows, kind)
+    start = _start_of_window(rows, kind)
+    # With `pad_start`, an action must follow the burn-in. The last row has none.
+    needed = kind.pad_start + 2 if kind.pad_start else 1
+    return (start >= -kind.pad_start) * (start + needed <= rows) * 1
+
+
+def _start_of_window(rows: Any, kind: Sequence) -> Any:
+    """Of the window that is written once there are this many rows."""
+    is_whole = kind.end_of_episode in ("write", "continue")
+    return rows - kind.length if is_whole else _next_start(rows, kind)
+
+
+def _next_start(rows: Any, kind: Sequence) -> Any:
     """The start of the first window that ends at or after this many rows."""
-    return (rows > length) * -((length - rows) // period) * period
+    beyond_first = rows + kind.pad_start - kind.length
+    return (beyond_first > 0) * -(-beyond_first // kind.period) * kind.period - kind.pad_start

@@ -167,6 +167,7 @@ class Writer:
     def close(self) -> None:
         """Has the thread hang up. Unacknowledged items may or may not arrive."""
         self._closed = True
+        self._on_timer = lambda: None  # it refers to its adder, which refers to this writer
         self._wakeups.put(None)
 
     @property
@@ -231,6 +232,7 @@ class Writer:
             self._wakes_at = math.inf
         if self._stream:
             self._drop(self._stream)
+        self._journaler = None  # it refers to this writer
 
     def _fire_timer(self) -> None:
         is_alone = _timer_turn.acquire(timeout=_TURN_SECONDS)

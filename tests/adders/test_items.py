@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import replaysvc
 from replaysvc.adders import options
+from replaysvc.config.model import Sequence
 from replaysvc.trajectories import windows
 from tests import model
 from tests.harness import running_server
@@ -22,6 +23,7 @@ OBSERVATIONS = {
     "stack_first": ({"frames": 3, "axis": 0}, leaf(3, 2, 3, dtype="uint8", frame_stack_axis=0)),
     "stack_last": ({"frames": 4, "axis": 2}, leaf(2, 3, 4, dtype="uint8", frame_stack_axis=-1)),
 }
+ENDINGS = ("zero_pad", "truncate", "write", "continue")
 KINDS = [
     {"n_step": {"steps": 1, "discount": 1.0}},
     {"n_step": {"steps": 3, "discount": 0.9}},
@@ -40,9 +42,15 @@ KINDS = [
             }
         }
         for length, period in [(3, 2), (2, 5), (21, 1), (20, 10)]
-        for end in ("zero_pad", "truncate", "write", "continue")
+        for end in ENDINGS
+    ),
+    *(
+        {"sequence": {"length": 6, "pad_start": 3, "end_of_episode": end, **more}}
+        for more in ({"period": 2, "first_row_only": ["state"]}, {"period": 1})
+        for end in ENDINGS
     ),
 ]
+PADDED_STARTS = [i for i, kind in enumerate(KINDS) if "pad_start" in kind.get("sequence", ())]
 TABLES = {
     f"{name}{index}": queue(
         environment={"observation": observation, "action": leaf(dtype="int32")}, **kind
@@ -170,7 +178,7 @@ def contents(samples):
     return sorted([array.tobytes() for array in tree.flatten(sample.data)] for sample in samples)
 
 
-@pytest.mark.parametrize("name", [f"{o}{i}" for o in OBSERVATIONS for i in (1, 4, 5, 8, 10)])
+@pytest.mark.parametrize("name", [f"{o}{i}" for o in OBSERVATIONS for i in (1, 4, 5, 8, 10, 24)])
 def test_sampled_items_can_be_inserted_again(replay, name):
     episodes = make_episodes(0, [7, 2, 4], name.rstrip("0123456789"))
     with replay.adder(name) as adder:
@@ -183,17 +191,49 @@ def test_sampled_items_can_be_inserted_again(replay, name):
     assert_same_items([s.data for s in samples], expected_items(TABLES[name], episodes))
 
 
+@pytest.mark.parametrize("observation", OBSERVATIONS)
+def test_a_padded_start_is_stored_and_prioritized_as_the_model_says(replay, observation):
+    names = [f"{observation}{index}" for index in PADDED_STARTS]
+    episodes = make_episodes(0, [1, 7, 2, 4], observation)
+    by_block = replaysvc.adders.BlockPriority(lambda items: items.extras["mask"].argmax(axis=1) + 1)
+    functions = itertools.cycle(
+        [lambda item: item.extras["mask"].argmax() + 1] * 4 + [by_block] * 4
+    )
+    priority = dict(zip(names, functions, strict=False))
+    with replay.adder(names, priority=priority, max_in_flight_items=1000) as adder:
+        for episode in episodes:
+            episode.play(adder)
+    assert adder.stats().episodes_too_short == 1
+    for name in names:
+        samples, expected = drain(replay, name), expected_items(TABLES[name], episodes)
+        assert_same_items([sample.data for sample in samples], expected)
+        leads = [item.extras["mask"].argmax() for item in expected]
+        assert [sample.info.priority - 1 for sample in samples] == leads
+
+
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 30), st.data())
 def test_window_arithmetic_for_any_length_and_period(length, period, actions, data):
-    ending = data.draw(st.sampled_from(["zero_pad", "truncate", "write", "continue"]))
+    ending, pad = data.draw(st.sampled_from(ENDINGS)), data.draw(st.integers(0, length - 1))
+    settings = {"length": length, "period": period, "end_of_episode": ending, "pad_start": pad}
     episode = Episode(np.random.default_rng(0), actions)
     episode.observations = list(np.arange(1, actions + 2))
     t = np.arange(1, actions + 1)
-    _, starts, lengths = windows.sequences(t, t == actions, length, period, ending)
-    expected = model.sequences([episode], length, period, ending)
-    assert [list(range(s + 1, s + n + 1)) for s, n in zip(starts, lengths, strict=True)] == [
-        [row for row in item.observation if row] for item in expected
+    _, starts, lengths = windows.sequences(t, t == actions, Sequence(**settings))
+    found = [range(max(s, 0) + 1, s + n + 1) for s, n in zip(starts, lengths, strict=True)]
+    assert list(map(list, found)) == [
+        [row for row in item.observation if row] for item in model.sequences([episode], **settings)
     ]
+
+
+@given(st.integers(1, 5), st.integers(1, 5), st.integers(1, 20), st.sampled_from(ENDINGS[:2]))
+def test_with_a_padded_start_each_step_follows_a_burn_in_once(burn_in, period, actions, ending):
+    length = burn_in + period + 1
+    kind = Sequence(length=length, period=period, pad_start=burn_in, end_of_episode=ending)
+    t = np.arange(1, actions + 1)
+    _, starts, lengths = windows.sequences(t, t == actions, kind)
+    learned = [range(s + burn_in, s + n - 1) for s, n in zip(starts, lengths, strict=True)]
+    assert all(learned)
+    assert list(itertools.chain(*learned)) == list(range(actions))
 
 
 def test_three_step_transitions_of_five_actions():

@@ -84,6 +84,8 @@ def test_filtered_items_fill_whole_batches_and_a_live_table(saved, filled):
 
 
 def test_copied_episodes_keep_their_lengths(saved, filled):
+    with pytest.raises(SpecError, match="item 0 ends in zeros, which may be padding"):
+        filled.replay.insert("copied_episodes", next(saved.batches("episodes", 4)).data)
     for batch in saved.batches("episodes", 4, mask=True):
         filled.replay.insert("copied_episodes", batch.data)
     with filled.replay.batches("copied_episodes", 1) as live:
@@ -98,8 +100,8 @@ def test_statistics_count_steps_and_leave_out_padding(saved, table):
     np.testing.assert_allclose(count.deviation, [counts.std()] * 2)
     assert (count.minimum[0], count.maximum[0], count.count[0]) == (100, counts[-1], ROWS)
     assert statistics.extras["state"].mean.shape == (4,)
-    if table != "truncated":  # which cannot tell a final row from the others
-        np.testing.assert_allclose(statistics.reward.mean, REWARDS.mean())
+    assert statistics.extras["state"].minimum.tolist() == [0.5] * 4
+    np.testing.assert_allclose(statistics.reward.mean, REWARDS.mean())
 
 
 def test_padding_that_no_mask_shows_is_never_passed_off_as_steps(run, tmp_path):

@@ -4,8 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from replaysvc import SpecError
-from replaysvc.batches.statistics import Accumulator
+from replaysvc import Config, SpecError
+from replaysvc.batches.statistics import Accumulator, FieldSurvey
+from replaysvc.config.items import item_spec
+from tests import model
 
 VALUES = st.floats(-1e3, 1e3) | st.sampled_from([np.nan, np.inf, -np.inf])
 
@@ -28,6 +30,31 @@ def test_any_blocks_give_the_statistics_of_the_whole(rows, cuts):
     assert summary == pytest.approx(
         (*expected, np.isnan(rows).sum(), np.isinf(rows).sum()), abs=1e-6
     )
+
+
+@pytest.mark.parametrize("first_row_only", [[], ["state"]])
+@pytest.mark.parametrize("length", [1, 2, 5])
+@pytest.mark.parametrize(
+    "settings",
+    [{"end_of_episode": end} for end in ("write", "truncate", "continue")] + [{"mask": True}],
+)
+def test_no_filler_and_no_padding_counts_as_a_step(settings, length, first_row_only):
+    kind = {"length": length, "period": 1, "first_row_only": first_row_only, **settings}
+    kind["pad_start"] = length // 2 * ("mask" in kind)
+    environment = {"observation": model.leaf(3), "action": model.leaf(dtype="int32")}
+    tables = {"t": {"sequence": kind, "max_size": 9}}
+    config = Config(environment=environment, extras={"state": model.leaf(2)}, tables=tables)
+    rng = np.random.default_rng(0)
+    episodes = [model.Episode(rng, actions, terminal=actions % 2) for actions in (7, 1, 4)]
+    items = model.sequences(episodes, **kind)
+    survey = FieldSurvey(item_spec(config.tables["t"]), config.tables["t"])
+    for item in items:
+        survey.add(model.stack([item]))
+    # No real action, reward or state of the model's is zero.
+    for pick in (lambda x: x.action, lambda x: x.reward, lambda x: x.extras["state"]):
+        values = np.concatenate([np.ravel(pick(item)) for item in items])
+        assert pick(survey.result()).count.sum() == np.count_nonzero(values)
+        assert pick(survey.result()).summary().mean == pytest.approx(values[values != 0].mean())
 
 
 def test_a_large_mean_costs_no_digits():

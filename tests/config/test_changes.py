@@ -40,6 +40,15 @@ def test_each_change_names_whom_it_breaks(path, value, field, verdict):
     assert {(change.field, change.verdict) for change in changes} == {(field, verdict)}
 
 
+def test_a_padded_start_turns_on_the_mask_and_spares_items_that_have_one():
+    masked = edited({"tables.sequences.sequence.mask": True})
+    padded = edited({"tables.sequences.sequence.pad_start": 1})
+    assert [(x.field, x.verdict) for x in compare(masked, padded)] == [
+        ("sequence.pad_start", "breaks actors, learners")
+    ]
+    assert ("sequence.mask", ALL) in [(x.field, x.verdict) for x in compare(edited({}), padded)]
+
+
 def test_the_same_meaning_in_other_words_is_no_change():
     spelt_out = {"tables.transitions.rate_limit": {"min_size": 1}, "environment.action.shape": 6}
     assert compare(edited({"extras": None}), edited({"extras": {}, **spelt_out})) == []

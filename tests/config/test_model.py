@@ -87,3 +87,11 @@ def test_a_mistake_in_python_raises_spec_error(build, message):
 def test_the_least_error_buffer_that_a_message_suggests_is_accepted(ratio):
     limit = RateLimit(min_size=1001, samples_per_insert=ratio, error_buffer=max(1, ratio))
     assert limit.limiter.has_ratio
+
+
+def test_a_padded_start_needs_a_mask_and_a_row_to_follow_it():
+    assert Sequence(length=4, period=1, pad_start=3).mask
+    with pytest.raises(SpecError, match="pad_start: leaves no row for a step"):
+        Sequence(length=4, period=1, pad_start=4)
+    with pytest.raises(SpecError, match="mask: must be true beside pad_start"):
+        Sequence(length=4, period=1, pad_start=1, mask=False)

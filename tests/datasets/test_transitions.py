@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import replaysvc
 from replaysvc import SpecError
+from replaysvc.batches.keys import with_priorities
 from replaysvc.batches.transitions import (
     n_step_transitions,
     one_step_transitions,
@@ -114,6 +115,29 @@ def test_burn_in_with_a_state_stored_once_that_is_as_wide_as_the_window():
     assert one_step_transitions(rest)[0].reward.tolist() == [[100]]
 
 
+def test_a_state_that_may_be_either_is_refused_until_it_is_named():
+    sequences = window("Fmmm", core=np.float32([[5, 6, 7, 8]]))
+    with pytest.raises(SpecError, match="may be one state of width 4, or a number for each row"):
+        split_burn_in(sequences, 2, "core")
+    assert split_burn_in(sequences, 2, "core", first_row_only=[])[0].tolist() == [5]
+
+
+def test_the_state_after_a_padded_start_is_that_of_the_first_real_row():
+    sequences = window("00FmtL", MASKS[0], core=np.arange(12).reshape(1, 6, 2))
+    state, _, rest = split_burn_in(sequences, 2, "core")
+    assert state.tolist() == [[4, 5]]
+    assert (bits(valid_transitions(sequences)), bits(valid_transitions(rest))) == ("00111", "111")
+
+
+def test_priorities_with_time_first_are_refused():
+    with pytest.raises(SpecError, match="transpose"):
+        with_priorities(np.zeros((2, 3), np.uint64), np.ones((3, 2)))
+
+
+def test_an_actors_own_mask_of_actions_is_no_mask_of_padding():
+    assert bits(valid_transitions(window("FtL0", mask=np.ones((1, 4, 4), bool)))) == "110"
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -141,8 +165,11 @@ def everything(sequences):
     )
 
 
+ROWS = ("FmtL00", "mmLFmm", "00FmtL")
+
+
 def mixed_batch(masks):
-    windows = [window(rows, masks, core=np.ones((1, 6, 2))) for rows in ("FmtL00", "mmLFmm")]
+    windows = [window(rows, masks, core=np.arange(12.0).reshape(1, 6, 2)) for rows in ROWS]
     batch = tree.map_structure(lambda *arrays: np.concatenate(arrays), *windows)
     rewards = {"a": np.int32(batch.reward), "b": np.stack([batch.reward, -batch.reward], -1)}
     return batch._replace(reward=rewards)
@@ -154,7 +181,7 @@ def test_tensorflow_agrees_with_numpy(masks, time, caplog):
     tf = pytest.importorskip("tensorflow")
 
     batch = mixed_batch(masks)
-    signature = tree.map_structure(lambda a: tf.TensorSpec((2, time, *a.shape[2:]), a.dtype), batch)
+    signature = tree.map_structure(lambda a: tf.TensorSpec((3, time, *a.shape[2:]), a.dtype), batch)
     traced = tf.function(everything).get_concrete_function(signature)
     results = traced(tree.map_structure(tf.constant, batch))
     for got, expected in zip(tree.flatten(results), tree.flatten(everything(batch)), strict=True):

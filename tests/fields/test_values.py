@@ -212,14 +212,39 @@ def test_insert_takes_the_padding_off_a_signature_tables_items(replay):
     assert rows_of_each(replay, "open", "response") == [[7, 0], [], [1, 2, 3, 4]]
 
 
-def test_a_signatures_own_mask_is_kept_and_cuts_off_only_zeros(replay):
+def test_a_signatures_own_mask_is_kept_and_says_nothing_of_lengths(replay):
+    replay.clear("own_mask")
     items = {"tokens": [[5, 6, 7, 0], [5, 0, 0, 0]], "mask": [[0, 1, 0, 0], [1, 1, 0, 0]]}
-    assert round_trip(replay, "own_mask", items, mask=True)["mask"].tolist() == [
-        [0, 1, 0],
-        [1, 1, 0],
-    ]
-    replay.insert("own_mask", items)
-    assert rows_of_each(replay, "own_mask", "tokens") == [[5, 6, 7], [5, 0]]
+    for batch in (items, {key: rows[:1] for key, rows in items.items()}):
+        with pytest.raises(SpecError, match="item 0 ends in zeros, which may be padding"):
+            replay.insert("own_mask", batch)
+    replay.insert("own_mask", items, lengths=[4, 3])
+    assert rows_of_each(replay, "own_mask", "tokens") == [[5, 6, 7, 0], [5, 0, 0]]
+    replay.insert("own_mask", items, lengths=3)
+    with replay.batches("own_mask", 2, mask=True) as batches:
+        assert next(batches).data["mask"].tolist() == [[0, 1, 0], [1, 1, 0]]
+
+
+TWO_ROWS = {"prompt": [[1, 2], [3, 4]], "response": [[5, 6], [7, 8]]}
+
+
+@pytest.mark.parametrize(
+    ("table", "items", "lengths", "message"),
+    [
+        ("open", {**TWO_ROWS, "response": [[5, 6], [7, 0]]}, None, "item 1 ends in zeros"),
+        ("open", TWO_ROWS, [1, 3], "item 1 has a length of 3, expected 0 to 2"),
+        ("open", TWO_ROWS, [1, 1.5], "lengths holds 1.5"),
+        ("open", TWO_ROWS, [1, 1, 1], r"lengths has shape \(3,\), expected \(2,\)"),
+        ("open", {**TWO_ROWS, "mask": [[1, 1], [1, 0]]}, 2, "mask of item 1 disagree"),
+        ("open", {**TWO_ROWS, "prompt": [[1], [3]]}, 1, "one length cannot fit"),
+        ("name", ["a"], 1, "these have a fixed one"),
+    ],
+)
+def test_insert_knows_each_length_or_refuses(replay, table, items, lengths, message):
+    replay.clear(table)
+    with pytest.raises(SpecError, match=message):
+        replay.insert(table, items, lengths=lengths)
+    assert replay.tables()[table].size == 0
 
 
 @pytest.mark.parametrize("table", IMAGES)

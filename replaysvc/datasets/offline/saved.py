@@ -128,9 +128,9 @@ class SavedReplay:
     """
 
     def __init__(self, path: str | os.PathLike[str], progress: Progress | None = None) -> None:
-        self._progress = progress or (lambda subject, done: None)
+        self._progress = report = progress or (lambda subject, done: None)
         with contextlib.ExitStack() as files:
-            source, losses = open_newest(path, files, lambda x, done: self._progress(x.name, done))
+            source, losses = open_newest(path, files, lambda x, done: report(x.name, done))
             records = source.tables()
             declared = source.manifest.config.tables if source.manifest else {}
             heads = [WeightsTables(each.origin).head for each in declared.values() if each.origin]

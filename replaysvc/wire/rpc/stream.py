@@ -151,3 +151,4 @@ class Stream:
         finally:
             self.error = error
             self._deliver(None)
+            del self._deliver  # gRPC's own cycles keep this stream, and must not keep its owner
