@@ -1,4 +1,4 @@
-"""Recurrent Q-learning on a memory task, in PyTorch, from padded and masked sequences."""
+"""Recurrent Q-learning on a memory task, in PyTorch, with a stored state and a burn-in."""
 
 import argparse
 from pathlib import Path
@@ -8,10 +8,13 @@ import numpy as np
 import torch
 
 import replaysvc
+from replaysvc.datasets import split_burn_in, valid_transitions
 
 TABLE = "sequences"
 DISCOUNT = 0.95
 CUES = 4
+STATE_SIZE = 32
+BURN_IN = 2  # the table's pad_start
 
 
 def observations_of_an_episode(cue, random):
@@ -24,40 +27,50 @@ def observations_of_an_episode(cue, random):
 class Network(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.core = torch.nn.GRU(CUES + 1, 32, batch_first=True)
-        self.head = torch.nn.Linear(32, CUES)
+        self.core = torch.nn.GRUCell(CUES + 1, STATE_SIZE)
+        self.head = torch.nn.Linear(STATE_SIZE, CUES)
 
-    def forward(self, observations, state=None):
-        features, state = self.core(observations, state)
-        return self.head(features), state
+    def forward(self, observation, state):
+        state = self.core(observation, state)
+        return self.head(state), state
+
+    def unroll(self, rows, state):
+        values = []
+        for t in range(rows.reward.shape[1]):
+            # An episode starts afresh, whatever the padding before it has done to the state.
+            value, state = self(rows.observation[:, t], state * ~rows.start_of_episode[:, t, None])
+            values.append(value)
+        return torch.stack(values, 1), state
 
 
 @torch.no_grad()
 def play(network, adder, random):
     """Plays an episode, and says whether the best-valued answer was right. Chance is 1 in 4."""
-    cue, state = random.integers(CUES), None
+    cue, state = random.integers(CUES), torch.zeros(STATE_SIZE)
     observation, *rest = observations_of_an_episode(cue, random)
     adder.add_first(dm_env.restart(observation))
     for next_observation in rest:
-        values, state = network(torch.from_numpy(observation)[None, None], state)
+        extras = {"core_state": state}
+        values, state = network(torch.from_numpy(observation), state)
         best = int(values.argmax())
         action = random.integers(CUES) if random.random() < 0.3 else best
         if observation[CUES]:
-            adder.add(action, dm_env.termination(float(action == cue), next_observation))
+            adder.add(action, dm_env.termination(float(action == cue), next_observation), extras)
         else:
-            adder.add(action, dm_env.transition(0.0, next_observation))
+            adder.add(action, dm_env.transition(0.0, next_observation), extras)
         observation = next_observation
     return best == cue
 
 
-def loss(network, batch):
-    values, _ = network(batch.observation)
+def loss(network, sequences):
+    state, burn_in, batch = split_burn_in(sequences, BURN_IN, "core_state")
+    with torch.no_grad():
+        _, state = network.unroll(burn_in, state)
+    values, _ = network.unroll(batch, state)
     taken = values.gather(2, batch.action[..., None])[:, :-1, 0]
     best_next = values[:, 1:].detach().amax(2)
     returns = batch.reward[:, :-1] + DISCOUNT * batch.discount[:, :-1] * best_next
-    # Neither padding nor the row of a final observation holds a real action.
-    valid = (batch.extras["mask"] & ~batch.extras["is_last"])[:, :-1]
-    return (returns - taken)[valid].square().mean()
+    return (returns - taken)[valid_transitions(batch)].square().mean()
 
 
 def train(replay, steps, seed):
