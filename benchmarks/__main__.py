@@ -11,7 +11,7 @@ SECTIONS = {
     for module, names in (
         (buffer, "buffer_adding buffer_sampling buffer_memory buffer_scale"),
         (sb3, "sb3_memory sb3_training"),
-        (steps, "step_adding step_sampling step_memory step_crowd step_scale"),
+        (steps, "step_adding step_sampling step_following step_limits step_crowd"),
         (sections, "adding queues sampling memory paced latency waiting crowd scale importing"),
         (weights, "weights"),
     )

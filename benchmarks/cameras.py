@@ -46,7 +46,7 @@ def frames(count, height, width):
 def table(shape, codec, cameras=1):
     camera = {"shape": list(shape), "dtype": "uint8", "codec": codec}
     environment = {"observation": [camera] * cameras, "action": {"shape": [7], "dtype": "float32"}}
-    return {"steps": {"max_window": CHUNK}, "max_size": 10_000, "environment": environment}
+    return {"steps": {}, "max_size": 10_000, "environment": environment}
 
 
 def record(replay, name, images, steps, cameras=1):

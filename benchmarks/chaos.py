@@ -3,7 +3,7 @@
 An item may be missing only if it was acknowledged within a loss that the server reported, and only
 as many as its adder reported. None may be there twice, or out of order. Clients reach the server
 through a relay, which some faults slow down or cut. With `--journal` the promise is stronger, and
-`chaos_journal` has the clients.
+`chaos_journal` has the clients. With `--steps`, `chaos_steps` has them.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ import numpy as np
 import yaml
 
 import replaysvc
-from benchmarks import chaos_journal
+from benchmarks import chaos_journal, chaos_steps
 from replaysvc.checkpoints.reading import generations
 from replaysvc.wire.generated.control_pb2 import Request
 from tests.disk import Disk
@@ -258,13 +258,34 @@ def run(stack, fault_count, actor_count):
     return all(verdicts)
 
 
-def run_with_journal(stack, fault_count):
+def two_shards(stack, config):
     shards = []
     for server in (new_server(stack), new_server(stack)):
         disk = Disk(server)
-        server.file.write_text(yaml.safe_dump(chaos_journal.CONFIG))
+        server.file.write_text(yaml.safe_dump(config))
         relay = stack.enter_context(Relay(server.start(None, *JOURNAL_FLAGS).port))
         shards.append(JournalFaults(server, relay, disk))
+    return shards
+
+
+def run_with_followers(stack, fault_count):
+    shards, folder = (
+        two_shards(stack, chaos_steps.CONFIG),
+        stack.enter_context(tempfile.TemporaryDirectory()),
+    )
+    clients = chaos_steps.Clients([shard.relay.address for shard in shards], folder)
+    faults = [x for shard in shards for x in shard.all() if x != shard.nan_priority]
+    deal(faults + 2 * clients.faults(), fault_count, clients.heartbeats)
+    verdicts = [clients.finish()]
+    for shard in shards:
+        shard.power_cut()
+    with replaysvc.connect([shard.server.address for shard in shards], PATIENCE) as replay:
+        verdicts.append(clients.account("new", replay.buffer("steps")))
+    return all(verdicts) and not any(shard.losses for shard in shards)
+
+
+def run_with_journal(stack, fault_count):
+    shards = two_shards(stack, chaos_journal.CONFIG)
     addresses, results = [shard.relay.address for shard in shards], SPAWN.Queue()
     # The readers go on until the writers have closed, which may have to wait for them.
     groups = [(jobs, SPAWN.Event()) for jobs in (chaos_journal.WRITERS, chaos_journal.READERS)]
@@ -290,13 +311,16 @@ def run_with_journal(stack, fault_count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--journal", action="store_true", help="on two shards, with every table")
-    parser.add_argument("--faults", type=int, help="45, or 300 with --journal")
+    parser.add_argument("--steps", action="store_true", help="on two shards, with followers")
+    parser.add_argument("--faults", type=int, help="45, or 300 on two shards")
     parser.add_argument("--actors", type=int, default=3, help="without --journal")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     random.seed(arguments.seed)
     with contextlib.ExitStack() as stack:
-        if arguments.journal:
+        if arguments.steps:
+            passed = run_with_followers(stack, arguments.faults or 300)
+        elif arguments.journal:
             passed = run_with_journal(stack, arguments.faults or 300)
         else:
             passed = run(stack, arguments.faults or 45, arguments.actors)

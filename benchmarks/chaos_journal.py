@@ -52,10 +52,7 @@ CONFIG = {
 def act(addresses, beat, done, index):
     """Flushes once an episode, so that most faults find steps that are not synced."""
     replay = replaysvc.connect(addresses, PATIENCE)
-    adders = {
-        "steps": replay.adder("steps", shard=index),
-        **{name: replay.adder(name, shard=index, max_delay=0.02) for name in list(ADDED)[1:]},
-    }
+    adders = {name: replay.adder(name, shard=index, max_delay=0.02) for name in ADDED}
     number = index * NUMBERS_AN_ACTOR
     while not done.is_set():
         for adder in adders.values():

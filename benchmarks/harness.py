@@ -33,7 +33,7 @@ def running(functions, *arguments):
     for process in processes:
         process.start()
     try:
-        yield
+        yield processes
         assert all(process.is_alive() for process in processes), "a process died"
     finally:
         for process in processes:

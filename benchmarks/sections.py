@@ -154,7 +154,7 @@ def crowd(bench):
 
 
 def crowd_rates(bench, contender, work, settings):
-    """By the server's counts, while all are at work. Each fetch of a full segment gives 32."""
+    """By the server's counts, while all are at work."""
     with Server(**settings) as server:
         roles = [trials.learn_for_ever, *[trials.act_for_ever] * 16]
         ready = harness.CONTEXT.Barrier(len(roles) + 1)

@@ -149,16 +149,3 @@ def resident_bytes():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     return psutil.Process().memory_info().rss
-
-
-def reader_bytes(contender, address, work, batch_size):
-    batches, process = (
-        _module(contender).open_batches(address, work, batch_size, False),
-        psutil.Process(),
-    )
-    before = most = resident_bytes()
-    with Stopwatch() as watch:
-        while watch.elapsed < 2:
-            next(batches)
-            most = max(most, process.memory_info().rss)
-    return most - before

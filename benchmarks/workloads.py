@@ -36,9 +36,8 @@ KINDS = {
     "sequences": {"sequence": {"length": LENGTH, "period": PERIOD}},
     "three": {"n_step": {"steps": 3, "discount": DISCOUNT}},
     "steps": {"steps": {}},
-    "windows": {"steps": {"max_window": WINDOW}},
 }
-VIEWS = {"steps": views.NStep(3, DISCOUNT), "windows": views.Window(WINDOW)}
+VIEWS = {"steps": views.NStep(3, DISCOUNT)}
 
 
 class Work(NamedTuple):

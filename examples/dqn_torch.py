@@ -5,6 +5,7 @@
 
 import argparse
 import copy
+import itertools
 
 import gymnasium
 import numpy as np
@@ -28,8 +29,8 @@ def act(env, buffer, network, seed):
     """Takes one step for each `next`."""
     random = np.random.default_rng(seed)
     observation, _ = env.reset(seed=seed)
-    while True:
-        if len(buffer) < RANDOM_STEPS or random.random() < EPSILON:
+    for step in itertools.count():
+        if step < RANDOM_STEPS or random.random() < EPSILON:
             action = random.integers(env.action_space.n)
         else:
             action = int(network(torch.as_tensor(observation)).argmax())

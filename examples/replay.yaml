@@ -4,7 +4,7 @@ environment:
 
 tables:
   steps:
-    steps: {max_window: 64}
+    steps: {}
     max_size: 1_000_000
   transitions:
     n_step: {steps: 5, discount: 0.99}

@@ -3,36 +3,42 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from numpy.typing import ArrayLike, DTypeLike
 from typing_extensions import Self, Unpack
 
-from replaysvc import lifecycle
 from replaysvc.adders import Adder, VectorAdder, acme, insert, reports
 from replaysvc.adders.destination import ServerTables
 from replaysvc.adders.options import AdderOptions, make_plan, require_name
 from replaysvc.adders.priorities import Priority, priorities_by_table
 from replaysvc.batches.iterator import Batches
 from replaysvc.batches.options import ReadOptions
-from replaysvc.datasets.reading import Tables, plan_reading
+from replaysvc.buffer.transitions import Transitions
+from replaysvc.datasets.reading import Tables, can_sample, plan_reading, shares_of
 from replaysvc.datasets.recent import RecentItems
+from replaysvc.datasets.table_buffer import TableBuffer
+from replaysvc.datasets.table_copy import CopyOptions, read_part
 from replaysvc.datasets.updates import Updates
+from replaysvc.errors import SpecError
 from replaysvc.lifecycle import is_forked
 from replaysvc.specs.arguments import checks_keywords, require_count
 from replaysvc.specs.nests import Nest
-from replaysvc.specs.samples import Data
+from replaysvc.specs.samples import Data, ReplaySample
 from replaysvc.steps.calls import AutoresetMode
 from replaysvc.views import View
 from replaysvc.weights import Weights
 from replaysvc.wire import limiter
 from replaysvc.wire.actors import ActorInfo, fetch_actors
 from replaysvc.wire.checkpoint import save_checkpoint
+from replaysvc.wire.peers import peers_of
 from replaysvc.wire.rpc.channel import Tls
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import TableInfo, combined, in_steps
+from replaysvc.wire.tables import TableInfo, combined
 
 if TYPE_CHECKING:
     import jax
@@ -45,11 +51,17 @@ if TYPE_CHECKING:
 _Path: TypeAlias = str | os.PathLike[str]
 _Priorities: TypeAlias = Priority | Mapping[str, Priority]
 
+_MOST_ITERATORS = 8
 # For a client's methods, whose waits are limited by the timeout that it was made with.
 _checks_keywords = functools.partial(
     checks_keywords,
     fixes={"timeout": "to limit the waits for a server, use connect(address, timeout=seconds)"},
 )
+
+
+class _Server(Protocol):
+    @property
+    def address(self) -> str: ...
 
 
 class _TableAdderOptions(AdderOptions, acme.KindOptions, total=False):
@@ -58,7 +70,7 @@ class _TableAdderOptions(AdderOptions, acme.KindOptions, total=False):
 
 @checks_keywords()
 def connect(
-    address: str | Sequence[str],
+    address: str | Sequence[str] | _Server,
     timeout: float | None = None,
     *,
     ca: _Path | None = None,
@@ -68,7 +80,7 @@ def connect(
     """A client of one server, or of several shards. It connects on first use.
 
     Args:
-        address: `host:port`, or a list of those for shards.
+        address: `host:port`, a list of those for shards, or what `serve` gave.
         timeout: Seconds that any wait may take. Without it, a rate limiter is waited for without
             end, and an unreachable server for two minutes.
         ca: The PEM file of the authority to trust. Any of these three paths turns on TLS.
@@ -76,7 +88,13 @@ def connect(
         key: That certificate's key.
     """
     paths = [None if path is None else os.fspath(path) for path in (ca, cert, key)]
-    return Client(Shards(address, timeout, Tls(*paths) if any(paths) else None))
+    return Client(
+        Shards(
+            getattr(address, "address", address),  # type: ignore[arg-type]
+            timeout,
+            Tls(*paths) if any(paths) else None,
+        )
+    )
 
 
 class Client:
@@ -86,6 +104,7 @@ class Client:
         self._shards = shards
         self._updates = Updates(shards)
         self._weights: dict[str, Weights] = {}
+        self._iterators: dict[str, Batches[Any]] = {}  # of `sample`
 
     @property
     def server_address(self) -> str:
@@ -94,9 +113,12 @@ class Client:
 
     def tables(self) -> dict[str, TableInfo]:
         """Each table's settings and counts, summed over the shards that answer."""
+        for copy in self._shards.copies.copy().values():
+            if copy.has_uncounted_samples:
+                copy.sync(every_shard=False)
         servers = self._shards.fetch_info()
         return {
-            name: combined([in_steps(s.tables[name]) for s in servers if name in s.tables])
+            name: combined([s.tables[name] for s in servers if name in s.tables])
             for name in servers[0].tables
         }
 
@@ -181,6 +203,57 @@ class Client:
             lengths: The rows of items of open length, for all or for each. The rest is padding.
         """
         insert.insert(self._shards, table, items, priorities, lengths)
+
+    def buffer(
+        self,
+        table: str,
+        *,
+        seed: int | None = None,
+        num_envs: int | None = None,
+        autoreset_mode: AutoresetMode = "next_step",
+        part: tuple[int, int] | None = None,
+        max_size: int | None = None,
+        compress: bool | None = None,
+        path: _Path | None = None,
+        resume: _Path | None = None,
+    ) -> TableBuffer:
+        """A `Buffer` that the server keeps filled with a step table. What it adds goes there.
+
+        A client has one copy of a table, which its buffers and readers share. The first makes it.
+
+        Args:
+            table: Its name.
+            seed: As for `Buffer`, as are `num_envs`, `autoreset_mode`, `compress` and `path`.
+            part: (rank, world). It gets the environments of one of `world` learners.
+            max_size: Of the copy. By default the table's, over all shards, divided by `world`.
+            resume: The folder of an earlier `save`. Only what came since is fetched.
+        """
+        require_count(0 if seed is None else seed, "seed", least=0)
+        transitions, found = Transitions(num_envs, autoreset_mode), self._shards.table(table)
+        if not found.has_steps:
+            raise SpecError(
+                f"table {table!r} holds items. A buffer needs a table with `steps: {{}}`"
+            )
+        folders = [None if x is None else Path(x).expanduser().absolute() for x in (path, resume)]
+        options = CopyOptions(max_size, compress, folders[0], read_part(part), folders[1])
+        return TableBuffer(self._shards, found, seed, transitions, options)
+
+    @_checks_keywords(ReadOptions)
+    def sample(
+        self,
+        table: Tables,
+        batch_size: int,
+        *,
+        view: View[Data] | None = None,
+        **options: Unpack[ReadOptions],
+    ) -> ReplaySample[Data]:
+        """The next batch of `batches` with these arguments. The client keeps that iterator open."""
+        key = repr((table, batch_size, view, options))
+        batches = self._iterators.pop(key, None) or self.batches(
+            table, batch_size, view=view, **options
+        )
+        self._iterators = dict([*self._iterators.items(), (key, batches)][-_MOST_ITERATORS:])
+        return next(batches)
 
     @_checks_keywords(ReadOptions)
     def batches(
@@ -306,9 +379,16 @@ class Client:
         return self._weights.setdefault(name, Weights(self._shards, name))
 
     @_checks_keywords()
-    def can_sample(self, table: str, count: int = 1) -> bool:
-        """Whether the table would give `count` samples without waiting for another process."""
-        return limiter.can_sample(self._shards, table, count)
+    def can_sample(self, table: Tables, count: int = 1, *, view: View[Any] | None = None) -> bool:
+        """Whether `count` samples would come without waiting for another process.
+
+        Args:
+            table: As given to `batches`.
+            view: For a step table. By default, those of all this client's open readers of it.
+        """
+        require_count(count, "count", least=0)
+        counts = {name: math.ceil(count * share - 1e-9) for name, share in shares_of(table).items()}
+        return all(can_sample(self._shards, *each, view) for each in counts.items())
 
     @_checks_keywords()
     def can_insert(self, table: str, count: int = 1) -> bool:
@@ -330,9 +410,24 @@ class Client:
 
     @_checks_keywords()
     def delete(self, table: str | Iterable[str], keys: ArrayLike) -> None:
-        """Removes the items with these keys, and returns once they are gone."""
-        self._updates.delete(table, keys)
+        """Removes these items, or a step table's episodes that hold these keys."""
+        tables = table if isinstance(table, str | Mapping) else list(table)
+        self._updates.delete(tables, keys)
         self._updates.flush(every_shard=True)
+        self._updates.withdraw(tables)
+
+    def update(
+        self,
+        table: str,
+        keys: ArrayLike,
+        *,
+        reward: Nest = None,
+        discount: Nest = None,
+        extras: Nest = None,
+    ) -> None:
+        """As `Buffer.update`, but in a step table itself, so that every learner sees it."""
+        self._updates.overwrite(table, keys, reward, discount, extras)
+        self._updates.withdraw(table)
 
     @_checks_keywords()
     def mutate_priorities(
@@ -350,18 +445,16 @@ class Client:
         """
         if updates:
             self._updates.update(table, list(updates), list(updates.values()))
-        if deletes is not None:
-            self._updates.delete(table, deletes)
-        self._updates.flush(every_shard=deletes is not None and len(deletes) > 0)
+        if deletes is not None and len(deletes):
+            self.delete(table, deletes)
+        self._updates.flush()
 
     @_checks_keywords()
     def clear(self, table: str) -> None:
         """Removes every item of a table, on every shard, with what this process has read ahead."""
         reports.send_now(self._shards)  # or copies of cleared items would arrive afterwards
-        self._shards.clear(table)
-        for reader in lifecycle.readers:
-            if reader.reads(table, self._shards.identities):
-                reader.forget(table)
+        self._updates.clear(table)
+        self._updates.withdraw(table)
 
     @_checks_keywords()
     def flush(self, timeout: float | None = None) -> None:
@@ -373,21 +466,23 @@ class Client:
         self._updates.flush(timeout)
 
     def checkpoint(self) -> str:
-        """Has the server save what it holds. To include an adder's latest steps, flush that first.
+        """Has the server save what it holds, with all that this process's adders can send.
 
         Returns:
             The path on the server; for shards, one a line.
         """
         self._updates.flush(every_shard=True)
         timeout = self._shards.timeout
+        for name in self._shards.fetch_info()[0].tables:
+            for sender in peers_of(name).senders_to(self._shards.identities):
+                sender.deliver(timeout)
         return "\n".join(save_checkpoint(c, timeout) for c in self._shards.connections)
 
     def close(self) -> None:
         """Flushes priority updates. Adders and iterators have connections of their own."""
         if not is_forked():
             self._updates.flush(every_shard=True)
-            self._updates.close()
-            self._shards.close()
+            self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -397,8 +492,14 @@ class Client:
             self.close()
         elif not is_forked():
             self._updates.shut_down(1.0)
-            self._updates.close()
-            self._shards.close()
+            self._release()
+
+    def _release(self) -> None:
+        iterators, self._iterators = self._iterators, {}
+        for batches in iterators.values():
+            batches.close()
+        self._updates.close()
+        self._shards.close()
 
     def __reduce__(self) -> tuple[type[Client], tuple[Shards]]:
         return Client, (self._shards,)

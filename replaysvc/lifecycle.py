@@ -1,4 +1,4 @@
-"""What belongs to the process as a whole: forks, the flush at exit, and its adders and readers."""
+"""What belongs to the process as a whole: forks, and the flush at exit."""
 
 from __future__ import annotations
 
@@ -35,41 +35,11 @@ class Registry(Generic[_Member]):
         return (member for member in members if member is not None)
 
 
-class Sender(Protocol):
-    """An adder, as the readers of its own process see it."""
-
-    def items_bound_for(self, table: str, servers: set[int]) -> int:
-        """An upper bound on the finished items that these servers have yet to acknowledge."""
-
-    def send_now(self, table: str, is_starved: bool = False) -> None:
-        """Sends the finished items, if it writes to a table of this name. Does not wait.
-
-        A thread that `is_starved` of samples also gets the unfilled segments of its own adders.
-        """
-
-
-class Reader(Protocol):
-    """An open iterator, as the clients of its own process see it."""
-
-    batch_size: int
-
-    def reads(self, table: str, servers: set[int]) -> bool: ...
-
-    def samples_at_hand(self) -> int:
-        """What it can give with no more fetches. It starts fetching, if it had not."""
-
-    def forget(self, table: str) -> None:
-        """Drops all that it has fetched from this table."""
-
-
 class Closable(Protocol):
     def shut_down(self, timeout: float) -> None:
         """Finishes within the time, logs whatever is lost, and never raises."""
 
 
-# A thread that adds and then samples would otherwise wait for its own adder's `max_delay`.
-senders: Registry[Sender] = Registry()
-readers: Registry[Reader] = Registry()
 channels: Registry[object] = Registry()
 _closables: Registry[Closable] = Registry()
 _has_connected = _is_forked = _is_exiting = False

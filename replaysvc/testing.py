@@ -19,7 +19,7 @@ from replaysvc.config import items, loading
 from replaysvc.config.loading import ConfigSource
 from replaysvc.config.model import EndOfEpisode, Sequence, Table
 from replaysvc.datasets.batching import Batcher
-from replaysvc.datasets.viewing import viewer_for
+from replaysvc.datasets.episodes import table_viewer
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import checks_keywords, require_count
@@ -128,13 +128,16 @@ def _batch_spec(
     require_count(batch_size, "batch_size")
     require_count(1 if pad_to is None else pad_to, "pad_to")
     declared = tables[table]
-    if viewer := viewer_for(declared, view, reuse):
-        spec, windows = viewer.spec, None
+    if viewer := table_viewer(declared, view, reuse):
+        spec, windows = viewer.item, None
         if isinstance(view, Window):  # its fakes are those of a table of such sequences
             ending: EndOfEpisode = "zero_pad" if view.end_of_episode == "zero_pad" else "write"
             windows = Sequence(length=view.length, period=1, end_of_episode=ending)
         declared = declared.model_copy(update={"sequence": windows, "episode": None})
-    return declared, Batcher(spec, pad_to=pad_to, mask=mask, pad_lists=pad_lists).spec(batch_size)
+    info, data = Batcher(spec, pad_to=pad_to, mask=mask, pad_lists=pad_lists).spec(batch_size)
+    return declared, ReplaySample(
+        viewer.spec(batch_size).info if viewer and declared.steps else info, data
+    )
 
 
 def _comparable(found: Nest, expected: dict[str, Leaf]) -> Nest:

@@ -20,6 +20,7 @@ RUNS = {
     "recurrent_torch.py": (5, 0.9),
     "sac_torch.py": (300, -400),
     "dqn_torch.py": (300, 150),
+    "dqn_distributed_torch.py": (5, 150),
     "hindsight_torch.py": (5, 0.5),
     "prioritized_dqn_sb3.py": (300, 100),
     "apex_torch.py": (5, 150),

@@ -44,7 +44,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: server
-          image: replaysvc:0.2.0
+          image: replaysvc:0.3.0
           env:
             - {name: REPLAYSVC_LOG_FORMAT, value: json}
           ports:

@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from replaysvc.adders.adder import Adder
 from replaysvc.adders.destination import ServerTables
 from replaysvc.adders.options import AdderOptions, FlowOptions, Plan, make_plan
-from replaysvc.adders.priorities import Priority
+from replaysvc.adders.priorities import STEPS_TAKE_NO_PRIORITY, Priority
 from replaysvc.adders.tables import target_for
 from replaysvc.config import items, model
 from replaysvc.config.items import Row
@@ -21,7 +21,6 @@ from replaysvc.specs.arguments import checks_keywords, require_known
 from replaysvc.specs.nests import Nest
 from replaysvc.trajectories.builders import PaddingFn
 from replaysvc.wire.rpc.shards import Server, Shards, shards_of
-from replaysvc.wire.tables import refuse_step_table
 
 DEFAULT_PRIORITY_TABLE = "priority_table"
 _Kind = TypeVar("_Kind", model.NStep, model.Sequence, model.Episode)
@@ -209,8 +208,8 @@ def adder_for(shards: Shards, priorities: Mapping[str, Priority], options: Any) 
     tables = [shards.table(name) for name in priorities]
     kind, *others = (target_for(table, None).kind for table in tables)
     for table in tables:
-        if priorities[table.name] is not None:
-            refuse_step_table(table, "priorities")
+        if table.has_steps and priorities[table.name] is not None:
+            raise SpecError(STEPS_TAKE_NO_PRIORITY.format(table.name))
     if isinstance(kind, model.Steps) or any(other != kind for other in others):
         require_known(options, AdderOptions.__annotations__)
         return Adder(ServerTables(make_plan(shards, priorities, options)))

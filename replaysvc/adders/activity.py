@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import math
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 from replaysvc.adders.ring import Ring
 from replaysvc.adders.staged import StepBuffer
 from replaysvc.specs import nests
+from replaysvc.steps.block import Block as StepBlock
 from replaysvc.trajectories.windows import Flags, Ints
 from replaysvc.wire.actors import RECENT_EPISODES
 from replaysvc.wire.inflight import NO_BLOCK, Block
@@ -148,3 +151,58 @@ class RecentBlocks:
         """Of all blocks since the last call."""
         before, self._counted_bytes = self._counted_bytes, self._newest.bytes
         return self._counted_bytes - before
+
+
+class Activity(NamedTuple):
+    """What a report says of one adder."""
+
+    steps: int
+    tally: Tally
+    seconds_waiting: float
+    has_stopped: bool
+    recent_blocks: RecentBlocks | None = None  # to copy items from
+
+
+class Waits:
+    """The time that an adder has waited for its server."""
+
+    def __init__(self) -> None:
+        self.seconds, self._since = 0.0, math.inf
+
+    def so_far(self) -> float:
+        """With the wait in progress."""
+        return self.seconds + max(0.0, time.monotonic() - self._since)
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            self._since = started
+            yield
+        finally:
+            self._since = math.inf
+            self.seconds += time.monotonic() - started
+
+
+class BlockEpisodes(NamedTuple):
+    """Sums the rewards in a step writer's blocks."""
+
+    tally: Tally
+    # For each environment, the return and the length so far of its newest episode.
+    so_far: NDArray[np.float64]
+
+    def after(self, block: StepBlock, reward_columns: list[int]) -> BlockEpisodes:
+        if not len(run := block.run):
+            return self
+        rewards = (block.columns[column].real.reshape(len(run), -1) for column in reward_columns)
+        weights = sum(
+            x.sum(axis=1, dtype=np.float64) if x.shape[1] != 1 else x[:, 0] for x in rewards
+        )
+        totals = np.stack([np.bincount(run, weights), np.bincount(run)], axis=1)
+        totals += np.where(block.starts_episode[:, None], 0, self.so_far[block.environment])
+        so_far = self.so_far.copy()
+        so_far[block.environment] = totals  # of an environment's runs, its last
+        returns, lengths = totals[block.finished].T
+        return BlockEpisodes(
+            self.tally.with_ended(returns.tolist(), lengths.astype(int).tolist()), so_far
+        )

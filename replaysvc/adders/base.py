@@ -169,12 +169,12 @@ class BaseAdder:
         recording = self._destination.start(row, self._batch, self._mode)
         seconds = self._destination.last_flush_seconds
         # At exit `lifecycle` does it, with one deadline for all adders.
-        weakref.finalize(self, _shut_down, recording, seconds).atexit = False
+        weakref.finalize(self, shut_down_safely, recording, seconds).atexit = False
         self._recording = recording
         return recording
 
 
-def _shut_down(recording: Recording, timeout: float) -> None:
+def shut_down_safely(recording: Recording, timeout: float) -> None:
     # The garbage collector may run on the very thread that must read the acknowledgements.
     if threading.current_thread().daemon:
         threading.Thread(target=recording.shut_down, args=(timeout,), daemon=True).start()

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.adders.feeds import Feed, Items
-from replaysvc.adders.ring import ENV_SHIFT, RECORD, Ring
+from replaysvc.adders.ring import ENV_SHIFT, Ring
 from replaysvc.adders.shared_columns import SharedColumn
 from replaysvc.config import chunk_sizes
 from replaysvc.specs.nests import Leaf
@@ -42,9 +42,9 @@ class BlockEncoder:
         # Transitions first: they want the smallest chunks, which sequences can share.
         for feed in sorted(feeds, key=lambda feed: feed.period):
             for column, which in feed.builder.fields:
-                if column is None or (column < 0 and column != RECORD):
+                if column is None or column < 0:
                     continue
-                leaf, known = ring.leaf(column), latest.get(column)
+                leaf, known = ring.leaves[column], latest.get(column)
                 if not (rows := _shared_chunk_rows(leaf, feed, which == "all")):
                     continue
                 live_rows = feed.reach * ring.num_envs
@@ -84,17 +84,13 @@ class BlockEncoder:
                 columns.append(Inline(leaf[:, None], True))
         sizes = items_in_each_chunk(items.ends_episode, most_items_a_chunk(columns))
         episodes = self._episode_ids(ring, items.start[np.cumsum(sizes) - 1])
-        keys, chunk_keys = feed.keys(items, self._keys), self._keys.many(len(sizes))
+        keys, chunk_keys = self._keys.many(len(items.start)), self._keys.many(len(sizes))
         return encode.Items(feed.table.name, keys, priorities, columns, sizes, chunk_keys, episodes)
 
     def _point_into(self, ring: Ring, feed: Feed, field: Field, items: Items) -> Shared:
         assert field.column is not None
         builder, shared = feed.builder, self._shared_of[feed][field.column]
         ends = items.start + items.length
-        if items.own_steps is not None:
-            # The rows that a segment shares with the next one get chunks of their own.
-            spans = zip(items.start.tolist(), ends.tolist(), (items.step + 1).tolist(), strict=True)
-            return Shared([shared.slices(ring, a, b, b, split) for a, b, split in spans], False)
         starts = ends if field.rows == "next" else items.start
         stops = ends if field.rows == "all" else starts + 1
         # A chunk may hold any row that this block needs. A transition needs one more observation.
@@ -133,8 +129,6 @@ def _shared_chunk_rows(leaf: Leaf, feed: Feed, has_time: bool) -> int:
         return max(1, most) if is_large and period == 1 else 0
     if not is_large and size * (reach - 1 - period) <= chunk_sizes.MAX_REPEATED_BYTES:
         return 0
-    if feed.table.has_steps:
-        return max(1, chunk_sizes.SEQUENCE_CHUNK_BYTES // size)
     # Even parts of a period, so that few chunks straddle the start of a window.
     rows = period * math.ceil(16 / period)
     return math.ceil(rows / math.ceil(rows / max(1, chunk_sizes.SEQUENCE_CHUNK_BYTES // size)))

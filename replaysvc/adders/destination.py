@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from typing import Any
 
 from replaysvc import lifecycle
@@ -9,8 +10,9 @@ from replaysvc.adders import reports, tables
 from replaysvc.adders.items import ItemRecording
 from replaysvc.adders.options import Plan
 from replaysvc.adders.origins import Origin
-from replaysvc.adders.priorities import Priority, require_priority
+from replaysvc.adders.priorities import STEPS_TAKE_NO_PRIORITY, Priority, require_priority
 from replaysvc.adders.recording import Recording
+from replaysvc.adders.steps import Both, StepSender
 from replaysvc.config.items import Row
 from replaysvc.config.model import Kind
 from replaysvc.errors import SpecError
@@ -56,8 +58,18 @@ class ServerTables:
 
     def start(self, row: Row, batch: tuple[int, ...], mode: str) -> Recording:
         assert self.origin
-        recording = ItemRecording(self._plan, self._targets, row, batch, mode)
-        reports.watch(self._plan, self.origin, recording)
+        plan, targets = self._plan, self._targets
+        for target in targets:
+            tables.require_fit(target, row, plan.padding_fn is not None)
+            if target.table.has_steps and plan.priorities[target.table.name] is not None:
+                raise SpecError(STEPS_TAKE_NO_PRIORITY.format(target.table.name))
+        of_steps = [target.table for target in targets if target.table.has_steps]
+        of_items = [target for target in targets if not target.table.has_steps]
+        items = ItemRecording(plan, of_items, row, batch, mode) if of_items else None
+        steps = StepSender(plan, of_steps, row, batch, mode) if of_steps else None
+        recording = Both(items, steps) if items and steps else items or steps
+        assert recording
+        reports.watch(plan, self.origin, recording, steps.id if steps else secrets.randbits(64))
         return recording
 
     def __getstate__(self) -> dict[str, Any]:

@@ -6,14 +6,12 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from replaysvc.adders.priorities import Prioritizer
 from replaysvc.adders.ring import ENV_SHIFT, Ring
 from replaysvc.adders.staged import Cursor
 from replaysvc.trajectories.builders import Builder
 from replaysvc.trajectories.windows import Flags, Ints, Windowing, episodes, numbered
-from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.tables import TableInfo
 
 
@@ -24,35 +22,18 @@ class Items(NamedTuple):
     start: Ints  # a step index
     length: Ints
     ends_episode: Flags
-    own_steps: Ints | None = None  # of segments, whose last own step is `step`
     lead: Any = 0  # the rows of padding before `start`
 
 
 class Feed:
-    # The most rows that an item usually spans, and the steps between two items.
-    reach: int
-    period: int
-    crosses_episodes: bool
-
-    def __init__(self, table: TableInfo, builder: Builder, prioritizer: Prioritizer) -> None:
-        self.table, self.builder, self.prioritizer = table, builder, prioritizer
-
-    def leaves(self, ring: Ring, items: Items, skip: Collection[int]) -> list[Any]:
-        leaves: list[Any] = self.builder.leaves(ring, items.start, items.length, skip, items.lead)
-        return leaves
-
-    def keys(self, items: Items, fresh: Keys) -> NDArray[np.uint64]:
-        return fresh.many(len(items.start))
-
-
-class ItemFeed(Feed):
     """For a table of transitions, sequences or episodes, each of which some step completes."""
 
     def __init__(
         self, table: TableInfo, windowing: Windowing, builder: Builder, prioritizer: Prioritizer
     ) -> None:
-        super().__init__(table, builder, prioritizer)
+        self.table, self.builder, self.prioritizer = table, builder, prioritizer
         self._count, self._spans, self._has_tail = windowing[:3]
+        # The most rows that an item usually spans, and the steps between two items.
         self.reach, self.period, self.crosses_episodes = windowing[3:]
 
     def count(self, t: Any, run: Any, last: Any) -> Any:
@@ -95,6 +76,10 @@ class ItemFeed(Feed):
         lead = np.maximum(-start, 0)
         first = (steps - t)[step] + start + lead
         return Items(steps[step], first, length - lead, ends_episode, lead=lead)
+
+    def leaves(self, ring: Ring, items: Items, skip: Collection[int]) -> list[Any]:
+        leaves: list[Any] = self.builder.leaves(ring, items.start, items.length, skip, items.lead)
+        return leaves
 
     def oldest_needed(self, newest: Ints, t: Ints, run_start: Ints) -> Ints:
         """For each environment, the first row that a later item can hold."""

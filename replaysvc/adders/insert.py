@@ -27,7 +27,6 @@ from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.inflight import NO_BLOCK, Block
 from replaysvc.wire.priorities import checked_priorities, largest_priority
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import refuse_step_table
 from replaysvc.wire.writer import Writer
 
 _BLOCK_BYTES = 16 << 20
@@ -35,7 +34,11 @@ _BLOCK_BYTES = 16 << 20
 
 def insert(shards: Shards, name: str, batch: Nest, priorities: Any, lengths: Any) -> None:
     table = shards.table(name)
-    refuse_step_table(table, "insert")
+    if table.has_steps:
+        raise SpecError(
+            f"table {name!r} holds steps, which adders write: for ready-made items, use an "
+            "n_step, sequence or episode table"
+        )
     if table.spec is None:
         raise SpecError(f"table {name!r} has no signature to check items against")
     try:

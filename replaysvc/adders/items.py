@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,11 +10,11 @@ import numpy as np
 
 from replaysvc import lifecycle
 from replaysvc.adders import reports, tables
-from replaysvc.adders.feeds import Feed, ItemFeed
+from replaysvc.adders.activity import Activity
+from replaysvc.adders.feeds import Feed
 from replaysvc.adders.options import Plan
 from replaysvc.adders.priorities import Prioritizer
 from replaysvc.adders.recording import AdderStats
-from replaysvc.adders.segmenting import SegmentFeed
 from replaysvc.adders.sender import Sender
 from replaysvc.adders.staged import NewRows, StepBuffer
 from replaysvc.columns.checking import cast
@@ -30,7 +29,6 @@ from replaysvc.trajectories.builders import builder_for
 from replaysvc.trajectories.windows import Flags, Ints, windowing_of
 from replaysvc.wire.priorities import largest_priority
 from replaysvc.wire.rpc.retry import log
-from replaysvc.wire.tables import refuse_step_table
 
 _MOST_CACHED_COUNTS = 1 << 14
 
@@ -40,11 +38,7 @@ class ItemRecording:
         self, plan: Plan, targets: list[tables.Target], row: Row, batch: tuple[int, ...], mode: str
     ) -> None:
         self._mode = mode
-        for target in targets:
-            tables.require_fit(target, row, plan.padding_fn is not None)
-        feeds = [_feed(plan, target, row) for target in targets]
-        self._feeds = [feed for feed in feeds if isinstance(feed, ItemFeed)]
-        self.has_item_tables = bool(self._feeds)
+        self._feeds = [_feed(plan, target, row) for target in targets]
         self.label = f"table {', '.join(repr(target.table.name) for target in targets)}"
         self.short_episodes = self.abandoned_episodes = 0
         kinds = {target.table.name: target.kind for target in targets}
@@ -61,14 +55,7 @@ class ItemRecording:
         # By `t`, what `count` gave in mid-episode. Asking again would be a fifth of an `add`.
         self.cached_counts: dict[int, int] = {}
         self.buffer = StepBuffer(row, batch, plan.options.strict)
-        for feed in feeds:
-            if feed.table.has_steps and feed.table.max_size < self.buffer.num_envs:
-                log.warning(
-                    "table %r holds %d segments, fewer than the %d environments, so some steps "
-                    "are evicted as they arrive: raise max_size, or lower steps.segment",
-                    *(feed.table.name, feed.table.max_size, self.buffer.num_envs),
-                )
-        self.sender = Sender(self.buffer, feeds, plan)
+        self.sender = Sender(self.buffer, self._feeds, plan)
 
     @property
     def is_closed(self) -> bool:
@@ -162,10 +149,9 @@ class ItemRecording:
         if has_ends:
             ring.mark_last(next_rows[last])
             new = new._replace(t=np.where(last, PHASE_AFTER_AN_END[self._mode], t))
-        if self.has_item_tables:
-            counts = self.count(t, indices - cursor.run_start, last) * playing
-            some = counts > 0
-            new = new._replace(indices=indices[some], rows=next_rows[some], items=int(counts.sum()))
+        counts = self.count(t, indices - cursor.run_start, last) * playing
+        some = counts > 0
+        new = new._replace(indices=indices[some], rows=next_rows[some], items=int(counts.sum()))
         self.commit(new)
         episodes = self.sender.episodes
         episodes.add_vector_step(rows if steps == len(t) else np.minimum(rows, ring.zero_row))
@@ -191,8 +177,16 @@ class ItemRecording:
             items_maybe_lost=sender.writer.maybe_lost,
             episodes_abandoned=self.abandoned_episodes,
             episodes_too_short=self.short_episodes,
-            seconds_waiting=sender.seconds_waiting,
+            seconds_waiting=sender.waits.seconds,
         )
+
+    def activity(self) -> Activity:
+        sender = self.sender
+        has_stopped = sender.has_stopped  # first, so that a last report has the last counts
+        steps, tally = self.buffer.cursor.steps, sender.episodes.tally()
+        # An adder whose table has changed under it has items that no longer fit.
+        blocks = None if sender.writer.failure else sender.recent_blocks
+        return Activity(steps, tally, sender.waits.so_far(), has_stopped, blocks)
 
     def _flags(self, values: Any, label: str) -> Flags:
         batch = self.buffer.ring.batch
@@ -237,7 +231,7 @@ class ItemRecording:
         self.buffer.commit(new, is_kept)
         if sender.is_closed:  # by another thread, whose last flush may have missed this step
             sender.require_open()
-        if is_kept or (sender.has_segments and sender.writer.timer_at == math.inf):
+        if is_kept:
             sender.note_commit(new.items)
 
     def _prioritize(self, steps: Ints) -> None:
@@ -261,10 +255,10 @@ class ItemRecording:
         self._give_up(chosen)
 
     def _give_up(self, chosen: Flags | bool) -> None:
-        if self.has_item_tables and np.any(chosen & (self.buffer.cursor.t >= 0)):
+        if np.any(chosen & (self.buffer.cursor.t >= 0)):
             self.sender.send()
         self.sender.episodes.give_up(chosen)
-        self.abandoned_episodes += self.buffer.end_episodes(chosen) * self.has_item_tables
+        self.abandoned_episodes += self.buffer.end_episodes(chosen)
 
     def close(self, timeout: float | None) -> None:
         sender = self.sender
@@ -275,9 +269,7 @@ class ItemRecording:
                 sender.is_closed = True  # first, so that no other thread adds behind the flush
                 sender.send()
                 sender.tails.store()
-                if sender.has_segments:  # their last steps can leave once the episodes have ended
-                    self._give_up(True)
-                sender.flush(timeout)
+                sender.flush(timeout, is_closing=True)
                 self._give_up(True)
             except BaseException:
                 sender.is_closed = False
@@ -296,11 +288,8 @@ def _feed(plan: Plan, target: tables.Target, row: Row) -> Feed:
     table, kind = target
     largest = functools.partial(largest_priority, plan.shards.connections, table.name)
     prioritizer = Prioritizer(plan.priorities[table.name], table, largest)
-    if isinstance(kind, Steps):
-        if plan.priorities[table.name] is not None:
-            refuse_step_table(table, "priorities")
-        return SegmentFeed(table, row, kind, prioritizer)
-    return ItemFeed(table, windowing_of(kind), builder_for(row, kind, plan.padding_fn), prioritizer)
+    assert not isinstance(kind, Steps)
+    return Feed(table, windowing_of(kind), builder_for(row, kind, plan.padding_fn), prioritizer)
 
 
 def _stage_restarts(

@@ -26,13 +26,11 @@ _QUEUE_ITEMS = 4
 # About one round trip of a block. An actor that sent more often would do little else.
 _BURST_SECONDS = 0.002
 _RATIO_STEPS = 256
-# More would add no speed. A busy server gets as little as a sixteenth.
-_UNLIMITED_ITEMS, _UNLIMITED_SEGMENTS = 4096, 256
+# Upper limit on items in flight. Flow control lowers it to 1/16 when the server is busy.
+_UNLIMITED_ITEMS = 4096
 _MOST_SHRINKING = 16
 # With this many rows or bytes, a block's fixed cost no longer counts.
 _BLOCK_ROWS, _BLOCK_BYTES = 1024, 4 << 20
-# A step costs less in a segment, so blocks of those are this many times larger.
-_SEGMENT_BLOCKS = 8
 # A shared chunk ends with its block, so each environment should have several rows in one.
 _FEWEST_BLOCK_ROWS = 8
 
@@ -52,10 +50,9 @@ class AdderOptions(FlowOptions, total=False):
     """The keyword arguments that every adder takes.
 
     Attributes:
-        max_delay: Seconds until a complete item leaves, even if nothing more is added. 0.25.
-            If it is given, a step table's steps also leave by then, in short segments.
-        max_in_flight_items: `add` waits while this many items are unacknowledged. 0 makes it
-            synchronous. The default depends on the table.
+        max_delay: Seconds until a complete item, or a step table's step, leaves. 0.25.
+        max_in_flight_items: `add` waits while this many items, or steps, are unacknowledged. 0
+            makes it synchronous. The default depends on the table.
         max_in_flight_bytes: The same in bytes. 64 MiB.
         when_full: "drop" drops and counts a step's items, where "wait" (the default) would wait.
         strict: Also refuses NaN anywhere, and values outside their declared bounds.
@@ -80,8 +77,6 @@ class Options:
     delta_encoded: bool = False
     shard: int | None = None
     name: str | None = None
-    # Only a `max_delay` that was asked for cuts a step table's segments short.
-    has_max_delay: bool = False
 
     def __post_init__(self) -> None:
         require_count(self.max_in_flight_bytes, "max_in_flight_bytes")
@@ -111,6 +106,9 @@ class Servers(Protocol):
     timeout: float | None
     held_weights: HeldWeights
 
+    @property
+    def identities(self) -> set[int]: ...
+
     def table(self, name: str) -> TableInfo: ...
 
 
@@ -131,7 +129,7 @@ def make_plan(
     options: AdderOptions,
     padding_fn: PaddingFn | None = None,
 ) -> Plan:
-    checked = Options(**options, has_max_delay="max_delay" in options)
+    checked = Options(**options)
     home = shards.next_home() if checked.shard is None else checked.shard
     if home >= len(shards.connections):
         raise SpecError(f"shard is {home}, but the client has {len(shards.connections)} servers")
@@ -158,7 +156,6 @@ class Flow(NamedTuple):
 def flow_for(options: Options, feeds: Sequence[Feed], num_envs: int) -> Flow:
     """The tightest that any of the tables asks for, unless the user has set a limit."""
     items = options.max_in_flight_items
-    feeds = [feed for feed in feeds if not feed.table.has_steps] or feeds
     if items is None:
         items = min(_default_items(feed, num_envs) for feed in feeds) * len(feeds)
     if options.max_delay == 0:
@@ -170,17 +167,10 @@ def flow_for(options: Options, feeds: Sequence[Feed], num_envs: int) -> Flow:
     return Flow(items, max(1, items // 2), None, bounds)
 
 
-def block_rows(
-    options: Options, feeds: Sequence[Feed], leaves: Sequence[Leaf], num_envs: int
-) -> int:
+def block_rows(options: Options, leaves: Sequence[Leaf], num_envs: int) -> int:
     """The most rows that an environment adds before complete items are sent, however few."""
     step_bytes = max(1, sum(leaf.nbytes for leaf in leaves)) * num_envs
-    most = _BLOCK_ROWS * (_SEGMENT_BLOCKS if all(feed.table.has_steps for feed in feeds) else 1)
-    rows = max(min(most // num_envs, _BLOCK_BYTES // step_bytes), _FEWEST_BLOCK_ROWS)
-    for feed in feeds:
-        # An adder waits for room for segments only between blocks.
-        is_limited = feed.table.is_rate_limited or options.max_in_flight_items is not None
-        rows = min(rows, feed.period) if feed.table.has_steps and is_limited else rows
+    rows = max(min(_BLOCK_ROWS // num_envs, _BLOCK_BYTES // step_bytes), _FEWEST_BLOCK_ROWS)
     return max(2, min(rows, options.max_in_flight_bytes // 4 // step_bytes))
 
 
@@ -189,4 +179,4 @@ def _default_items(feed: Feed, num_envs: int) -> int:
         return max(_QUEUE_ITEMS, num_envs)
     if feed.table.limiter.has_ratio:
         return max(_RATIO_STEPS // feed.period, 2 * num_envs)
-    return max(_UNLIMITED_SEGMENTS if feed.table.has_steps else _UNLIMITED_ITEMS, 4 * num_envs)
+    return max(_UNLIMITED_ITEMS, 4 * num_envs)

@@ -19,6 +19,11 @@ from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.priorities import checked_priorities
 from replaysvc.wire.tables import TableInfo
 
+STEPS_TAKE_NO_PRIORITY = (
+    "table {!r} holds steps, whose priorities belong to each learner: a new step gets the largest "
+    "so far. For priorities from actors, use an n_step, sequence or episode table"
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class BlockPriority:

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from replaysvc.adders.origins import Origin
 
 
+STEP_NOT_TAKEN = ". This step was not recorded: repeat the call, or reset() the adder."
+
+
 @dataclasses.dataclass(frozen=True)
 class AdderStats:
     """An adder's counts since it was made. An item of a step table is a step.

@@ -10,18 +10,16 @@ import collections
 import contextlib
 import math
 import queue
-import secrets
 import threading
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from replaysvc import lifecycle
-from replaysvc.adders.activity import RecentBlocks
+from replaysvc.adders.activity import Activity, RecentBlocks
 from replaysvc.adders.copying import Copier
 from replaysvc.adders.options import Plan, Servers
 from replaysvc.adders.origins import Origin
-from replaysvc.errors import ReplayError
 from replaysvc.wire.actors import REPORT_SECONDS
 from replaysvc.wire.generated.watching_pb2 import Note, Report
 from replaysvc.wire.inflight import Block
@@ -31,9 +29,6 @@ from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.rpc.tasks import Task, start_thread
 
-if TYPE_CHECKING:
-    from replaysvc.adders.items import ItemRecording as Recording
-
 # Adders that come and go cause a report no more often than this.
 _PAUSE_SECONDS = 0.25
 _RATE_SECONDS = 5.0
@@ -41,26 +36,31 @@ _RATE_SECONDS = 5.0
 _PATIENCE_SECONDS = 0.5
 # A closed adder's memory is held until its last report is through, or this many have failed.
 _LAST_TRIES = 5
-# A server of release 0.1 refuses reports, and is left alone for this long.
-_REFUSED_SECONDS = 60.0
+
+
+class Reported(Protocol):
+    """An adder, as its reports see it."""
+
+    def activity(self) -> Activity: ...
+
+    def shut_down(self, timeout: float) -> None: ...
 
 
 class _Watched:
     """One adder. Only its link reads it, under the link's lock."""
 
-    def __init__(self, origin: Origin, tables: Sequence[str], recording: Recording) -> None:
-        self.sender, self.tries_left = recording.sender, _LAST_TRIES
+    def __init__(self, origin: Origin, tables: Sequence[str], adder: Reported, key: int) -> None:
+        self.adder, self.tries_left = adder, _LAST_TRIES
+        self.recent_blocks: RecentBlocks | None = None
         self.delivered = Report.Counts()
-        self._origin, self._tables, self._buffer = origin, tables, recording.buffer
-        self._id, self._active_at = secrets.randbits(64), time.monotonic()
+        self._origin, self._tables = origin, tables
+        self._id, self._active_at = key, time.monotonic()
         # A time, with the steps and the seconds of waiting until then.
         self._marks = collections.deque([(self._active_at, 0, 0.0)])
 
     def report(self) -> Report:
-        sender, marks, now = self.sender, self._marks, time.monotonic()
-        is_closed = sender.has_stopped  # first, so that a last report has the last counts
-        steps, tally = self._buffer.cursor.steps, sender.episodes.tally()
-        waited = sender.seconds_waiting + max(0.0, now - sender.waiting_since)
+        marks, now = self._marks, time.monotonic()
+        steps, tally, waited, is_closed, self.recent_blocks = self.adder.activity()
         if (steps, waited) != marks[-1][1:]:
             self._active_at = now
         lately = next((x for x in reversed(marks) if now - x[0] >= REPORT_SECONDS / 2), marks[0])
@@ -97,7 +97,7 @@ class _Link:
         self.sending = threading.Lock()  # taken only in tasks, out of Ctrl-C's reach
         self._connections = [each.another() for each in connections]
         self._copier = Copier()
-        self._used_at = self._refused_at = -math.inf
+        self._used_at = -math.inf
 
     @property
     def has_news(self) -> bool:
@@ -119,14 +119,13 @@ class _Link:
         """At exit. The adders end first, so that their last report says so."""
         deadline = time.monotonic() + timeout
         for adder in self.adders.copy():
-            adder.sender.shut_down(max(0.25, deadline - time.monotonic()))
+            adder.adder.shut_down(max(0.25, deadline - time.monotonic()))
         if self.has_news:
             Task(self.send).wait(2 * _PATIENCE_SECONDS)
 
     def _send(self) -> None:
         reports = {adder: adder.report() for adder in self.adders.copy()}
-        # An adder whose table has changed under it has items that no longer fit.
-        writers = [x.sender.recent_blocks for x in reports if not x.sender.writer.failure]
+        writers = [each.recent_blocks for each in reports if each.recent_blocks]
         note = Note(reports=reports.values(), copies=self._copier.copies([*writers, self.inserted]))
         is_through = not (note.reports or note.copies) or self._deliver(note)
         for adder, report in reports.items():
@@ -140,8 +139,6 @@ class _Link:
 
     def _deliver(self, note: Note) -> bool:
         """False if it is worth another attempt."""
-        if time.monotonic() < self._refused_at + _REFUSED_SECONDS:
-            return True
         for connection in self._connections:
             try:
                 _post(connection, note.SerializeToString())
@@ -149,8 +146,6 @@ class _Link:
                 for report in note.reports:
                     report.is_visiting = True
                 continue
-            except ReplayError:
-                self._refused_at = time.monotonic()
             self._used_at = time.monotonic()
             return True
         self._copier = Copier()  # the server may come back without its copies
@@ -172,10 +167,10 @@ _wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 _timer: dict[int, int] = {}
 
 
-def watch(plan: Plan, origin: Origin, recording: Recording) -> None:
-    """Reports on an adder until it has stopped."""
+def watch(plan: Plan, origin: Origin, adder: Reported, key: int) -> None:
+    """Reports on an adder, under this random key, until it has stopped."""
     if link := _link(plan.shards, plan.home):
-        link.adders.add(_Watched(origin, list(plan.priorities), recording))
+        link.adders.add(_Watched(origin, list(plan.priorities), adder, key))
         send_soon()
 
 

@@ -15,19 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.adders.stores import Rules, row_stores
-from replaysvc.config import segments
 from replaysvc.config.items import Row
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories import frames
-from replaysvc.trajectories.builders import IS_LAST, PACKED_FLAGS
+from replaysvc.trajectories.builders import IS_LAST
 from replaysvc.trajectories.windows import Ints, numbered
 
 ENV_SHIFT = 46
 # Counting starts here, so that looking back from an early row never borrows from the high bits.
 FIRST_INDEX = 1 << 32
-# A column that only step tables store: a row's small columns and flags, packed as bytes.
-RECORD = -4
 
 
 class Ring:
@@ -71,8 +68,6 @@ class Ring:
             if leaf.frame_stack_axis is not None and leaf.nbytes
         ]
         self._after_observation = self.columns[len(nests.leaves(spec.observation)) :]
-        self._record_type = segments.record_type(spec)
-        self.stored_row_bytes = sum(leaf.frame.nbytes for leaf in self.leaves) + 2
 
     def grown(self, rows: int, newest: Ints) -> Ring:
         """A copy with room for this many rows an environment."""
@@ -106,14 +101,7 @@ class Ring:
     def rows(self, indices: Any) -> Any:
         return (indices & (self.capacity - 1)) * self.num_envs + (indices >> ENV_SHIFT)
 
-    def leaf(self, column: int) -> Leaf:
-        if column == RECORD:
-            return Leaf((self._record_type.itemsize,), np.dtype("uint8"))
-        return self.leaves[column]
-
     def read(self, column: int, rows: Ints) -> NDArray[Any]:
-        if column == RECORD:
-            return self._records(rows)
         if column >= 0:
             return self.columns[column].take(rows, axis=0)
         flags: NDArray[Any] = self.is_last.take(rows) if column == IS_LAST else self.t[rows] == 0
@@ -130,16 +118,6 @@ class Ring:
         for column, label in self.stacks:
             old, new = self.columns[column][rows], self.columns[column][next_rows]
             frames.require_shifted(old, new, self.leaves[column], label)
-
-    def _records(self, rows: Ints) -> NDArray[Any]:
-        records = np.empty((rows.size, self._record_type.itemsize), np.uint8)
-        for name, (field, offset, *_) in (self._record_type.fields or {}).items():
-            if size := field.itemsize:
-                values = self.read(PACKED_FLAGS[name] if name in PACKED_FLAGS else int(name), rows)
-                # As one opaque value a row, which NumPy copies far faster than a row of numbers.
-                opaque = values.reshape(rows.size, -1).view(f"V{size}")
-                records[:, offset : offset + size].view(f"V{size}")[...] = opaque
-        return records.reshape(*rows.shape, -1)
 
     def _arrays(self) -> list[NDArray[Any]]:
         return [*self.columns, self.t, self.is_last, self.completed_at]

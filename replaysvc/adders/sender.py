@@ -2,35 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from replaysvc import lifecycle
-from replaysvc.adders.activity import Episodes, RecentBlocks
+from replaysvc.adders.activity import Episodes, RecentBlocks, Waits
 from replaysvc.adders.block_priorities import BlockPriorities, Job
 from replaysvc.adders.blocks import BlockMaker
 from replaysvc.adders.crowding import Crowding
 from replaysvc.adders.feeds import Feed
 from replaysvc.adders.options import Plan, block_rows, flow_for
+from replaysvc.adders.recording import STEP_NOT_TAKEN
 from replaysvc.adders.staged import StepBuffer
 from replaysvc.adders.tails import Tails
 from replaysvc.errors import ReplayError, ReplayTimeout
+from replaysvc.wire import limiter
+from replaysvc.wire.peers import peers_of
 from replaysvc.wire.rpc.retry import log
+from replaysvc.wire.tables import TableInfo
 
 # Before dropping, wait this long so that the receiving thread can process acknowledgements.
 _GRACE_SECONDS = 0.005
 # Reverb makes a learner's request wait for every insert that is queued. An adder that waits longer
 # than this for room keeps fewer items in flight, and then slowly more again.
 _BACKLOG_SECONDS = 0.03
-# In a crowd that is not enough, so there it also pauses, for a multiple of each wait.
+# With many adders on one server, also sleep 10x the queueing delay (0.25 s at most), so that
+# learners get served.
 _PAUSES, _LONGEST_PAUSE_SECONDS = 10, 0.25
 # Items that wait only for the journal do not count against the limit in flight, but against this.
 _MOST_UNSYNCED_ITEMS = 32_768
-_STEP_NOT_TAKEN = ". This step was not recorded: repeat the call, or reset() the adder."
+# How long a flush waits before it looks whether a limiter holds its items back.
+_LOOK_SECONDS = 0.1
 
 
 def _submit(priorities: BlockPriorities, recent_blocks: RecentBlocks, job: Job) -> None:
@@ -41,23 +45,22 @@ def _submit(priorities: BlockPriorities, recent_blocks: RecentBlocks, job: Job) 
 class Sender:
     """`make_room`, `admit` and `note_commit` are the adding thread's. Any may call the rest."""
 
+    steps = 0
+
     def __init__(self, buffer: StepBuffer, feeds: list[Feed], plan: Plan) -> None:
         tables = [feed.table for feed in feeds]
         self.flow = flow_for(plan.options, feeds, buffer.num_envs)
-        self.has_segments = any(table.has_steps for table in tables)
         self.is_closed = self._has_stopped = False
-        self.seconds_waiting = 0.0
-        self.waiting_since = math.inf  # of a wait that is not in `seconds_waiting` yet
+        self.waits, self.thread = Waits(), 0
         self.episodes, self.recent_blocks = Episodes(buffer), RecentBlocks()
         self._buffer, self._options, self._shards = buffer, plan.options, plan.shards
         self._table_names = sorted(table.name for table in tables)
-        self._block_rows = block_rows(plan.options, feeds, buffer.ring.leaves, buffer.num_envs)
-        self._timer_cuts_short = self.has_segments and plan.options.has_max_delay
-        self._adding_thread = self._undelivered = 0
+        self._block_rows = block_rows(plan.options, buffer.ring.leaves, buffer.num_envs)
+        self._undelivered, self._tables = 0, tables
         # How many items had been taken when the last one was dropped.
         self._dropped_at = -1
         follows_max = any(feed.prioritizer.follows_max for feed in feeds)
-        self.writer = plan.writer_class(plan.shards, tables, plan.home, self._on_timer, follows_max)
+        self.writer = plan.writer_class(plan.shards, tables, plan.home, self.send, follows_max)
         self._crowding = (
             Crowding(plan.shards.connections[plan.home], self._table_names, self.writer.in_flight)
             if self.flow.bounds and plan.shards.connections
@@ -68,13 +71,17 @@ class Sender:
         submit = functools.partial(_submit, self._priorities, self.recent_blocks)
         self.blocks = BlockMaker(buffer, feeds, plan.options.delta_encoded, submit)
         self.tails = Tails(buffer, feeds, self.blocks)
-        lifecycle.senders.add(self)
+        for table in tables:
+            peers_of(table.name).senders.add(self)
         lifecycle.shut_down_at_exit(self)
 
     @property
     def dropped(self) -> int:
-        segments = self.blocks.progress.dropped_segments
-        return self._buffer.cursor.dropped + segments + self._undelivered
+        return self._buffer.cursor.dropped + self._undelivered
+
+    @property
+    def identities(self) -> set[int]:
+        return set() if self._has_stopped else self._shards.identities
 
     @property
     def has_stopped(self) -> bool:
@@ -82,9 +89,6 @@ class Sender:
 
     def make_room(self) -> None:
         """Sends what is complete, so that the ring may overwrite all but what later items need."""
-        self._adding_thread = threading.get_ident()
-        if self.has_segments:  # they are not counted step by step, so this is where `add` waits
-            self.admit()
         self.send()
         self.episodes.count()
         self._buffer.reserve(self.blocks.rows_to_keep(), self._block_rows)
@@ -101,11 +105,11 @@ class Sender:
         # Wait briefly for pending acknowledgements, so that the next request is a full one.
         if not (self.flow.burst_seconds and self._waits_briefly(self.flow.burst_seconds)):
             self.send()
-            waited = self.seconds_waiting
+            waited = self.waits.seconds
             is_for_table = self._not_taken() >= self.flow.most_items  # and not for the disk
-            self._wait_for(self._has_room, self._shards.timeout, _STEP_NOT_TAKEN, in_add=True)
+            self._wait_for(self._has_room, self._shards.timeout, STEP_NOT_TAKEN, in_add=True)
             if is_for_table:
-                self._give_way(self.seconds_waiting - waited)
+                self._give_way(self.waits.seconds - waited)
             self.require_open()
         return True
 
@@ -120,8 +124,7 @@ class Sender:
             self.flow = self.flow.scaled(1.05)
             self.send()
             self._honour_explicit_limit()
-            if not self.has_segments:
-                return
+            return
         if self.writer.timer_at == math.inf:
             # A little early, so that the block has left by the time promised.
             self.writer.set_timer((burst or self._options.max_delay) * 0.9)
@@ -130,18 +133,32 @@ class Sender:
         if self.is_closed:
             raise ReplayError("this adder is closed")
 
-    def send(self, cut_short: bool = False) -> None:
-        """Hands every complete item to the writer. `cut_short` adds segments that are not full."""
-        self._make_blocks(cut_short)
+    def send(self) -> None:
+        """Hands every complete item to the writer."""
+        self._make_blocks()
         self._priorities.wake()
 
-    def flush(self, timeout: float | None) -> None:
+    send_now = send
+
+    def deliver(self, timeout: float | None) -> None:
+        """Waits for the complete items, except those that a limiter holds back."""
+        total, writer = self._prioritized_total(timeout), self.writer
+        self._wait_for(lambda: writer.in_flight.done_items >= total or writer.is_limited, timeout)
+
+    def flush(self, timeout: float | None, is_closing: bool = False) -> None:
         """Waits for the items that were complete at the call, and for no later ones."""
         lifecycle.refuse_after_fork()
         timeout = self._shards.timeout if timeout is None else timeout
-        total = self._make_blocks(cut_short=True)
-        self._priorities.run_here(total, timeout)
-        self._wait_for(lambda: self.writer.in_flight.done_items >= total, timeout)
+        total, in_flight = self._prioritized_total(timeout), self.writer.in_flight
+        # Where this thread is also the learner, no sample would come to end a limiter's wait.
+        own = [
+            x
+            for x in self._tables
+            if x.is_rate_limited and peers_of(x.name).is_sampler(self.identities)
+        ]
+        if own and not self._passes_limiters(own, total, timeout) and is_closing:
+            return
+        self._wait_for(lambda: in_flight.done_items >= total, timeout)
         self._priorities.raise_error()
 
     def stop(self) -> None:
@@ -159,11 +176,7 @@ class Sender:
             return
         self.is_closed = True
         try:
-            if self.has_segments:  # their last steps can leave once the episodes have ended
-                self.send()
-                self.episodes.count()
-                self._buffer.end_episodes()
-            self.send(cut_short=True)
+            self.send()
             self._wait_for(lambda: not self._unacknowledged(), timeout)
             self.tails.store()
             self._priorities.wake()
@@ -174,26 +187,35 @@ class Sender:
         finally:
             self.stop()
 
-    def items_bound_for(self, table: str, servers: set[int]) -> int:
-        own = (each.latest.identity for each in self._shards.connections if each.latest)
-        if self._has_stopped or table not in self._table_names or servers.isdisjoint(own):
-            return 0
-        segments = self.blocks.waiting_segments(table)
-        unsent = segments + self.blocks.complete_items - self.writer.in_flight.total_items
+    def on_the_way(self, table: str) -> int:
+        unsent = self.blocks.complete_items - self.writer.in_flight.total_items
         return unsent + self.writer.waiting_for(table)
 
-    def send_now(self, table: str, is_starved: bool = False) -> None:
-        if not self._has_stopped and table in self._table_names:
-            self.send(cut_short=is_starved and self._adding_thread == threading.get_ident())
+    def _make_blocks(self) -> int:
+        self.writer.cancel_timer()
+        return self.blocks.make()
 
-    def _on_timer(self) -> None:
-        self.send(cut_short=self._timer_cuts_short)
+    def _prioritized_total(self, timeout: float | None) -> int:
+        total = self._make_blocks()
+        self._priorities.run_here(total, timeout)
+        return total
 
-    def _make_blocks(self, cut_short: bool) -> int:
-        if cut_short or not self._timer_cuts_short:
-            self.writer.cancel_timer()
-        may_drop = self._options.when_full == "drop" and not cut_short
-        return self.blocks.make(cut_short, drop_segments=may_drop and not self._has_room())
+    def _passes_limiters(self, tables: list[TableInfo], total: int, timeout: float | None) -> bool:
+        """Spends a ratio's credit to let items in. False if a queue has stayed full for long."""
+        writer, began = self.writer, time.monotonic()
+        while not writer.progress.wait_for(lambda: writer.in_flight.taken >= total, _LOOK_SECONDS):
+            waited = time.monotonic() - began
+            if timeout is not None and waited > timeout:
+                # It raises, with the reason.
+                self._wait_for(lambda: writer.in_flight.taken >= total, 0)
+            self.deliver(timeout)
+            if (
+                writer.is_limited
+                and not limiter.spend_credit(self._shards.connections, tables)
+                and waited > lifecycle.EXIT_SECONDS
+            ):
+                return False
+        return True
 
     def _unsent_items(self) -> int:
         return self._buffer.cursor.items - self.blocks.progress.cursor.items
@@ -220,7 +242,7 @@ class Sender:
         if queued > _BACKLOG_SECONDS:
             self.flow = self.flow.scaled(0.5)
         if queued > 0 and self._crowding and self._crowding.is_crowded():
-            with self._timing_the_wait():
+            with self.waits.timing():
                 time.sleep(min(_PAUSES * queued, _LONGEST_PAUSE_SECONDS))
 
     def _finds_room_in_time(self) -> bool:
@@ -245,7 +267,7 @@ class Sender:
                 log.warning("%s", error)
 
     def _waits_briefly(self, seconds: float) -> bool:
-        with self._timing_the_wait():
+        with self.waits.timing():
             return self.writer.progress.wait_for(self._has_room, seconds)
 
     def _wait_for(
@@ -259,15 +281,5 @@ class Sender:
             return condition() or (in_add and self._priorities.lets_add_go_on(self.flow.most_items))
 
         if not condition():
-            with self._timing_the_wait():
+            with self.waits.timing():
                 self.writer.wait_until(is_done, timeout, advice, self._priorities.wait_reason)
-
-    @contextlib.contextmanager
-    def _timing_the_wait(self) -> Iterator[None]:
-        started = time.monotonic()
-        try:
-            self.waiting_since = started
-            yield
-        finally:
-            self.waiting_since = math.inf
-            self.seconds_waiting += time.monotonic() - started

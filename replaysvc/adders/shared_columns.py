@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.ring import ENV_SHIFT, RECORD, Ring
+from replaysvc.adders.ring import ENV_SHIFT, Ring
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories import frames
@@ -49,13 +49,8 @@ class SharedColumn:
     def is_stack(self) -> bool:
         return self._leaf.frame_stack_axis is not None
 
-    def slices(self, ring: Ring, start: int, stop: int, limit: int, split: int = 0) -> list[Slice]:
-        """Points at the rows from `start` to `stop`.
-
-        A new chunk may run on to `limit`. None holds both what an item from `split` on needs, and
-        rows before that.
-        """
-        split -= self._older_frames
+    def slices(self, ring: Ring, start: int, stop: int, limit: int) -> list[Slice]:
+        """Points at the rows from `start` to `stop`. A new chunk may run on to `limit`."""
         chunks, skipped = self._chunks[start >> ENV_SHIFT], 0
         if self._older_frames:
             t = ring.t.item(ring.rows(start))
@@ -68,12 +63,7 @@ class SharedColumn:
                 index += 1
             if index == len(chunks) or chunks[index].start > start:
                 gap_end = chunks[index].start if index < len(chunks) else limit
-                chunks.insert(
-                    index,
-                    self._new_chunk(
-                        ring, start, min(gap_end, split if start < split else limit, limit)
-                    ),
-                )
+                chunks.insert(index, self._new_chunk(ring, start, min(gap_end, limit)))
             first, end, key, older = chunks[index]
             self._used.add(key)
             end = min(end, stop)
@@ -120,10 +110,6 @@ class SharedColumn:
         """Ends with its episode at the latest, since Reverb counts episodes by their chunks."""
         first, count = ring.rows(start), min(limit - start, self.chunk_rows)
         t = ring.t.item(first)
-        if self._column == RECORD:
-            key, records = self._keys.one(), ring.rows(np.arange(start, start + count))
-            self._new.append((key, (start - t) ^ self._salt, ring.read(RECORD, records)))
-            return _Chunk(start, start + count, key, 0)
         # A slice of the ring needs no copy, but the chunk may wrap around the ring's end.
         rows: Any = slice(first, first + count * ring.num_envs, ring.num_envs)
         if count > 1:

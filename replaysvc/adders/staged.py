@@ -80,7 +80,6 @@ class StepBuffer:
     def _count_strings(self, size: int) -> None:
         self._string_bytes += size
         self.text_room -= size
-        self.ring.stored_row_bytes = max(self.ring.stored_row_bytes, size // self.num_envs)
         if self._string_bytes > _BLOCK_STRING_BYTES:
             self.reserved_until = 0
 

@@ -100,10 +100,10 @@ def inferred_row(targets: list[Target], observation: Nest, step: Row) -> Row:
 def require_fit(target: Target, row: Row, is_padded: bool) -> None:
     """Raises SpecError unless items made of such rows are what the table holds."""
     expected, kind = target.table.spec, target.kind
-    if expected is None:
-        return
     if table := target.table.has_steps and target.table.declaration:
         require_same(items.row_of(table), row, f"table {target.table.name!r} holds other steps")
+    if expected is None or table:
+        return
     if not isinstance(kind, NStep) and hasattr(expected, "start_of_episode"):
         # A signature may leave time open, and may fix it for episodes that are padded.
         padded = kind.max_length if isinstance(kind, Episode) and is_padded else None

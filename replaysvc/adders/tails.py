@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc.adders.blocks import BlockMaker
-from replaysvc.adders.feeds import Feed, ItemFeed, Items
+from replaysvc.adders.feeds import Feed, Items
 from replaysvc.adders.staged import Cursor, StepBuffer
 from replaysvc.errors import log
 
@@ -15,7 +15,7 @@ from replaysvc.errors import log
 class Tails:
     def __init__(self, buffer: StepBuffer, feeds: list[Feed], blocks: BlockMaker) -> None:
         self._buffer, self._blocks = buffer, blocks
-        self._feeds = [feed for feed in feeds if isinstance(feed, ItemFeed)]
+        self._feeds = [feed for feed in feeds if isinstance(feed, Feed)]
         self._stored_at: Cursor | None = None
         self._warned: set[Feed] = set()
 

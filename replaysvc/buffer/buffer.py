@@ -32,8 +32,9 @@ from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import Data, ReplaySample, Step
 from replaysvc.steps.block import Layout
 from replaysvc.steps.calls import AutoresetMode
+from replaysvc.steps.disk import DamagedFile
 from replaysvc.steps.encoding import MalformedBlock
-from replaysvc.steps.records import DamagedFile
+from replaysvc.steps.log import Edit
 from replaysvc.views import View, Window
 
 if TYPE_CHECKING:
@@ -86,8 +87,9 @@ class Buffer(Readable):
     ) -> None:
         settings = read_settings(max_size, priority_exponent, compress, path)
         require_count(0 if seed is None else seed, "seed", least=0)
-        self._store = Store(settings, np.random.default_rng(seed))
+        self._store, self._random = Store(settings), np.random.default_rng(seed)
         self._destination = BufferDestination(self._store, environment, extras, frame_stack_axis)
+        self._target: Any = self._destination  # of `add`
         self._transitions = Transitions.like(environment, num_envs, autoreset_mode)
         self._adding = threading.Lock()
         self._viewers: dict[Any, tuple[Viewer, ExtrasChoice]] = {}
@@ -127,7 +129,7 @@ class Buffer(Readable):
         """
         step = observation, action, reward, next_observation, terminated, truncated, info, extras
         with self._adding:
-            self._transitions.add(self._destination, (*step, mask))
+            self._transitions.add(self._target, (*step, mask))
 
     def reset(self) -> None:
         """Ends the episodes that `add` has open, as truncated. Call it after resetting by hand."""
@@ -150,7 +152,7 @@ class Buffer(Readable):
 
     def __len__(self) -> int:
         """The steps that it holds."""
-        return len(self._store)
+        return len(self._current())
 
     def can_sample(self, size: int = 1, *, view: View[Any] | None = None) -> bool:
         """Whether `sample` would give a batch at once."""
@@ -205,11 +207,11 @@ class Buffer(Readable):
 
     def delete(self, keys: ArrayLike) -> None:
         """Removes the episodes that hold these keys."""
-        editing.apply(self._store, editing.Edit(as_keys(keys).ravel()))
+        editing.apply(self._store, Edit(as_keys(keys).ravel()))
 
     def episodes(self) -> list[Episode]:
         """In the order in which they began."""
-        with self._store.lock:
+        with self._current().lock:
             ring = self._store.settle()
             return listing.episodes(ring) if ring else []
 
@@ -217,7 +219,7 @@ class Buffer(Readable):
         """These rows, shaped like the keys. `extras["mask"]` is false for a row that is gone."""
         wanted = np.atleast_1d(as_keys(keys)).view(np.int64)
         viewer = Windows(self._row(), Window(1), pad_lists)
-        with self._store.lock:
+        with self._current().lock:
             ring = self._store.start(Layout(self._row()))
             self._store.settle()
             gathered = viewer.read(ring, ring.find(wanted))
@@ -230,15 +232,15 @@ class Buffer(Readable):
         """One pass, with each step once, episode by episode. The last batch may be short."""
         require_count(size, "size")
         found = self._viewer(Choice(view, pad_lists))
-        return listing.scan(self._store, found[0], int(size)) if found else iter(())
+        return listing.scan(self._current(), found[0], int(size)) if found else iter(())
 
     def statistics(self) -> Nest:
         """A `Transition` with the `FieldStatistics` of each field; None for strings."""
-        return listing.statistics(self._store, viewer_for(self._row(), None))
+        return listing.statistics(self._current(), viewer_for(self._row(), None))
 
     def save(self, folder: _Path) -> None:
         """Writes everything, atomically. Over an earlier save, it writes only what has changed."""
-        with self._store.lock:
+        with self._current().lock:
             saving.save(Path(folder).expanduser(), self._store.settle(), self._head())
 
     @classmethod
@@ -270,7 +272,7 @@ class Buffer(Readable):
         return buffer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._store.lock:
+        with self._current().lock:
             ring = self._store.settle()
             pages, head = saving.pages_of(ring), copy.deepcopy(self._head())
             encoded = [] if ring is None else list(saving.encoded_pages(ring, pages))
@@ -278,6 +280,10 @@ class Buffer(Readable):
 
     def __repr__(self) -> str:
         return f"<replaysvc.Buffer with {len(self):,} of {self.max_size:,} steps>"
+
+    def _current(self) -> Store:
+        """The store, once it has all that a caller may expect."""
+        return self._store
 
     def _row(self) -> Row:
         row = self._destination.known_row()
@@ -310,7 +316,7 @@ class Buffer(Readable):
     ) -> ReplaySample:
         if found := self._viewer(choice):
             viewer, choose_extras = found
-            if sample := self._store.draw(viewer, size, random):
+            if sample := self._store.draw(viewer, size, random or self._random):
                 return choose_extras(sample)
         why = self._store.why_nothing(found[0].needs) if found else "it is empty"
         raise ReplayError(f"the buffer has nothing to sample: {why}. can_sample tells beforehand")
@@ -331,7 +337,7 @@ class Buffer(Readable):
         settings = self._store.settings._asdict() | {"path": path and str(path)}
         document |= {
             "settings": settings | destination.document() | self._transitions.document(),
-            "random": self._store.random.bit_generator.state,
+            "random": self._random.bit_generator.state,
             "has_steps": ring is not None,
         }
         return saving.Head(document, arrays | self._transitions.arrays())
@@ -339,7 +345,7 @@ class Buffer(Readable):
     def _restore(
         self, head: saving.Head, pages: list[saving.Page], encoded: Iterable[bytes]
     ) -> None:
-        self._store.random.bit_generator.state = head.document["random"]
+        self._random.bit_generator.state = head.document["random"]
         if head.document["has_steps"]:
             saving.restore(self._store.start(Layout(self._row())), head, pages, encoded)
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from replaysvc.batches.keys import as_keys
 from replaysvc.buffer.store import Store
@@ -16,12 +15,7 @@ from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.messages import likely_fix
 from replaysvc.specs.nests import Leaf, Nest
-
-
-class Edit(NamedTuple):
-    keys: NDArray[np.uint64]
-    # A value for each key, by column. None deletes the keys' episodes.
-    columns: dict[int, NDArray[Any]] | None = None
+from replaysvc.steps.log import Edit
 
 
 def checked_update(row: Row, keys: Any, reward: Nest, discount: Nest, extras: Nest) -> Edit:

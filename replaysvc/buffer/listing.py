@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from replaysvc.batches.statistics import FieldSurvey
 from replaysvc.buffer.episodes import OPEN
 from replaysvc.buffer.ring import Ring
+from replaysvc.buffer.selectors import judge
 from replaysvc.buffer.store import Store, info_of
 from replaysvc.buffer.viewers import Viewer
 from replaysvc.specs import nests
@@ -79,18 +80,22 @@ def episodes(ring: Ring) -> list[Episode]:
 
 
 def scan(
-    store: Store, viewer: Viewer, size: int, seed: int | None = None
+    store: Store, viewer: Viewer, size: int, seed: int | None = None, newest: int | None = None
 ) -> Iterator[ReplaySample]:
     """Each step that is there at the first batch, and still is at its own. `seed` shuffles them.
 
-    An episode that goes on counts as truncated where it has come to.
+    An episode that goes on counts as truncated where it has come to. With `newest`, it gives only
+    that many, in the order of their arrival, and waits for such an episode.
     """
     random = np.random.default_rng(seed or 0)
     with store.lock:
         if not (ring := store.settle()):
             return
         rows = by_episode(ring)
-        ids = ring.ids(rows[ring.steps_left(rows) >= viewer.needs.ended_steps])
+        is_whole = ring.steps_left(rows) >= viewer.needs.ended_steps
+        ids = ring.ids(rows[is_whole if newest is None else judge(ring, rows, viewer.needs)[0]])
+    if newest is not None:
+        ids = np.sort(ids)[-newest:]
     if seed is not None:
         random.shuffle(ids)
     for start in range(0, len(ids), size):

@@ -129,6 +129,12 @@ class Ring:
         left: Ints = self.episodes.length.take(self.episode.take(rows)) - self.position.take(rows)
         return left
 
+    def open_episodes(self) -> Ints:
+        """The number of the newest step of each."""
+        is_open = self.episodes.state == OPEN
+        is_open[self.episodes.free] = False
+        return self.step_keys(self.episodes.newest[is_open]) >> 1
+
     def following(self, rows: Ints) -> Ints:
         """The next row of each one's episode. A last row stays where it is."""
         return np.where(rows < self.capacity, self.link.take(rows), rows)

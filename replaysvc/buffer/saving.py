@@ -26,12 +26,12 @@ from replaysvc.buffer.ring import Ring
 from replaysvc.errors import ReplayError
 from replaysvc.steps import encoding, records
 from replaysvc.steps.block import Block, last_steps, numbers_in, spans_of
-from replaysvc.steps.records import DamagedFile
+from replaysvc.steps.disk import DamagedFile, sync
 from replaysvc.trajectories.windows import Ints
 
 FORMAT_VERSION = 1
 HEAD = "buffer.rec"
-_KIND = "buffer"
+_FORMAT = records.Format("buffer", FORMAT_VERSION)
 _OUR_FILE = re.compile(r"(steps|next)-[0-9a-f]{16}\.rec")
 
 
@@ -125,7 +125,7 @@ def save(folder: Path, ring: Ring | None, head: Head) -> None:
 
 
 def read_head(folder: Path) -> tuple[Head, list[Page]]:
-    text, packed = records.read_file(folder / HEAD, _KIND, FORMAT_VERSION, 2)
+    text, packed = records.read_file(folder / HEAD, _FORMAT, 2)
     document = json.loads(text)
     pages = [Page(*page) for page in document.pop("pages")]
     if not all(_OUR_FILE.fullmatch(page.file) for page in pages):
@@ -137,7 +137,7 @@ def read_pages(
     folder: Path, pages: list[Page], progress: Callable[[float], None] = lambda done: None
 ) -> Iterator[bytes]:
     for index, page in enumerate(pages):
-        yield records.read_file(folder / page.file, _KIND, FORMAT_VERSION, 1)[0]
+        yield records.read_file(folder / page.file, _FORMAT, 1)[0]
         progress((index + 1) / len(pages))
 
 
@@ -146,16 +146,16 @@ def _write(folder: Path, ring: Ring | None, head: Head, pages: list[Page]) -> No
     contents = encoded_pages(ring, [pages[i] for i in changed]) if ring is not None else []
     for index, content in zip(changed, contents, strict=True):
         name = f"steps-{secrets.token_hex(8)}.rec"
-        size = records.write_file(folder / name, _KIND, FORMAT_VERSION, [content])
+        size = records.write_file(folder / name, _FORMAT, [content])
         pages[index] = pages[index]._replace(file=name, size=size)
     np.savez(packed := io.BytesIO(), **head.arrays)
     text = json.dumps({**head.document, "pages": pages}).encode()
     draft = folder / f"next-{secrets.token_hex(8)}.rec"
-    records.write_file(draft, _KIND, FORMAT_VERSION, [text, packed.getvalue()])
-    records.sync_folder(folder)
+    records.write_file(draft, _FORMAT, [text, packed.getvalue()])
+    sync(folder)
     draft.replace(folder / HEAD)
-    records.sync_folder(folder)
-    records.sync_folder(folder.resolve().parent)
+    sync(folder)
+    sync(folder.resolve().parent)
 
 
 def _remove_unused(folder: Path) -> None:

@@ -42,8 +42,8 @@ class Settings(NamedTuple):
 class Store:
     """Any thread may call it. The ring is used only under `lock`, after `settle`."""
 
-    def __init__(self, settings: Settings, random: np.random.Generator) -> None:
-        self.settings, self.random = settings, random
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         # Reentrant, since a signal handler may save the buffer.
         self.lock = threading.RLock()
         self.ring: Ring | None = None
@@ -75,7 +75,7 @@ class Store:
         with self.lock:
             if self._writer is not writer or writer.is_full():
                 self.settle()
-                self._require_room()
+                self.require_room()
                 self._writer = writer
             writer.ticks.append(tick)
 
@@ -90,6 +90,12 @@ class Store:
             assert self.ring is not None
             self.ring.finish()
             self.ring.append(block)
+
+    def clear(self) -> None:
+        with self.lock:
+            if self.ring is not None:
+                layout, self.ring, self._selectors = self.ring.layout, None, {}
+                self.start(layout)
 
     def settle(self) -> Ring | None:
         """Brings the ring up to date. The caller holds the lock."""
@@ -123,12 +129,12 @@ class Store:
                 f"{needs.open_steps} steps of an episode that goes on{ended}"
             )
 
-    def draw(self, viewer: Viewer, size: int, random: Any = None) -> ReplaySample | None:
+    def draw(self, viewer: Viewer, size: int, random: np.random.Generator) -> ReplaySample | None:
         """None if there is no step that the view can start at."""
         with self.lock:
             if (ring := self.settle()) is None:
                 return None
-            selector, random = self._selector(ring, viewer.needs), random or self.random
+            selector = self._selector(ring, viewer.needs)
             if not selector.can_draw:
                 return None
             rows, probability = selector.draw(size, random)
@@ -186,7 +192,7 @@ class Store:
 
             ring.append(block, then)
 
-    def _require_room(self) -> None:
+    def require_room(self) -> None:
         assert self.ring is not None
         size = sum(column.variable_bytes for column in self.ring.columns)
         if size > self._most_variable_bytes:

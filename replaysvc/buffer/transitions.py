@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.buffer.episodes import OPEN
+from replaysvc.adders.base import shut_down_safely
 from replaysvc.buffer.store import Store
 from replaysvc.config.items import Row
 from replaysvc.errors import ReplayError, SpecError
@@ -30,6 +30,7 @@ class Transitions:
         self._recording: Any = None
         # Until the first `add` after a load, which may bring another number of environments.
         self._is_resumed = False
+        self._is_stamped = False  # with the origin that a table asks for
 
     @classmethod
     def like(
@@ -44,7 +45,7 @@ class Transitions:
     def add(self, destination: Any, step: tuple[Any, ...]) -> None:
         """Takes the arguments of `Buffer.add`."""
         recording = self._recording
-        if recording is None or self._is_resumed or destination.origin:
+        if recording is None or self._is_resumed or self._is_stamped:
             self._add_slowly(destination, step)
         else:
             recording.commit(recording.writer.transition(*step))
@@ -52,6 +53,14 @@ class Transitions:
     def reset(self) -> None:
         if self._recording:
             self._recording.abandon(True)
+
+    def flush(self, timeout: float | None) -> None:
+        if self._recording:
+            self._recording.flush(timeout)
+
+    def shut_down(self, timeout: float) -> None:
+        if self._recording:
+            shut_down_safely(self._recording, timeout)
 
     def close(self, timeout: float | None) -> None:
         if self._recording:
@@ -109,9 +118,7 @@ class Transitions:
         if (ring := destination.store.ring) is None:
             return
         newest = arrays.get("newest", np.zeros(0, np.int64))
-        episodes = ring.episodes
-        open_steps = ring.step_keys(episodes.newest[episodes.state == OPEN]) >> 1
-        ring.end_episodes(newest[:0], np.setdiff1d(open_steps, newest))
+        ring.end_episodes(newest[:0], np.setdiff1d(ring.open_episodes(), newest))
         if not len(newest):
             return
         self._recording = destination.start(ring.layout.row, self._batch, self._mode)
@@ -148,7 +155,8 @@ class Transitions:
                 batch,
             )
             recording = destination.start(row, batch, self._mode)
-        if destination.origin and destination.origin.weights:
+        self._is_stamped = bool(destination.origin and destination.origin.weights)
+        if self._is_stamped:
             step = *step[:7], destination.origin.stamp(extras, batch), step[8]
         recording.commit(recording.writer.transition(*step))
         if recording is not self._recording:

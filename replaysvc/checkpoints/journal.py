@@ -1,7 +1,7 @@
 """The journal's files, in the folder `journal/` of a data directory.
 
 A segment is named for its number and for the checkpoint that it follows, by that one's `taken_at`
-in microseconds. It is a `record_file`: a `JournalHeader`, and one `JournalCommit` for each sync.
+in microseconds. It is a record file: a `JournalHeader`, and one `JournalCommit` for each sync.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from replaysvc.checkpoints.disk import Progress, naming_read_errors, sync
-from replaysvc.checkpoints.record_file import Format, RecordReader, RecordWriter
 from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
+from replaysvc.steps.disk import Progress, naming_read_errors, sync
+from replaysvc.steps.records import Format, RecordReader, RecordWriter
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.journal_pb2 import JournalCommit, JournalHeader
 

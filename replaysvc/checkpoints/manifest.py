@@ -9,12 +9,13 @@ from typing import Any
 
 import pydantic
 
-from replaysvc.checkpoints.disk import Progress
-from replaysvc.checkpoints.records import DamagedCheckpoint, read_blocks
+from replaysvc.checkpoints.log_files import is_log_file
+from replaysvc.checkpoints.records import read_blocks
 from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
+from replaysvc.steps.disk import DamagedFile, Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which added `logs`
 _MAX_BYTES = 1 << 26
 
 
@@ -48,6 +49,8 @@ class Manifest(_Model):
     taken_at: float
     tables: dict[str, TableCounts]
     files: dict[str, FileDigest]
+    # The files of the step tables' logs, with their sizes. Their records have checksums.
+    logs: dict[str, int] = {}
     # The configuration, as a replay.yaml document.
     declaration: dict[str, Any]
     # By table, the value behind `priority="max"`.
@@ -65,7 +68,7 @@ class Manifest(_Model):
 
     @property
     def total_bytes(self) -> int:
-        return sum(file.size for file in self.files.values())
+        return sum(file.size for file in self.files.values()) + sum(self.logs.values())
 
     def write(self, path: Path) -> None:
         document = self.model_dump()
@@ -78,22 +81,24 @@ class Manifest(_Model):
         for block in read_blocks(path):
             content += block
             if len(content) > _MAX_BYTES:
-                raise DamagedCheckpoint(path, f"is larger than {_MAX_BYTES:,} bytes")
+                raise DamagedFile(path, f"is larger than {_MAX_BYTES:,} bytes")
         try:
             document = json.loads(content)
             is_newer = document["version"] > FORMAT_VERSION
         except (ValueError, TypeError, KeyError, RecursionError):
-            raise DamagedCheckpoint(path, "is not a manifest") from None
+            raise DamagedFile(path, "is not a manifest") from None
         if is_newer:
             raise ReplayError(
                 f"{path} has format version {document['version']}, and this replaysvc reads up to "
                 f"{FORMAT_VERSION}: upgrade replaysvc"
             )
         if document.pop("checksum", None) != _checksum(document):
-            raise DamagedCheckpoint(path, "does not match its checksum")
+            raise DamagedFile(path, "does not match its checksum")
         try:
             manifest = cls.model_validate(document)
             Config.model_validate(manifest.declaration)
+            if not all(map(is_log_file, manifest.logs)):
+                raise ValueError("it names a file that is no log")
         except ValueError as error:
             raise ReplayError(f"{path} is whole, but not understood: {error}") from None
         return manifest

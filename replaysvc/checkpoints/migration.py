@@ -21,13 +21,13 @@ from replaysvc.checkpoints import records
 from replaysvc.checkpoints.item_index import TableItems
 from replaysvc.checkpoints.manifest import TableCounts
 from replaysvc.checkpoints.reading import CHUNKS, DONE, ITEMS, TABLES, Checkpoint
-from replaysvc.checkpoints.records import DamagedCheckpoint, Frames
-from replaysvc.config import segments
+from replaysvc.checkpoints.records import Frames
 from replaysvc.config.model import Config, Limiter, Prioritized, Table
+from replaysvc.steps.disk import DamagedFile
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.checkpoint_pb2 import ItemChunks
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Item, TableCheckpoint
-from replaysvc.wire.reserved import stored_tables
+from replaysvc.wire.reserved import item_tables, stored_tables
 
 # The largest priority ** exponent that keeps a table's sum of them finite, whatever its size.
 _MAX_WEIGHT = 1e290
@@ -54,7 +54,7 @@ def migrate(
     *,
     to_keep: bool = True,
 ) -> dict[str, Migrated]:
-    """Writes Reverb's files into `target`.
+    """Writes Reverb's files, which hold all but the step tables, into `target`.
 
     Tables in `discard`, and those that `config` does not declare, are left out. Unless the files
     are `to_keep`, they are only for loading at once, and are made in the quickest way.
@@ -68,8 +68,7 @@ def migrate(
     by_table, new_priorities = source.item_index(), dict[int, float]()
     keep = np.zeros(sum(len(each.positions) for each in by_table.values()), bool)
     migrated, tables = {}, []
-    for name, declared in kept_tables.items():
-        table = segments.as_stored(declared)
+    for name, table in kept_tables.items():
         own = by_table.get(name, TableItems()) if name in stored else TableItems()
         positions, priorities = own.positions, own.priorities.copy()
         invalid, infinite = _bad_priorities(priorities, table)
@@ -106,7 +105,7 @@ def migrate(
     else:
         records.write_frames(target / CHUNKS, chunks, compress=to_keep)
     (target / DONE).touch()
-    return {name: migrated[name] for name in config.tables}
+    return {name: migrated[name] for name in item_tables(config)}
 
 
 def _bad_priorities(priorities: NDArray[Any], table: Table) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -214,4 +213,4 @@ def _only_chunks(source: Checkpoint, used: set[int]) -> Iterator[Frames]:
         yield frames.select(keep)
     # Reverb answers a missing chunk by starting with part of the data, and says nothing.
     if count := len(missing - {0}):
-        raise DamagedCheckpoint(source.path / CHUNKS, f"lacks {count:,} chunks that items use")
+        raise DamagedFile(source.path / CHUNKS, f"lacks {count:,} chunks that items use")

@@ -13,13 +13,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from replaysvc.checkpoints.disk import Progress, exists, naming_read_errors
 from replaysvc.checkpoints.item_index import TableItems, index_items
+from replaysvc.checkpoints.log_files import SavedLog, open_logs
 from replaysvc.checkpoints.manifest import FileDigest, Manifest
-from replaysvc.checkpoints.records import DamagedCheckpoint, Frames, read_frames
+from replaysvc.checkpoints.records import Frames, read_frames
 from replaysvc.config import changes
 from replaysvc.config.model import RESERVED_PREFIX, Config
 from replaysvc.errors import SpecError
+from replaysvc.steps.disk import DamagedFile, Progress, exists, naming_read_errors
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.checkpoint_pb2 import ItemChunks
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Item, TableCheckpoint
@@ -34,7 +35,7 @@ _Record = TypeVar("_Record", TableCheckpoint, Item, Chunk, ItemChunks)
 
 
 class Checkpoint:
-    """One checkpoint's folder. Reading raises DamagedCheckpoint, which names the file at fault."""
+    """One checkpoint's folder. Reading raises DamagedFile, which names the file at fault."""
 
     has_files = True
 
@@ -56,7 +57,21 @@ class Checkpoint:
 
     @property
     def bytes_on_disk(self) -> int:
-        return sum((self.path / name).stat().st_size for name in DATA_FILES)
+        paths = [*(self.path / name for name in DATA_FILES), *self.log_paths]
+        return sum(path.stat().st_size for path in paths)
+
+    @property
+    def log_paths(self) -> list[Path]:
+        return [self.path / name for name in self.manifest.logs] if self.manifest else []
+
+    @functools.cached_property
+    def logs(self) -> dict[str, SavedLog]:
+        """Of the step tables that have had steps."""
+        logs = open_logs(self.log_paths)
+        for name, counts in self.manifest.tables.items() if self.manifest else ():
+            if name in logs:
+                logs[name].least_inserts, logs[name].samples = counts.inserts, counts.samples
+        return logs
 
     @property
     def has_checked_chunks(self) -> bool:
@@ -66,7 +81,10 @@ class Checkpoint:
     def verify(self) -> None:
         """Checks each file against the manifest, or with no manifest that each is whole."""
         if not exists(self.path / DONE) and self.manifest is None:
-            raise DamagedCheckpoint(self.path / DONE, "is missing: the save never finished")
+            raise DamagedFile(self.path / DONE, "is missing: the save never finished")
+        for path in self.log_paths:
+            if not exists(path):
+                raise DamagedFile(path, "is missing")
         for name in DATA_FILES:
             path = self.path / name
             if self.manifest is None:
@@ -75,15 +93,15 @@ class Checkpoint:
                 continue
             found, expected = FileDigest.of(path, self._progress), self.manifest.files.get(name)
             if expected and found.size != expected.size:
-                raise DamagedCheckpoint(path, f"has {found.size:,} bytes, not {expected.size:,}")
+                raise DamagedFile(path, f"has {found.size:,} bytes, not {expected.size:,}")
             if found != expected:
-                raise DamagedCheckpoint(path, "does not match the hash in its manifest")
+                raise DamagedFile(path, "does not match the hash in its manifest")
 
     def tables(self, with_reserved: bool = False) -> dict[str, TableCheckpoint]:
-        """Each table's settings and counts."""
+        """The settings and counts of each table that Reverb holds."""
         tables = {table.table_name: table for table in self._records(TABLES, TableCheckpoint)}
-        if not tables:
-            raise DamagedCheckpoint(self.path / TABLES, "holds no table")
+        if not (tables or self.manifest):
+            raise DamagedFile(self.path / TABLES, "holds no table")
         if any(table.deprecated_items for table in tables.values()):
             raise SpecError(
                 f"{self.path} is in an old format of Reverb's: load and save it with Reverb 0.14"
@@ -100,7 +118,7 @@ class Checkpoint:
         parts, position = collections.defaultdict(list), 0
         for frames in self.frames(ITEMS):
             if (found := index_items(frames.contents, position)) is None:
-                raise DamagedCheckpoint(self.path / ITEMS, "has an unreadable record")
+                raise DamagedFile(self.path / ITEMS, "has an unreadable record")
             for name, items in found.items():
                 parts[name].append(items)
             position += len(frames.contents)
@@ -132,7 +150,7 @@ class Checkpoint:
     def parse(self, name: str, kind: type[_Record], content: bytes) -> _Record:
         """Some of the contents of `frames(name)`."""
         if (record := schema.parse(kind, content)) is None:
-            raise DamagedCheckpoint(self.path / name, "has an unreadable record")
+            raise DamagedFile(self.path / name, "has an unreadable record")
         return record
 
     def _records(self, name: str, kind: type[_Record]) -> Iterator[_Record]:

@@ -19,26 +19,17 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from replaysvc.checkpoints.disk import BLOCK_BYTES, Progress, exists, naming_read_errors
-from replaysvc.errors import ReplayError
+from replaysvc.steps.disk import BLOCK_BYTES, DamagedFile, Progress, exists, naming_read_errors
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 _MAX_RECORD_BYTES = 1 << 31  # protobuf's own limit
 
 
-class DamagedCheckpoint(ReplayError):
-    """A file of a checkpoint is missing, or is not what was written."""
-
-    def __init__(self, path: Path, problem: str) -> None:
-        super().__init__(f"{path} {problem}")
-        self.path = path
-
-
 def read_blocks(path: Path, progress: Progress | None = None) -> Iterator[bytes]:
     """The file's bytes, a block at a time."""
     if not exists(path):
-        raise DamagedCheckpoint(path, "is missing")
+        raise DamagedFile(path, "is missing")
     with naming_read_errors(path), path.open("rb") as file:
         size = path.stat().st_size
         while block := file.read(BLOCK_BYTES):
@@ -75,12 +66,12 @@ def read_frames(path: Path, progress: Progress | None = None) -> Iterator[Frames
             data = bytes(waiting)
             contents, end, needed = _split(data)
             if needed >= _MAX_RECORD_BYTES:
-                raise DamagedCheckpoint(path, "holds a record with a corrupt length")
+                raise DamagedFile(path, "holds a record with a corrupt length")
             del waiting[:end]
             if contents:
                 yield Frames(data[:end], contents)
     if waiting:
-        raise DamagedCheckpoint(path, "ends inside a record")
+        raise DamagedFile(path, "ends inside a record")
 
 
 def write_frames(path: Path, batches: Iterable[Frames], compress: bool = True) -> None:
@@ -122,12 +113,12 @@ def _inflated(path: Path, blocks: Iterator[bytes]) -> Iterator[bytes]:
         try:
             data = inflater.decompress(block, BLOCK_BYTES)
         except isal_zlib.IsalError as error:  # type: ignore[misc]  # its stub gives an instance
-            raise DamagedCheckpoint(path, f"is corrupt: {error}") from None
+            raise DamagedFile(path, f"is corrupt: {error}") from None
         if not (data or block or inflater.eof):
-            raise DamagedCheckpoint(path, "is cut short")
+            raise DamagedFile(path, "is cut short")
         yield data
     if inflater.unused_data or next(blocks, b""):
-        raise DamagedCheckpoint(path, "has bytes after its end")
+        raise DamagedFile(path, "has bytes after its end")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,16 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
-from replaysvc.checkpoints import journal, migration, reading, records
-from replaysvc.checkpoints.disk import Progress
+from replaysvc.checkpoints import journal, log_files, migration, reading, records, segments
 from replaysvc.checkpoints.item_index import TableItems, index_items
 from replaysvc.checkpoints.journal import SegmentReader
 from replaysvc.checkpoints.manifest import Manifest, TableCounts
 from replaysvc.checkpoints.reading import CHUNKS, ITEMS, TABLES, Checkpoint
-from replaysvc.checkpoints.records import DamagedCheckpoint, Frames
+from replaysvc.checkpoints.records import Frames
 from replaysvc.checkpoints.table_history import Source, TableHistory
-from replaysvc.config import changes, segments
+from replaysvc.config import changes
 from replaysvc.config.model import Config, Table
+from replaysvc.steps.disk import DamagedFile, Progress
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.generated.reverb_pb2 import InsertRequest, TableCheckpoint
@@ -67,10 +67,13 @@ class Recovery:
         self.positions: dict[int, slice] = {}
         self._path = data_dir / journal.FOLDER
         self._has_read_base = False
+        self.logs: dict[str, log_files.SavedLog] = {}
+        self.new_log_paths: list[Path] = []
         self._parts = _Parts()
         for reader in self.readers:
             self._read(reader)
         self._parts.clear()
+        self._read_logs()
         self._damage = list(self._find_damage(since))
 
     @property
@@ -85,11 +88,11 @@ class Recovery:
 
     def checkpoint(self) -> Checkpoint | None:
         """The base itself, if the journal adds nothing to it."""
-        if not self.entry_count and not self._has_later_reads():
+        if not (self.entry_count or self._has_later_reads() or self.new_log_paths):
             return self.base
         self._read_base()
         if self.config is None:
-            raise DamagedCheckpoint(self._path, "has lost the declaration of its tables")
+            raise DamagedFile(self._path, "has lost the declaration of its tables")
         return Recovered(self.base.path if self.base else self._path, self, self.config)
 
     def unjournaled_items(self, recovered: Manifest | None) -> int:
@@ -97,6 +100,23 @@ class Recovery:
         known = {name: each.inserts for name, each in recovered.tables.items()} if recovered else {}
         counts = {name: each.last_counts for name, each in self.tables.items()}
         return sum(max(0, x.inserts - known.get(name, 0)) for name, x in counts.items() if x)
+
+    def _read_logs(self) -> None:
+        base = self.base
+        saved = base.logs if base else {}
+        own = log_files.files_in(self._path)
+        self.logs = log_files.open_logs([*(base.log_paths if base else ()), *own])
+        for name, log in self.logs.items():
+            last = log_files.number_of(saved[name].paths[-1]) if name in saved else 0
+            new = [path for path in log.paths if log_files.number_of(path) > last]
+            self.new_log_paths += new
+            if not new:
+                log.least_inserts, log.samples = saved[name].least_inserts, saved[name].samples
+                continue
+            with contextlib.suppress(FileNotFoundError):  # the table has just been cleared
+                self.synced_at = max(self.synced_at, new[-1].stat().st_mtime)
+            if not self.readers and log.config != self.config:
+                self._reconfigure(log.config)  # the last server kept no journal
 
     def _has_later_reads(self) -> bool:
         """Whether items of the base's queues have been read since."""
@@ -182,9 +202,18 @@ class Recovered(Checkpoint):
         self._items: dict[str, TableItems] = {}
         base, counts = recovery.base, {}
         saved = base.tables(with_reserved=True) if base else {}
+        # A server may have discarded a table, and died before it had started another log for it.
+        self.logs = {
+            name: log
+            for name, log in recovery.logs.items()
+            if not any(
+                x.table == name and x.breaks_stored_data
+                for x in changes.compare(log.config, config)
+            )
+        }
         self._tables = []
-        for name, table in stored_tables(config).items():
-            record, counts[name] = self._merge(name, segments.as_stored(table), saved.get(name))
+        for name, table in {**stored_tables(config), **segments.segment_tables(config)}.items():
+            record, counts[name] = self._merge(name, table, saved.get(name))
             self._tables.append(record)
         earlier = base.manifest.model_dump() if base and base.manifest else {}
         cleared = {name for name, history in recovery.tables.items() if history.was_cleared}
@@ -193,8 +222,9 @@ class Recovered(Checkpoint):
             {
                 **earlier,
                 "taken_at": recovery.synced_at,
-                "tables": {name: counts[name] for name in config.tables},
+                "tables": {name: counts[name] for name in config.tables if name in counts},
                 "files": {},
+                "logs": {},
                 "declaration": config.to_document(),
                 "max_priorities": {name: top for name, top in maximums if name not in cleared},
             }
@@ -203,7 +233,11 @@ class Recovered(Checkpoint):
     @property
     def bytes_on_disk(self) -> int:
         base, readers = self.recovery.base, self.recovery.readers
-        return (base.bytes_on_disk if base else 0) + sum(reader.size for reader in readers)
+        size = (base.bytes_on_disk if base else 0) + sum(reader.size for reader in readers)
+        for path in self.recovery.new_log_paths:
+            with contextlib.suppress(FileNotFoundError):  # it has just been evicted
+                size += path.stat().st_size
+        return size
 
     @property
     def has_checked_chunks(self) -> bool:

@@ -2,7 +2,7 @@
 
     generation-00000007/           a published checkpoint
     generation-00000006.damaged/   one that was set aside; it is the user's to delete
-    journal/                       what came after the checkpoints, if the server keeps a journal
+    journal/                       what came after the checkpoints, and the logs of step tables
     .replaysvc/                    the lock, how the last run ended, and work in progress
 
 Nothing else in the directory is touched.
@@ -16,9 +16,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from replaysvc.checkpoints import journal, reading
-from replaysvc.checkpoints.disk import exists, sync
+from replaysvc.checkpoints import journal, log_files, reading
 from replaysvc.errors import ReplayError
+from replaysvc.steps.disk import exists, sync
 
 _DAMAGED = ".damaged"
 
@@ -101,8 +101,11 @@ class DataDirectory:
         for generation in self.generations()[keep:]:
             if generation.is_symlink():
                 continue
-            for name in reading.FILES:
-                (generation / name).unlink(missing_ok=True)
+            for path in (
+                *(generation / name for name in reading.FILES),
+                *log_files.files_in(generation),
+            ):
+                path.unlink(missing_ok=True)
             if not any(generation.iterdir()):
                 generation.rmdir()
         if journal.segments(self.path):

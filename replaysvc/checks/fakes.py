@@ -22,7 +22,7 @@ _LONGEST_OPEN = 32
 
 def fake_sample(spec: ReplaySample, table: Table, generator: np.random.Generator) -> ReplaySample:
     """One batch of the type `spec`, which is a batch's spec for `table`."""
-    (batch_size,) = spec.info.key.shape
+    batch_size = spec.info.key.shape[0]
     data_spec, lengths = spec.data, _lengths(spec.data, table, batch_size, generator)
     if table.environment:
         data_spec = data_spec._replace(discount=nests.map_leaves(_as_discount, data_spec.discount))
@@ -30,7 +30,7 @@ def fake_sample(spec: ReplaySample, table: Table, generator: np.random.Generator
     if table.environment and isinstance(data, Step):
         data = _with_episodes(data, table, lengths, generator)
     info = SampleInfo(
-        key=generator.integers(2**64, size=batch_size, dtype=np.uint64),
+        key=generator.integers(2**64, size=spec.info.key.shape, dtype=np.uint64),
         probability=np.full(batch_size, 1 / table.max_size),
         table_size=np.full(batch_size, table.max_size, np.int64),
         priority=np.ones(batch_size),

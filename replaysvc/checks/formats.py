@@ -124,7 +124,7 @@ def _merged(findings: list[Finding]) -> list[tuple[Finding, str]]:
 
 def _kind(table: Table) -> str:
     if table.steps:
-        return f"steps, in windows of up to {table.steps.max_window} rows"
+        return "steps"
     if table.n_step:
         return f"{table.n_step.steps}-step transitions"
     if table.sequence:

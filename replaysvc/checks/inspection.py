@@ -22,12 +22,12 @@ from replaysvc.server.summary import duration
 from replaysvc.specs import nests
 from replaysvc.wire.actors import fetch_actors
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import TableInfo, combined, in_steps
+from replaysvc.wire.tables import TableInfo, combined
 
 JSON_VERSION = 1
 _BINS = 10
 _BAR_WIDTH = 30
-_MOST_SEGMENTS = 512
+_MOST_STEPS = 32_768
 
 
 def inspect(saved: SavedReplay) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def inspect_server(shards: Shards) -> dict[str, Any]:
     names = {actor.id: name for name, actor in fetch_actors(shards).items()}
     servers, tables = shards.fetch_info(), {}
     for name in servers[0].tables:
-        table = combined([in_steps(each.tables[name]) for each in servers if name in each.tables])
+        table = combined([each.tables[name] for each in servers if name in each.tables])
         tables[name] = _live_table(shards, table, names)
     return {"version": JSON_VERSION, "address": shards.name, "tables": tables}
 
@@ -95,7 +95,7 @@ def _live_table(shards: Shards, table: TableInfo, names: Mapping[int, str]) -> d
     survey = FieldSurvey(table.spec, table.declaration)
     nans = _NansByActor() if table.declaration and table.declaration.origin else None
     try:
-        recent = RecentItems(shards, table.name, _MOST_SEGMENTS if table.has_steps else MAX_ITEMS)
+        recent = RecentItems(shards, table.name, _MOST_STEPS if table.has_steps else MAX_ITEMS)
         for batch in recent.batches():
             survey.add(batch)
             document["examined"] += len(nests.leaves(batch)[0])

@@ -31,6 +31,7 @@ class _Declarations:
     def __init__(self, tables: Mapping[str, Table]) -> None:
         self.connections: list[Connection] = []
         self.timeout: float | None = None
+        self.identities: set[int] = set()
         self.held_weights = HeldWeights()
         self._tables = tables
 
@@ -41,10 +42,11 @@ class _Declarations:
 class _Discarder:
     """Stands in for the writer, and acknowledges each block as it comes."""
 
-    def __init__(self, *_: Any) -> None:
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
         self.in_flight, self.progress = InFlight(), Notifier()
         self.failure: ReplayError | None = None
-        self.maybe_lost, self.timer_at = 0, math.inf
+        self.maybe_lost, self.timer_at, self.is_limited = 0, math.inf, False
+        self.log_state: tuple[int, Any] = (0, None)
 
     def send(self, block: Block) -> None:
         self.in_flight.add(block)
@@ -57,4 +59,4 @@ class _Discarder:
     def _do_nothing(self, *arguments: Any, **keywords: Any) -> None:
         pass
 
-    set_timer = cancel_timer = raise_failure = wait_until = close = _do_nothing
+    hurry = set_timer = cancel_timer = raise_failure = wait_until = close = _do_nothing

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from replaysvc.checkpoints.disk import Progress
 from replaysvc.checks.environment import check_environment
 from replaysvc.checks.extras import check_extras, load_example
 from replaysvc.checks.findings import Finding, Outcome, Report
@@ -19,6 +18,7 @@ from replaysvc.config.model import Config, Table
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.gym.loading import load_environment
 from replaysvc.specs.messages import likely_fix
+from replaysvc.steps.disk import Progress
 from replaysvc.wire.rpc.connection import Connection
 
 
@@ -65,6 +65,10 @@ def run_checks(
     warnings = [
         Finding(x.message, severity="warning", file=x.file, line=x.line) for x in source.warnings
     ]
+    for name, table in config.tables.items():
+        for key in sorted(table.steps.model_fields_set if table.steps else ()):
+            message = f"steps.{key} has no effect, since any view fits a step table: it can go"
+            warnings.append(Finding(message, name, f"steps.{key}", severity="note"))
     add("file", file, warnings)
     for name in tables:
         if name not in config.tables:

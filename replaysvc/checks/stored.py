@@ -9,12 +9,11 @@ import re
 from pathlib import Path
 
 from replaysvc.checkpoints import reading
-from replaysvc.checkpoints.disk import Progress
-from replaysvc.checkpoints.records import DamagedCheckpoint
 from replaysvc.checks.findings import Finding, from_change
 from replaysvc.config import changes
 from replaysvc.config.loading import LoadedFile
 from replaysvc.config.model import Config
+from replaysvc.steps.disk import DamagedFile, Progress
 
 _ACCEPT = re.compile(r"#\s*accept:(.*)", re.IGNORECASE)
 _HOW_TO_ACCEPT = "to accept an intended change, copy its message into the file after `# accept:`"
@@ -63,7 +62,7 @@ def check_checkpoint(
         try:
             checkpoint.verify()
             found = checkpoint.changes_to(config)
-        except DamagedCheckpoint as error:
+        except DamagedFile as error:
             damage.append(str(error))
             continue
         return [

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from replaysvc.cli import output
+from replaysvc.progress import progress_bar
 
 _LOG_SECONDS = 5.0
 
@@ -19,27 +20,13 @@ def reading_progress() -> Iterator[Callable[[Path | str, float], None]]:
 
     Meanwhile, warnings are printed above the bar.
     """
-    from rich import progress as bars
-
-    console = output.console(stderr=True)
-    bar = bars.Progress(
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.TaskProgressColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
-    task, last_logged = bar.add_task("", total=1), time.monotonic()
+    console, last_logged = output.console(stderr=True), time.monotonic()
 
     def show(subject: Path | str, done: float) -> None:
         nonlocal last_logged
         label = output.text(f"reading {subject.name if isinstance(subject, Path) else subject}")
-        if console.is_terminal:
-            bar.update(task, description=label.plain, completed=done)
-            bar.start()
-        elif time.monotonic() - last_logged > _LOG_SECONDS:
+        show_bar(label.plain, done)
+        if not console.is_terminal and time.monotonic() - last_logged > _LOG_SECONDS:
             last_logged = time.monotonic()
             console.print(f"{label.plain}: {done:.0%}", soft_wrap=True)
 
@@ -51,9 +38,8 @@ def reading_progress() -> Iterator[Callable[[Path | str, float], None]]:
     log.addHandler(handler)
     log.propagate, propagated = False, log.propagate  # TFDS gives the root logger a handler
     try:
-        yield show
+        with progress_bar(console) as show_bar:
+            yield show
     finally:
         log.removeHandler(handler)
         log.propagate = propagated
-        if console.is_terminal:
-            bar.stop()

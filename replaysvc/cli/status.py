@@ -24,7 +24,6 @@ from replaysvc.wire.questions import NotKept
 from replaysvc.wire.rpc.connection import ServerInfo, call_with_retries
 from replaysvc.wire.rpc.retry import Wait
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import in_steps
 
 _JSON_VERSION = 1
 _WATCH_SECONDS = 1.0
@@ -100,7 +99,7 @@ def _watch(shards: Shards, timeout: float) -> Iterator[dict[str, Any]]:
         if earlier and earlier.identity == view.identity:
             for name, table in report["tables"].items():
                 for count in ("inserts", "samples"):
-                    before = getattr(in_steps(earlier.tables[name]), count)
+                    before = getattr(earlier.tables[name], count)
                     table[f"{count}_per_second"] = max(0, table[count] - before) / (
                         now - earlier_at
                     )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from replaysvc.config import items, segments
+from replaysvc.config import items
 from replaysvc.config.model import Config, Episode, Limiter, Prioritized, RateLimit, Selector, Table
 from replaysvc.specs import nests
 from replaysvc.specs.differences import nest_differences
@@ -43,8 +43,6 @@ _BROKEN_BY_SETTING = {
     "mask": _EVERYONE,
     "first_row_only": _EVERYONE,
     "max_length": _ACTORS,
-    "max_window": _EVERYONE,
-    "segment": _EVERYONE,
 }
 
 
@@ -130,7 +128,9 @@ def compare_signature(name: str, signature: Nest | None, table: Table) -> list[C
 
     Nothing can be said where either side has no signature.
     """
-    spec = segments.stored_signature(table)
+    if table.steps:
+        return [Change(name, "kind", "a table of items", "steps", _EVERYONE)]
+    spec = items.stored_signature(table)
     if signature is None or spec is None:
         return []
     return [
@@ -141,7 +141,6 @@ def compare_signature(name: str, signature: Nest | None, table: Table) -> list[C
 
 def compare_settings(name: str, settings: Settings, table: Table) -> list[Change]:
     """How `table` differs from the bare settings of a stock server. Each such change is safe."""
-    table = segments.as_stored(table)
     pairs = {
         "max_size": (settings.max_size, table.max_size),
         "sampler": (settings.sampler, table.effective_sampler),
@@ -168,7 +167,7 @@ def _item_changes(old: Table, new: Table) -> Iterator[_Finding]:
         else:
             breaks = _EVERYONE
         yield "kind", _form(old), _form(new), breaks
-    elif old.kind and new.kind:
+    elif old.kind and new.kind and not old.steps:
         for (key, was), (_, now) in zip(old.kind, new.kind, strict=True):
             if was != now:
                 breaks = _BROKEN_BY_SETTING[key]
@@ -176,8 +175,6 @@ def _item_changes(old: Table, new: Table) -> Iterator[_Finding]:
                     breaks = _EVERYONE  # the time dimension opens or closes
                 elif isinstance(old.kind, Episode) and key == "max_length" and now > was:
                     breaks = _NOBODY
-                elif key == "max_window" and now < was:
-                    breaks = _CLIENTS
                 yield f"{_form(new)}.{key}", _show(was), _show(now), breaks
     if old.origin and new.origin and old.origin != new.origin:
         yield "origin", old.origin, new.origin, _CLIENTS

@@ -34,12 +34,6 @@ class Model(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             raise FieldError.of(list(_faults(error, type(self)))) from None
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        # A pickle from an earlier release lacks the settings that were added since.
-        own = state["__dict__"]
-        fields = {name: own.get(name, x.default) for name, x in type(self).model_fields.items()}
-        super().__setstate__({**state, "__dict__": fields})
-
     @classmethod
     def model_validate(cls, obj: Any, **options: Any) -> Self:
         try:
@@ -72,7 +66,7 @@ def _faults(error: pydantic.ValidationError, model: type[Model]) -> Iterator[Fau
 _EXAMPLES: dict[str | int, str] = {
     "environment": "a mapping with `observation` and `action`",
     "tables": "a mapping of names to tables",
-    "steps": "a mapping such as {max_window: 8}, or {}",
+    "steps": "an empty mapping, {}",
     "n_step": "a mapping such as {steps: 5, discount: 0.99}",
     "sequence": "a mapping such as {length: 80, period: 40}",
     "episode": "a mapping such as {max_length: 1001}",

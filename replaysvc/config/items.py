@@ -159,6 +159,12 @@ def stored_spec(item: Nest) -> Nest:
     return nests.map_leaves(stored, item)
 
 
+def stored_signature(table: Table) -> Nest | None:
+    """`stored_spec` of an item table's items, or None for an unchecked table."""
+    spec = item_spec(table)
+    return None if spec is None else stored_spec(spec)
+
+
 def checked_leaf_count(table: Table) -> int:
     """Raises FieldError unless the table's parts make an item that is within the limits."""
     faults = Faults()
@@ -178,9 +184,7 @@ def checked_leaf_count(table: Table) -> int:
     rows = table.sequence.length if table.sequence else 1
     size = sum(leaf.nbytes * (rows if leaf.is_open else 1) for leaf in leaves)
     if table.steps:
-        # In a segment of one-step episodes, every step has a last row after it.
-        rows = 2 * table.steps.size + table.steps.max_window
-        size = rows * sum(leaf.nbytes for leaf in nests.leaves(row_of(table)))
+        size = 2 * sum(leaf.nbytes for leaf in nests.leaves(row_of(table)))
     if size > limits.MAX_ITEM_BYTES:
         faults.add(f"an item of {size:,} bytes is over the limit of 1 GiB", table.kind_key)
     faults.raise_any()

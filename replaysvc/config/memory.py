@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from replaysvc.config import chunk_sizes, items, segments
+from replaysvc.config import chunk_sizes, items
 from replaysvc.config.model import Episode, NStep, Sequence, Steps, Table
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
@@ -24,14 +24,14 @@ def estimate_bytes(table: Table) -> int:
     spec, kind = items.item_spec(table), table.kind
     spec = None if spec is None else nests.map_leaves(lambda leaf: leaf.encoded, spec)
     if isinstance(kind, Steps):
-        item = _segment_bytes(items.row_of(table), kind)
-    elif kind is None:
+        return table.max_size * sum(leaf.frame.nbytes for leaf in nests.leaves(items.row_of(table)))
+    if kind is None:
         item = _inline([] if spec is None else [leaf.nbytes for leaf in nests.leaves(spec)], 1)
     elif isinstance(kind, NStep):
         item = _transition_bytes(spec)
     else:
         item = _window_bytes(spec, kind)
-    return round(segments.as_stored(table).max_size * (_ITEM_OVERHEAD + item))
+    return round(table.max_size * (_ITEM_OVERHEAD + item))
 
 
 def format_bytes(count: float) -> str:
@@ -40,24 +40,6 @@ def format_bytes(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:,.0f} PB"
-
-
-def _segment_bytes(row: items.Row, kind: Steps) -> float:
-    """For long episodes. Each one that ends adds a row."""
-    large, records, steps = segments.signature(row)
-    inline, shared, overlap = [steps.nbytes], list(large), kind.max_window - 1
-    if records.nbytes * overlap > chunk_sizes.MAX_REPEATED_BYTES:
-        shared.append(records)
-    else:
-        inline.append(records.nbytes * (kind.size + overlap))
-    total = _inline(inline, 1 << 30)
-    for leaf in shared:
-        # The rows that the next segment shares are a chunk of their own.
-        chunks = 2 + kind.size * leaf.nbytes // chunk_sizes.SEQUENCE_CHUNK_BYTES
-        total += kind.size * leaf.nbytes + chunks * (
-            _CHUNK_OVERHEAD + _TENSOR_OVERHEAD + _SLICE_OVERHEAD
-        )
-    return total
 
 
 def _transition_bytes(spec: Nest) -> float:

@@ -74,6 +74,7 @@ class NStep(Model):
 
 EndOfEpisode: TypeAlias = Literal["zero_pad", "truncate", "write", "continue"]
 _END_BEHAVIOURS = get_args(EndOfEpisode)
+_RETIRED = "Has no effect, and can go."
 _MASK = "Add the columns `mask` and `is_last` to extras."
 
 
@@ -119,18 +120,9 @@ class Episode(Model):
 class Steps(Model):
     """Each step once. Readers make transitions and windows of them."""
 
-    max_window: fields.EpisodeRows = Field(
-        default=8, description="The most rows that one sample may span."
-    )
-    segment: fields.Count | None = Field(
-        default=None, description="The steps in one stored item: 64 to 128, or fewer if large."
-    )
-
-    @property
-    def size(self) -> int:
-        """`segment`, which a `Config` fills in for each of its tables."""
-        assert self.segment
-        return self.segment
+    # Files and checkpoints of release 0.2 have these.
+    max_window: fields.EpisodeRows | None = Field(default=None, description=_RETIRED)
+    segment: fields.Count | None = Field(default=None, description=_RETIRED)
 
 
 Kind: TypeAlias = Steps | NStep | Sequence | Episode
@@ -282,12 +274,14 @@ class Table(Model):
                 if getattr(self, key) is not None:
                     faults.add("does nothing beside `signature`: remove it", key)
         if self.steps:
-            for key in ("sampler", "remover", "queue", "max_times_sampled"):
-                if getattr(self, key) != Table.model_fields[key].default:
-                    message = "a step table samples uniformly and evicts its oldest steps: for "
-                    faults.add(message + "this, use an n_step, sequence or episode table", key)
-            if (self.steps.segment or 1) > self.max_size:
-                faults.add(f"lower it to max_size ({self.max_size}) or less", "steps", "segment")
+            for key in ("remover", "queue", "max_times_sampled", "sampler"):
+                value = getattr(self, key)
+                if value != Table.model_fields[key].default and not (
+                    key == "sampler" and isinstance(value, Prioritized)
+                ):
+                    message = "a step table is sampled uniformly or by priority, and evicts its "
+                    fix = "oldest steps: for this, use an n_step, sequence or episode table"
+                    faults.add(message + fix, key)
         elif self.queue:
             own = {"sampler": "fifo", "remover": "fifo", "rate_limit": None, "max_times_sampled": 1}
             for key, value in own.items():
@@ -355,18 +349,15 @@ class Config(Model):
         if environment is None:
             raise FieldError("needs an `environment`, here or at the top of the file")
         extras = self.extras if table.extras is None else table.extras
-        table = table.model_copy(update={"environment": environment, "extras": extras})
-        if table.steps and not table.steps.segment:
-            from replaysvc.config import items, segments  # which build on this module
+        return table.model_copy(update={"environment": environment, "extras": extras})
 
-            # Written into the declaration, so that no later default can change a stored table.
-            size = segments.default_steps(
-                items.row_of(table), table.steps.max_window, table.max_size
-            )
-            return table.model_copy(
-                update={"steps": table.steps.model_copy(update={"segment": size})}
-            )
-        return table
+    def without_retired_keys(self) -> Config:
+        """As a server runs and stores it, so a stored `segment` marks the data of release 0.2."""
+        tables = {
+            name: table.model_copy(update={"steps": Steps()}) if table.steps else table
+            for name, table in self.tables.items()
+        }
+        return self.model_copy(update={"tables": tables})
 
     def to_document(self) -> dict[str, Any]:
         """Plain data that `Config.model_validate` reads back as an equal model."""

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
         split_burn_in,
         valid_transitions,
     )
+    from replaysvc.checkpoints.spool import Contents
     from replaysvc.datasets.acme import make_reverb_dataset
     from replaysvc.datasets.offline.saved import PassOptions
-    from replaysvc.datasets.offline.spool import Contents
 
 __all__ = [
     "Batches",
@@ -44,7 +44,7 @@ __getattr__ = on_first_use(
     __name__,
     {
         "Batches": "batches.iterator:Batches",
-        "Contents": "datasets.offline.spool:Contents",
+        "Contents": "checkpoints.spool:Contents",
         "FieldStatistics": "batches.statistics:FieldStatistics",
         "JaxBatches": "batches.jax:JaxBatches",
         "PassOptions": "datasets.offline.saved:PassOptions",

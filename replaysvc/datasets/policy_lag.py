@@ -66,8 +66,6 @@ class FreshStage:
     `width` is how many samples that stage makes for a batch however few are asked for, or 0.
     """
 
-    batches_left = 0
-
     def __init__(
         self, stage: Stage, shards: Shards, table: TableInfo, max_lag: int, width: int
     ) -> None:

@@ -16,6 +16,7 @@ from replaysvc.datasets.stages import Stage
 from replaysvc.errors import ReplayError, ReplayTimeout
 from replaysvc.notifier import Notifier
 from replaysvc.specs.samples import ReplaySample
+from replaysvc.wire.peers import peers_of
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import Wait, WaitReason, log
 from replaysvc.wire.sampler import POLL_SECONDS
@@ -42,12 +43,13 @@ class Reader:
         self._waiting_threads: set[int] = set()
         self._has_room, self._has_drawn = Notifier(), Notifier()
         self._stage: Stage | None = None
-        # Tables that have been cleared, and that the stage has yet to forget.
+        # Tables that have lost items, and that the stage has yet to forget.
         self._cleared: collections.deque[str] = collections.deque()
         # For whoever holds batches that were taken and not yet used.
         self.on_forget: Callable[[], None] = lambda: None
         self._has_started = self._is_drawing = self._is_closed = self._has_ended = False
-        lifecycle.readers.add(self)
+        for part in reading.parts:
+            peers_of(part.table.name).readers.add(self)
         lifecycle.shut_down_at_exit(self)
         threading.Thread(target=self._run, name="replaysvc-reader", daemon=True).start()
 
@@ -68,6 +70,9 @@ class Reader:
     def take(self, convert: Callable[[ReplaySample], _Converted]) -> _Converted:
         """Waits for the next batch. If the call is interrupted, that batch stays the next one."""
         lifecycle.refuse_after_fork()
+        for table, *_ in self.reading.parts:
+            if table.is_rate_limited:
+                peers_of(table.name).note_sampling(self)
         result = None
         try:
             while result is None:
@@ -96,18 +101,12 @@ class Reader:
             result = self._ready[0] if self._ready else None
         return None if isinstance(result, Exception) else result
 
-    def reads(self, table: str, servers: set[int]) -> bool:
-        is_named = any(part.table.name == table for part in self.reading.parts)
-        return is_named and not self._is_closed and bool(servers & self.reading.shards.identities)
-
-    def samples_at_hand(self) -> int:
-        self._has_started = True
-        self._has_room.notify()
-        fetched = self._stage.batches_left if self._stage and not self._cleared else 0
-        return (len(self._ready) + fetched) * self.batch_size
+    @property
+    def identities(self) -> set[int]:
+        return set() if self._is_closed else self.reading.shards.identities
 
     def forget(self, table: str) -> None:
-        # What was drawn from a queue had left the table before it was cleared.
+        # What was drawn from a queue had left the table before it changed.
         if any(
             part.table.name == table and part.table.max_times_sampled for part in self.reading.parts
         ):
@@ -142,20 +141,18 @@ class Reader:
         wait = Wait(f"no batch from {reading.label}", reading.shards.timeout)
         try:
             self._waiting_threads.add(thread)
-            is_starved = False
             while not (self._ready or self._is_closed):
                 # What is awaited may be sitting in an adder of this very thread.
                 if reading.is_rate_limited or self._wait_reason.healthy or not self._has_started:
-                    for sender in lifecycle.senders:
-                        for part in reading.parts:
-                            sender.send_now(part.table.name, is_starved)
+                    for part in reading.parts:
+                        for sender in peers_of(part.table.name).senders_to(self.identities):
+                            sender.send_now()
                 self._has_started = True
                 self._has_room.notify()
                 if not self._has_drawn.wait_for(
                     lambda: self._ready or self._is_closed, POLL_SECONDS
                 ):
                     wait.check_deadline(self._wait_reason)
-                    is_starved = self._wait_reason.healthy
         except ReplayTimeout:
             # Let a draw from a queue end, so that closing after a timeout loses nothing.
             self._waiting_threads.discard(thread)

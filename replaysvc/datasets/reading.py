@@ -12,22 +12,30 @@ from typing import Any, NamedTuple, TypeAlias
 
 from replaysvc.batches import joining
 from replaysvc.batches.extras import ExtrasChoice
+from replaysvc.batches.iterator import Source
 from replaysvc.batches.options import ReadOptions, check_options
-from replaysvc.config import items, segments
+from replaysvc.buffer.readers import BufferReading, Choice
+from replaysvc.buffer.selectors import Needs
+from replaysvc.buffer.transitions import Transitions
+from replaysvc.buffer.viewers import Viewer
+from replaysvc.config import items
 from replaysvc.config.model import Config, Episode, Sequence, Table
 from replaysvc.datasets.batching import Batcher
+from replaysvc.datasets.episodes import EpisodeStage, table_viewer
 from replaysvc.datasets.policy_lag import FreshStage, stores_no_versions
 from replaysvc.datasets.reader import Reader
 from replaysvc.datasets.sources import open_source
-from replaysvc.datasets.stages import Ingredient, ItemStage, Mixture, Stage
-from replaysvc.datasets.view_stage import ViewStage
-from replaysvc.datasets.viewing import Viewer, viewer_for
+from replaysvc.datasets.stages import CopyStage, Ingredient, ItemStage, Mixture, Stage
+from replaysvc.datasets.table_buffer import TableBuffer
+from replaysvc.datasets.table_copy import CopyOptions, TableCopy, copy_of
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.differences import require_same
-from replaysvc.specs.nests import Nest
+from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.views import View
+from replaysvc.wire import limiter
+from replaysvc.wire.peers import peers_of
 from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
@@ -37,7 +45,7 @@ Tables: TypeAlias = str | Mapping[str, float]
 
 _BATCHES_AHEAD, _MOST_BATCHES_AHEAD = 2, 24
 # A fast learner's small batches are read further ahead, since each request has a fixed cost.
-_ITEMS_AHEAD, _VIEWED_AHEAD, _BYTES_AHEAD = 1536, 8192, 16 << 20
+_ITEMS_AHEAD, _BYTES_AHEAD = 1536, 16 << 20
 
 
 class Part(NamedTuple):
@@ -49,6 +57,7 @@ class Part(NamedTuple):
     viewer: Viewer | None
     choose_extras: ExtrasChoice
     max_lag: int | None
+    copy: TableCopy | None  # of a step table
 
 
 class Reading(NamedTuple):
@@ -56,11 +65,17 @@ class Reading(NamedTuple):
     parts: list[Part]
     batch_size: int
     read_ahead: tuple[int, int]  # in batches: for a slow learner, and for a fast one
+    view: View[Any] | None
+    options: ReadOptions
 
     @property
     def spec(self) -> ReplaySample:
         first = self.parts[0]
-        return first.choose_extras(first.batcher.spec(self.batch_size))
+        info, data = first.choose_extras(first.batcher.spec(self.batch_size))
+        rows = max(
+            part.viewer.key_shape if part.viewer and part.copy else () for part in self.parts
+        )
+        return ReplaySample(info._replace(key=Leaf((self.batch_size, *rows), info.key.dtype)), data)
 
     @property
     def label(self) -> str:
@@ -83,17 +98,32 @@ class Reading(NamedTuple):
         """Whether several batches may be handled as one and then split, which costs less."""
         is_plain = len(self.parts) == len(self.shards.connections) == 1
         first = self.parts[0]
-        is_plain &= first.max_lag is None
+        is_plain &= first.max_lag is None and not first.viewer
         return is_plain and not (self.is_rate_limited or first.batcher.is_open)
 
-    def open(self) -> Reader:
-        return Reader(self)
+    def open(self) -> Source:
+        """A step table alone is sampled on the caller's thread, as any buffer is."""
+        (first, *others), options = self.parts, self.options
+        if others or not first.copy or first.max_lag is not None:
+            return Reader(self)
+        buffer = TableBuffer(
+            self.shards, first.table, None, Transitions(None, "next_step"), CopyOptions()
+        )
+        buffer._copy = first.copy  # even if the client has been closed since
+        choice = Choice.of(self.view, options.get("pad_lists", False), options.get("extras"))
+        return BufferReading(buffer, self.batch_size, choice, options.get("seed"), False).open()
 
     @property
     def group_size(self) -> int:
         return self.read_ahead[1] // 2 if self.can_group else 1
 
     def check_worker(self) -> None:
+        if any(part.copy for part in self.parts):
+            warnings.warn(
+                "each DataLoader worker keeps its own copy of a step table, with priorities that "
+                "no update reaches. num_workers=0 keeps one, and is faster",
+                stacklevel=3,
+            )
         if self.consumes:
             warnings.warn(
                 "DataLoader workers read ahead, and sampling consumes this table's items: "
@@ -102,15 +132,20 @@ class Reading(NamedTuple):
             )
 
     def open_stage(self) -> Stage:
-        stages = []
-        for table, share, batcher, viewer, choose_extras, max_lag in self.parts:
-            signature = segments.stored_signature(viewer.table) if viewer else batcher.signature
-            source = functools.partial(open_source, self.shards, table, signature)
+        stages: list[Ingredient] = []
+        seed, reuse = self.options.get("seed"), self.options.get("reuse")
+        for table, share, batcher, viewer, choose_extras, max_lag, copy in self.parts:
             stage: Stage
             width = math.ceil(self.batch_size * share) if viewer else 0
-            if viewer:
-                stage = ViewStage(source, viewer, width)
+            if viewer and copy:
+                stage = CopyStage(copy, viewer, None if seed is None else seed + len(stages))
+            elif viewer and table.declaration:
+                source = functools.partial(
+                    open_source, self.shards, table, items.stored_signature(table.declaration)
+                )
+                stage = EpisodeStage(source, table.declaration, viewer, reuse, width)
             else:
+                source = functools.partial(open_source, self.shards, table, batcher.signature)
                 stage = ItemStage(source, batcher, self.can_group)
             if max_lag is not None:
                 stage = FreshStage(stage, self.shards, table, max_lag, width)
@@ -136,6 +171,11 @@ def plan_reading(
     shares = {name: (shards.table(name), share) for name, share in shares_of(tables).items()}
     # In a mixture, the view is for the tables that can take one. The others give their own items.
     viewed = [name for name, (table, _) in shares.items() if _takes_views(table)] or list(shares)
+    if options.get("seed") is not None and not all(table.has_steps for table, _ in shares.values()):
+        raise SpecError(
+            "seed is for step tables and buffers. The server draws an item table's samples, and "
+            "takes none"
+        )
     parts: list[Part] = []
     for name, (table, share) in shares.items():
         with _naming(name):
@@ -148,17 +188,32 @@ def plan_reading(
             choice = ExtrasChoice(spec, options.get("extras"), batcher.with_lengths)
         has_origin = table.declaration and table.declaration.origin
         max_lag = options.get("max_policy_lag") if has_origin else None
-        parts.append(Part(table, share, batcher, viewer, choice, max_lag))
+        parts.append(Part(table, share, batcher, viewer, choice, max_lag, None))
         context = f"table {name!r} cannot be mixed with {parts[0].table.name!r}"
         joining.require_mixable(parts[0].choose_extras.item, choice.item, context)
     if options.get("max_policy_lag") is not None and all(part.max_lag is None for part in parts):
         raise stores_no_versions(shares)
+    for index, (table, _, _, viewer, *_) in enumerate(parts):
+        if viewer and table.has_steps:
+            parts[index] = parts[index]._replace(copy=(copy := copy_of(shards, table)))
+            copy.viewers.add(viewer)
     ahead = min(_default_read_ahead(part, batch_size) for part in parts)
     if read_ahead is not None:
-        # `can_sample` asks the reader of a step table under a ratio whether it has a batch ready.
-        least = any(part.table.has_steps and part.table.is_rate_limited for part in parts)
-        ahead = (max(int(read_ahead), least),) * 2
-    return Reading(shards, parts, int(batch_size), ahead)
+        ahead = (int(read_ahead),) * 2
+    return Reading(shards, parts, int(batch_size), ahead, view, options)
+
+
+def can_sample(shards: Shards, name: str, count: int, view: View[Any] | None) -> bool:
+    """An actor that asks is not made to fetch a copy of a step table, unless it gives a view."""
+    copy = shards.copies.get(name)
+    if view is not None:
+        table = copy.table if copy else shards.table(name)
+        if table.has_steps and (viewer := table_viewer(table.declaration, view)):
+            return copy_of(shards, table).can_draw([viewer.needs], count)
+    if copy:
+        return bool(copy.can_draw([viewer.needs for viewer in copy.viewers] or [Needs()], count))
+    peers_of(name).note_sampling(shards)
+    return limiter.can_sample(shards, name, count)
 
 
 def shares_of(tables: Tables) -> dict[str, float]:
@@ -180,22 +235,16 @@ def _takes_views(table: TableInfo) -> bool:
 
 
 def _viewer(table: TableInfo, view: View[Any] | None, options: ReadOptions) -> Viewer | None:
-    reuse = options.get("reuse")
-    viewer = viewer_for(table.declaration, view, reuse, options.get("pad_lists", False))
-    if viewer and (table.sampler != "uniform" or table.max_times_sampled):
+    viewer = table_viewer(
+        table.declaration, view, options.get("reuse"), options.get("pad_lists", False)
+    )
+    if viewer and not table.has_steps and (table.sampler != "uniform" or table.max_times_sampled):
         raise SpecError("a view needs a uniform sampler, and no queue or max_times_sampled")
-    if viewer and table.has_steps and table.limiter.has_ratio:
-        viewer.reuse = segments.table_reuse(viewer.table)
-        if reuse not in (None, viewer.reuse):
-            raise SpecError(
-                f"its samples_per_insert fixes reuse at {viewer.reuse}: leave reuse out. A smaller "
-                "error_buffer lowers it, to 1 at 256"
-            )
     return viewer
 
 
 def _item_spec(table: TableInfo, viewer: Viewer | None, expect: Any) -> Nest:
-    given = viewer.spec if viewer else table.spec
+    given = viewer.item if viewer else table.spec
     if isinstance(expect, str | os.PathLike):
         from replaysvc.config.loading import load
 
@@ -244,12 +293,12 @@ def _check_table(table: TableInfo, batch_size: float, pad_to: int | None) -> Non
 
 
 def _default_read_ahead(part: Part, batch_size: int) -> tuple[int, int]:
-    if part.table.max_times_sampled or part.max_lag is not None:
+    if part.table.max_times_sampled or part.max_lag is not None or part.copy:
         return 0, 0
     if part.table.limiter.has_ratio:
         return 1, 1
     if part.batcher.is_open:
         return _BATCHES_AHEAD, _BATCHES_AHEAD
     item_bytes = sum(leaf.nbytes for leaf in nests.leaves(part.batcher.item))
-    count = min(_VIEWED_AHEAD if part.viewer else _ITEMS_AHEAD, _BYTES_AHEAD // max(1, item_bytes))
+    count = min(_ITEMS_AHEAD, _BYTES_AHEAD // max(1, item_bytes))
     return _BATCHES_AHEAD, max(_BATCHES_AHEAD, min(_MOST_BATCHES_AHEAD, count // batch_size))

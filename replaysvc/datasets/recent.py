@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from replaysvc.buffer import listing
+from replaysvc.buffer.replaying import Replayer
+from replaysvc.buffer.store import Settings, Store
+from replaysvc.config import items
 from replaysvc.config.memory import format_bytes
 from replaysvc.datasets.batching import Batcher
-from replaysvc.datasets.fetched import Fetched, Format
-from replaysvc.datasets.view_stage import build_sample
-from replaysvc.datasets.viewing import Viewer, viewer_for
+from replaysvc.datasets.episodes import EpisodeFormat, table_viewer
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
-from replaysvc.trajectories.windows import numbered
+from replaysvc.steps.block import Layout
+from replaysvc.steps.log import records_in
 from replaysvc.views import View
 from replaysvc.wire.codec import copies
-from replaysvc.wire.codec.decode import Decoder, Record, StoredItem
+from replaysvc.wire.codec.decode import Decoder
+from replaysvc.wire.generated.watching_pb2 import Answer
 from replaysvc.wire.questions import ask
 from replaysvc.wire.rpc.shards import Shards
 
-_BLOCK_SEGMENTS = 16
+# A step can be shown once its view is whole, so many environments' newest steps may not be.
+_EXTRA_STEPS = 1 << 16
 _BATCH_BYTES = 8 << 20
 
 
@@ -44,14 +50,25 @@ class RecentItems:
         self.table = table = shards.table(name)
         if table.spec is None:
             raise SpecError(f"table {name!r} has no signature, so its items cannot be decoded")
-        self._count, self._viewer = count, viewer_for(table.declaration, view, None)
-        self._batcher = Batcher(self._viewer.spec if self._viewer else table.spec, None, mask)
+        self._count, self._viewer = count, table_viewer(table.declaration, view)
+        self._batcher = Batcher(self._viewer.item if self._viewer else table.spec, None, mask)
+        self._steps: Store | None = None
+        if table.has_steps:
+            assert self._viewer
+            self._read_steps(
+                ask(shards, name, count + _EXTRA_STEPS * (self._viewer.needs.open_steps > 1))
+            )
+            return
         found = [copy for answer in ask(shards, name, count) for copy in answer.copies]
         found.sort(key=lambda copy: -copy.age_seconds)
         self._items = [item for copy in found for item in copies.stored_items(copy)][-count:]
         # Of the newest copy.
-        self.age_seconds = found[-1].age_seconds if found else None
+        self.age_seconds: float | None = found[-1].age_seconds if found else None
         if self._items:
+            if self._viewer and table.declaration:
+                stored = EpisodeFormat(table.declaration)
+                records = list(map(Decoder(stored.signature).decode, self._items))
+                self._steps = stored.stored([records], Settings(stored.max_length * len(records)))
             return
         if found:
             sizes = map(format_bytes, (found[-1].oversize_bytes, copies.MAX_ITEM_BYTES))
@@ -68,41 +85,40 @@ class RecentItems:
 
     def newest(self) -> Nest:
         """All of them as one batch's data."""
-        if self._viewer:
-            return self._viewed(self._viewer, self._items, self._count) or self._nothing()
-        return self._assembled(self._items) if self._items else self._nothing()
+        found = list(self._batches(self._count))
+        return found[0] if found else self._nothing()
 
     def batches(self) -> Iterator[Nest]:
         """All that was fetched, in small batches. No item of open length is padded."""
-        viewer, leaves = self._viewer, nests.leaves(self._batcher.item)
+        leaves = nests.leaves(self._batcher.item)
         item_bytes = sum(leaf.nbytes * (leaf.max_length or 1) for leaf in leaves)
         size = min(256, max(1, _BATCH_BYTES // (1 + item_bytes)))
-        size = 1 if viewer or any(leaf.is_open for leaf in leaves) else size
-        for start in range(0, len(self._items), size):
-            items = self._items[start : start + size]
-            batch = self._viewed(viewer, items, 1 << 62) if viewer else self._assembled(items)
-            if batch is not None:
-                yield batch
+        return self._batches(1 if any(leaf.is_open for leaf in leaves) else size)
 
-    def _assembled(self, items: list[StoredItem]) -> Nest:
-        decoder = Decoder(self._batcher.signature)
-        return self._batcher.assemble([decoder.decode(item) for item in items]).data
+    def _batches(self, size: int) -> Iterator[Nest]:
+        if self._viewer:
+            samples = (
+                ()
+                if self._steps is None
+                else listing.scan(self._steps, self._viewer, size, newest=self._count)
+            )
+            return (sample.data for sample in samples)
+        records = list(map(Decoder(self._batcher.signature).decode, self._items))
+        return (
+            self._batcher.assemble(records[i : i + size]).data for i in range(0, len(records), size)
+        )
 
-    def _viewed(self, viewer: Viewer, items: list[StoredItem], count: int) -> Nest | None:
-        """A sample for each of the last `count` steps that the view can start at."""
-        stored = Format(viewer.table)
-        decoder, starts = Decoder(stored.signature), 0
-        records: list[Record] = []
-        while items and starts < count:
-            block = [decoder.decode(item) for item in items[-_BLOCK_SEGMENTS:]]
-            starts += Fetched(stored, block, viewer.fewest_steps).start_counts.sum()
-            items, records = items[:-_BLOCK_SEGMENTS], block + records
-        if not starts:
-            return None
-        fetched = Fetched(stored, records, viewer.fewest_steps)
-        chosen = fetched.locate(*(each[-count:] for each in numbered(fetched.start_counts)))
-        ones = np.ones(len(records), np.int64)
-        return build_sample(viewer, fetched, chosen, (ones, ones), np.random.default_rng()).data
+    def _read_steps(self, answers: list[Answer]) -> None:
+        assert self.table.declaration
+        shards = [(records_in(answer.records), answer.oldest) for answer in answers]
+        headers = [record.header for records, _ in shards for record in records]
+        self._steps = Store(Settings(1 + sum(header.steps for header in headers)))
+        replayer = Replayer(self._steps, Layout(items.row_of(self.table.declaration)))
+        for records, oldest in sorted(shards, key=lambda x: x[0][-1].header.time if x[0] else 0):
+            replayer.apply(records, oldest)
+        self.age_seconds = (
+            max(0, time.time() - max(x.time for x in headers) / 1000) if headers else None
+        )
 
     def _nothing(self) -> Nest:
         def empty(leaf: nests.Leaf) -> Any:

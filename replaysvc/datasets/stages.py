@@ -8,15 +8,17 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from replaysvc.batches.joining import Apportioner, mixed
+from replaysvc.buffer.viewers import Viewer
 from replaysvc.columns import ItemError
 from replaysvc.datasets import batching
 from replaysvc.datasets.batching import Batcher
 from replaysvc.datasets.sources import Source
+from replaysvc.datasets.table_copy import TableCopy
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.wire.codec.decode import Record
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import WaitReason
-from replaysvc.wire.tables import TableInfo, in_steps
+from replaysvc.wire.tables import TableInfo
 
 
 class Stage(Protocol):
@@ -33,10 +35,6 @@ class Stage(Protocol):
     def too_old(self) -> int:
         """How many samples it has left out for their policy's lag."""
 
-    @property
-    def batches_left(self) -> int:
-        """How many it can give with no more fetches."""
-
     def draw(self, size: int, room: int, most: int | None = None) -> list[ReplaySample]:
         """Up to `most` batches, or none after a short wait. It may fetch for `room` batches."""
 
@@ -50,7 +48,7 @@ class Stage(Protocol):
 class ItemStage:
     """Each stored item is one row of a batch."""
 
-    batches_left = too_old = 0
+    too_old = 0
 
     def __init__(
         self, open_source: Callable[[], Source], batcher: Batcher, can_group: bool
@@ -89,6 +87,28 @@ class ItemStage:
         return self._source.close() + len(self._kept)
 
 
+class CopyStage:
+    """Draws from a step table's copy, for a reader that mixes or filters its batches."""
+
+    too_old = maybe_lost = 0
+
+    def __init__(self, copy: TableCopy, viewer: Viewer, seed: int | None) -> None:
+        self.wait_reason = retry.NO_ANSWER_YET
+        self._copy, self._viewer, self._random = copy, viewer, np.random.default_rng(seed)
+
+    def draw(self, size: int, room: int, most: int | None = None) -> list[ReplaySample]:
+        if sample := self._copy.try_drawing(self._viewer, size, self._random):
+            return [sample]
+        self.wait_reason = self._copy.await_steps(self._viewer, size)
+        return []
+
+    def forget(self, table: str) -> None:
+        """It holds no samples."""
+
+    def close(self) -> int:
+        return 0
+
+
 class Ingredient(NamedTuple):
     table: TableInfo
     share: float  # of each batch; together they make 1
@@ -100,13 +120,11 @@ class Ingredient(NamedTuple):
 class Mixture:
     """Fixed shares of several tables in every batch."""
 
-    batches_left = 0
-
     def __init__(self, parts: Sequence[Ingredient]) -> None:
         self.wait_reason = retry.NO_ANSWER_YET
         # Items that sampling consumes are taken last, when the rest of the batch is at hand.
         self._parts = sorted(parts, key=lambda part: part.table.max_times_sampled > 0)
-        self._sizes = [in_steps(part.table).size for part in self._parts]
+        self._sizes = [part.table.size for part in self._parts]
         self._apportioner = Apportioner(len(parts))
         # For the batch in progress: each table's number of items, and the parts drawn so far.
         self._counts: list[int] = []

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import secrets
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,15 +12,22 @@ from typing import Any
 import numpy as np
 
 from replaysvc.batches.keys import as_keys, is_tracing, run_or_trace, with_priorities
-from replaysvc.errors import ReplayTimeout
+from replaysvc.buffer.editing import checked_update
+from replaysvc.config import items
+from replaysvc.config.model import Prioritized
+from replaysvc.datasets.table_copy import copies_of
+from replaysvc.errors import ReplayTimeout, SpecError
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.arrays import as_array
+from replaysvc.steps.log import Edit, Header, Kind, encode_edit
+from replaysvc.wire import step_log
 from replaysvc.wire.mutator import MAX_PENDING_UPDATES, Mutation, Mutator
+from replaysvc.wire.peers import peers_of
 from replaysvc.wire.priorities import checked_priorities
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import Wait
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import TableInfo, refuse_step_table
+from replaysvc.wire.tables import TableInfo
 
 
 class Updates:
@@ -37,8 +46,30 @@ class Updates:
     def delete(self, tables: str | Iterable[str], keys: Any) -> None:
         checked = as_keys(_this_hosts_rows(keys)[0]).ravel()
         for table in self._named(tables):
-            make = functools.partial(Mutation, table.name, checked, None)
-            self._enqueue(len(checked), make, is_delete=True)
+            if table.has_steps:
+                self._log(table, *encode_edit(Edit(checked)))
+            else:
+                make = functools.partial(Mutation, table.name, checked, None)
+                self._enqueue(len(checked), make, is_delete=True)
+
+    def overwrite(self, name: str, keys: Any, reward: Any, discount: Any, extras: Any) -> None:
+        (table,) = self._named([name])
+        if not (table.declaration and table.has_steps):
+            raise SpecError(f"update is for step tables, and {name!r} holds items, which are fixed")
+        edit = checked_update(items.row_of(table.declaration), keys, reward, discount, extras)
+        self._log(table, *encode_edit(edit))
+
+    def clear(self, name: str) -> None:
+        if (table := self._shards.table(name)).has_steps:
+            self._log(table, Kind.CLEAR, b"")
+        else:
+            self._shards.clear(name)
+
+    def withdraw(self, tables: str | Iterable[str]) -> None:
+        """Has this process's readers drop what they have read ahead."""
+        for table in self._named(tables):
+            for reader in peers_of(table.name).readers_of(self._shards.identities):
+                reader.forget(table.name)
 
     def flush(self, timeout: float | None = None, *, every_shard: bool = False) -> None:
         """Waits for the changes made before the call, and for no later ones.
@@ -57,11 +88,48 @@ class Updates:
         for mutator in self._mutators:
             mutator.close()
 
+    def _log(self, table: TableInfo, kind: Kind, payload: bytes) -> None:
+        """Returns once every shard's log has the record."""
+        refuse_after_fork()
+        header = Header(kind, writer=secrets.randbits(63) | 1 << 63, sequence=1)
+        try:
+            for connection in self._shards.connections:
+                wait = Wait(
+                    f"no answer to a change of {table.name!r} from {connection.address}",
+                    self._shards.timeout,
+                )
+                step_log.submit(
+                    connection, table.name, header.writer, header.pack() + payload, wait
+                )
+        finally:
+            peers_of(table.name).changes += 1
+
+    def _prioritize_copies(self, named: list[TableInfo], keys: Any, priorities: Any) -> None:
+        """In a mixture, a step table that samples uniformly is left alone."""
+        is_prioritized = [isinstance(table.sampler, Prioritized) for table in named]
+        if all(table.has_steps for table in named) and not any(is_prioritized):
+            raise SpecError(
+                f"table {named[0].name!r} samples uniformly: for priorities, give it `sampler: "
+                f"{{prioritized: 0.6}}`"
+            )
+        for table in (x for x in itertools.compress(named, is_prioritized) if x.has_steps):
+            if not (copies := copies_of(self._shards, table.name)):
+                raise SpecError(
+                    f"the priorities of {table.name!r} belong to a learner's copy of it, and this "
+                    "process has none: update them where the table is sampled"
+                )
+            for copy in copies:
+                copy.store.update_priorities(*with_priorities(keys, priorities))
+
     def _submit(self, tables: str | Iterable[str], keys: Any, priorities: Any) -> None:
         named = self._named(tables)
         if not hasattr(priorities, "shape"):
             priorities = as_array(priorities, "priorities")
         keys, priorities = _this_hosts_rows(keys, priorities)
+        if any(table.has_steps for table in named):
+            self._prioritize_copies(named, keys, priorities)
+            if not (named := [table for table in named if not table.has_steps]):
+                return
         is_on_device = _is_computing(keys) or _is_computing(priorities)
         read_keys, read_priorities = _snapshot(keys), _snapshot(priorities)
         makers = [
@@ -120,12 +188,7 @@ class Updates:
         for name in names:
             if name not in self._tables:
                 self._tables[name] = self._shards.table(name)
-        named = [self._tables[name] for name in names]
-        # A mixture's keys may come from a step table too, and are then left alone.
-        with_items = [table for table in named if not table.has_steps]
-        if named and not with_items:
-            refuse_step_table(named[0], "priorities and deletions")
-        return with_items
+        return [self._tables[name] for name in names]
 
 
 def _this_hosts_rows(*arrays: Any) -> Sequence[Any]:
@@ -175,4 +238,5 @@ def _snapshot(array: Any) -> Callable[[], Any]:
 
 def _update_of(table: TableInfo, keys: Any, priorities: Any) -> Mutation:
     flat_keys, values = with_priorities(keys, priorities)
-    return Mutation(table.name, flat_keys, checked_priorities(values, table))
+    is_key = flat_keys != 0  # a mixture with windows pads its items' keys
+    return Mutation(table.name, flat_keys[is_key], checked_priorities(values, table)[is_key])

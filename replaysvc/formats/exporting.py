@@ -15,8 +15,8 @@ import numpy as np
 from replaysvc.columns import NestDecoder
 from replaysvc.config import items
 from replaysvc.config.items import Row
-from replaysvc.datasets.offline.episodes import Episode
 from replaysvc.datasets.offline.saved import Progress, SavedReplay, episodes_of, open_checkpoint
+from replaysvc.datasets.offline.stores import Episode
 from replaysvc.errors import SpecError
 from replaysvc.formats.common import (
     Report,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence, Set
 
 import numpy as np
@@ -85,34 +84,34 @@ def check_lengths(kind: model.Kind, lengths: Ints) -> list[str]:
 def check_room(
     shards: Sequence[TableInfo], kind: model.Kind, lengths: Ints, force: bool
 ) -> list[str]:
-    """Takes the table as Reverb counts it on each shard. They get the episodes in turn."""
-    unit, noun = (kind.size, "step") if isinstance(kind, model.Steps) else (1, "item")
+    """Takes the table of each shard. They get the episodes in turn."""
+    noun = "step" if isinstance(kind, model.Steps) else "item"
     needs = [_item_count(kind, lengths[i :: len(shards)]) for i in range(len(shards))]
     each = " on a shard" if len(shards) > 1 else ""
     problems = []
     table, items = max(zip(shards, needs, strict=True), key=lambda x: x[0].size + x[1])
     if table.size + items > table.max_size and table.inserts_allowed > table.max_size - table.size:
-        held = f", and {table.size * unit:,} are there" if table.size else ""
+        held = f", and {table.size:,} are there" if table.size else ""
         problems.append(
-            f"it needs room for {counted(items * unit, noun)}{each}{held}, so some would be "
-            f"evicted unless max_size is at least {(table.size + items) * unit:,}"
+            f"it needs room for {counted(items, noun)}{each}{held}, so some would be "
+            f"evicted unless max_size is at least {table.size + items:,}"
         )
     table, items = max(zip(shards, needs, strict=True), key=lambda x: x[1] - x[0].inserts_allowed)
     if items > table.inserts_allowed:
         problems.append(
-            f"the table's limiter would block after {int(table.inserts_allowed) * unit:,} of "
-            f"{counted(items * unit, noun)}{each}, until a learner samples"
+            f"the table's limiter would block after {int(table.inserts_allowed):,} of "
+            f"{counted(items, noun)}{each}, until a learner samples"
         )
     if problems and not force:
         raise SpecError(f"{'; '.join(problems)}. Change the table, or go on with --force")
-    if held_before := sum(table.size for table in shards) * unit:
+    if held_before := sum(table.size for table in shards):
         problems.append(f"the table already holds {counted(held_before, noun)}, and this adds more")
     return problems
 
 
 def _item_count(kind: model.Kind, lengths: Ints) -> int:
     if isinstance(kind, model.Steps):
-        return math.ceil(int(lengths.sum()) / kind.size)
+        return int(lengths.sum())
     windowing = windowing_of(kind)
     if isinstance(kind, model.Sequence) and windowing.crosses_episodes:
         rows = kind.pad_start + int(np.sum(lengths + 1))

@@ -39,12 +39,12 @@ environment:
 tables:
   # Each step once, in up to {gigabytes:.1f} GB. A learner chooses its samples as it reads.
   demos:
-    steps: {{max_window: 8}}  # the most rows that one sample may span
+    steps: {{}}
     max_size: {max_size:_}
 {extras}
   # For the agent's own experience. A reader can mix it with `demos`.
   # online:
-  #   steps: {{max_window: 8}}
+  #   steps: {{}}
   #   max_size: 1_000_000
 """
 

@@ -38,13 +38,14 @@ environment:
 tables:
   # Each step once. A learner chooses transitions, windows or hindsight goals as it reads.
   replay:
-    steps: {{max_window: 8}}  # the most rows that one sample may span
+    steps: {{}}
     max_size: {max_size:_}
+    # sampler: {{prioritized: 0.6}}
     rate_limit:
       min_size: {min_size:_}  # sampling waits for this many steps
       # samples_per_insert: 32  # keeps the actors and the learner in step
 
-  # For prioritized replay, which needs an item for each transition.
+  # For transitions that the server samples, with priorities that actors can give.
   # transitions:
   #   n_step: {{steps: 3, discount: 0.99}}
   #   max_size: 100_000

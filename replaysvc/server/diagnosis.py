@@ -14,7 +14,7 @@ from replaysvc.server.summary import duration
 from replaysvc.wire.actors import MISSING_SECONDS, ActorInfo
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.rpc import retry
-from replaysvc.wire.tables import TableInfo, in_steps
+from replaysvc.wire.tables import TableInfo
 
 Level: TypeAlias = Literal["stalled", "warning", "note"]
 _LEVELS: tuple[Level, ...] = ("stalled", "warning", "note")
@@ -39,7 +39,10 @@ def diagnose(state: ServerState, status: Status, actors: Sequence[ActorInfo]) ->
     for actor in actors:
         for name in actor.tables:
             writers[name].append(actor)
-    flows, is_held = state.history.flows, status.journal.error or status.journal.is_full
+    flows, is_held = (
+        state.history.flows,
+        status.journal.error or status.journal.is_full or status.log_error,
+    )
     tables = [table for table in state.tables.values() if table.name in flows]
     # A table that takes nothing starves the others that its actors write to.
     tables.sort(key=lambda table: (table.inserts_allowed > 0, table.name))
@@ -53,8 +56,8 @@ def diagnose(state: ServerState, status: Status, actors: Sequence[ActorInfo]) ->
 
 def _of_server(state: ServerState, status: Status) -> Iterator[Finding]:
     journal, used, limit = status.journal, status.memory_bytes, status.memory_limit_bytes
-    if journal.error:
-        detail = f"The journal cannot be written: {journal.error}."
+    if error := journal.error or status.log_error:
+        detail = f"The journal cannot be written: {error}."
         yield Finding("stalled", "Actors wait for the disk", detail)
     elif journal.is_full:
         detail = "The journal is full until a save ends: raise --journal-limit."
@@ -77,7 +80,7 @@ def _of_server(state: ServerState, status: Status) -> Iterator[Finding]:
 
 
 def _of_table(table: TableInfo, flow: Flow, actors: Sequence[ActorInfo]) -> Iterator[Finding]:
-    name, shown = repr(table.name), in_steps(table)
+    name = repr(table.name)
     no_inserts, no_samples = flow.seconds_without_insert, flow.seconds_without_sample
     waiting = sum(actor.state == "waiting" for actor in actors)
     is_filling = table.size < table.limiter.min_size
@@ -101,7 +104,7 @@ def _of_table(table: TableInfo, flow: Flow, actors: Sequence[ActorInfo]) -> Iter
         detail, rate = _supply(table), flow.inserts_per_second
         if rate:
             detail += (
-                f" That is about {duration((shown.limiter.min_size - shown.size) / rate)} away."
+                f" That is about {duration((table.limiter.min_size - table.size) / rate)} away."
             )
         yield Finding("note", f"The learner waits for {name} to fill", detail)
     elif table.samples and no_samples >= 2 * _STOPPED_SECONDS and table.samples_allowed:
@@ -136,8 +139,10 @@ def _why_idle(actors: Sequence[ActorInfo]) -> str:
 def _supply(table: TableInfo) -> str:
     if not table.samples_allowed:
         return _sentence(retry.why_no_samples(table, 1).reason)
-    left = f"{table.samples_allowed:,.0f} {'segments' if table.has_steps else 'samples'}"
-    return f"It has {left} to give, which is too few if a batch needs more."
+    return (
+        f"It has {table.samples_allowed:,.0f} samples to give, which is too few if a batch needs "
+        "more."
+    )
 
 
 def _of_actors(actors: Sequence[ActorInfo], status: Status) -> Iterator[Finding]:

@@ -17,7 +17,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 from replaysvc import lifecycle
 from replaysvc.config import loading
-from replaysvc.config.model import Config
+from replaysvc.config.model import Config, has_specs
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.server import children, logs
 from replaysvc.server.install import runtime
@@ -102,7 +102,7 @@ class RunningServer(Server):
 
 @checks_keywords()
 def serve(
-    config: loading.ConfigSource | list[Any] | tuple[Any, ...],
+    config: loading.ConfigSource | Any,
     *,
     port: int = 0,
     admin_port: int = 0,
@@ -122,7 +122,8 @@ def serve(
     if it has a `data_dir`. Its log goes to the logger "replaysvc.server".
 
     Args:
-        config: The path of a replay.yaml, what one holds, or a list of `reverb.Table`s.
+        config: The path of a replay.yaml, what one holds, or a list of `reverb.Table`s. An
+            environment gives one step table, "steps", of a million steps.
         port: For clients. 0 is any free port.
         admin_port: For /healthz, /readyz and /metrics. 0 is any free port.
         listen: Who can reach both ports: this machine, or anyone.
@@ -151,6 +152,8 @@ def serve(
     )
     if isinstance(config, list | tuple):
         config = config_from_tables(config)
+    elif has_specs(config):
+        config = {"environment": config, "tables": {"steps": {"steps": {}, "max_size": 1_000_000}}}
     return RunningServer(loading.config_from(config), settings)
 
 

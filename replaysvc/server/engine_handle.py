@@ -25,7 +25,7 @@ from replaysvc.server.resources import OpenFiles
 from replaysvc.server.settings import Settings
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
-from replaysvc.wire.reserved import reserved_tables
+from replaysvc.wire.reserved import item_tables, reserved_tables
 from replaysvc.wire.rpc import journal
 
 # Relative to the engine's folder: Reverb reads the path as a glob, and deletes what matches.
@@ -87,7 +87,7 @@ class Engine:
     ) -> None:
         """Returns once the checkpoint is loaded. The port stays closed until "open"."""
         journal_tables = journal.TABLES if settings.has_journal else {}
-        entries = {**config.tables, **reserved_tables(config), **journal_tables}.items()
+        entries = {**item_tables(config), **reserved_tables(config), **journal_tables}.items()
         tables = [schema.encode_table(*entry) for entry in entries]
         plan = {
             "protocol": PROTOCOL_VERSION,

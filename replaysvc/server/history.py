@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from replaysvc.server.roster import Totals
-from replaysvc.wire.tables import TableInfo, in_steps
+from replaysvc.wire.tables import TableInfo
 
 CHARTED_TABLES = 12
 _POINTS = 600
@@ -58,7 +58,7 @@ class History:
         return time.monotonic() - last >= _PERIOD_SECONDS
 
     def record(self, tables: Mapping[str, TableInfo], actors: Totals, memory_bytes: int) -> None:
-        shown = sorted(map(in_steps, tables.values()), key=lambda table: table.name)
+        shown = sorted(tables.values(), key=lambda table: table.name)
         counts = {each.name: Counts(each.size, each.inserts, each.samples) for each in shown}
         point = Point(time.monotonic(), counts, actors, memory_bytes)
         self._latest.append(point)

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import math
-import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
 
 from replaysvc.checkpoints import journal as files
-from replaysvc.checkpoints.record_file import RecordWriter
 from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.model import Config
 from replaysvc.notifier import Notifier
 from replaysvc.server import logs
+from replaysvc.server.draining import Inbox, draining
 from replaysvc.server.engine_handle import Engine
 from replaysvc.server.settings import Settings
 from replaysvc.server.state import ServerState
+from replaysvc.steps.records import RecordWriter
 from replaysvc.wire.generated.journal_pb2 import JournalCommit
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
+from replaysvc.wire.reserved import item_tables
 from replaysvc.wire.rpc import journal
 from replaysvc.wire.rpc.channel import Channel
 
-# Past this many responses, entries wait in the engine. One holds about 1 MiB, or a single entry.
-_WAITING_RESPONSES = 8
 _COMMIT_BYTES = 4 << 20
 # Writers wait once this many times the limit has come since the newest checkpoint.
 _FULL = 2
@@ -84,46 +82,15 @@ class Journal:
         if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
             self._publish()
 
-    @contextlib.contextmanager
-    def draining(self, engine: Engine) -> Iterator[None]:
-        channel, stop = Channel(engine.private_address), threading.Event()
-        responses: queue.Queue[list[bytes]] = queue.Queue(_WAITING_RESPONSES)
+    def draining(self, engine: Engine) -> contextlib.AbstractContextManager[None]:
+        return draining(engine, journal.ENTRY_TABLE, self._keep_committing)
 
-        def receive() -> None:
-            for entries in journal.receive(channel):
-                responses.put(entries)
-
-        def run(job: Callable[[], None]) -> None:
-            try:
-                job()
-            except Exception as error:
-                # Nearly always the engine has died, and then the supervisor stops this first.
-                if not stop.wait(1):
-                    engine.fault = engine.fault or f"the journal stopped working: {error!r}"
-
-        jobs = receive, lambda: self._keep_committing(channel, responses, stop)
-        receiver, committer = (threading.Thread(target=run, args=(x,), daemon=True) for x in jobs)
-        receiver.start()
-        committer.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            channel.close()
-            with contextlib.suppress(queue.Full):
-                responses.put_nowait([])
-            committer.join()
-            while receiver.is_alive():
-                with contextlib.suppress(queue.Empty):
-                    responses.get(timeout=0.01)
-
-    def _keep_committing(
-        self, channel: Channel, responses: queue.Queue[list[bytes]], stop: threading.Event
-    ) -> None:
+    def _keep_committing(self, inbox: Inbox) -> None:
+        channel, stop = inbox.channel, inbox.stop
         position, noted, counter = 0, None, _Counter(self._config, channel)
         while not stop.is_set():
             has_room = self._has_saved.wait_for(lambda: self._room > 0, _IDLE_SECONDS)
-            entries = _all_that_wait(responses, min(self._room, _COMMIT_BYTES)) if has_room else []
+            entries = inbox.take(min(self._room, _COMMIT_BYTES)) if has_room else []
             self._waiting_since = time.monotonic()
             commit = JournalCommit(position=position, time=time.time())
             commit.entries.extend(self._applied(channel, entry) for entry in entries)
@@ -147,9 +114,9 @@ class Journal:
         entry = journal.unpack(packed)
         if entry is None:
             return b""
-        if entry.HasField("clear") and entry.clear.table in self._config.tables:
+        if entry.HasField("clear") and entry.clear.table in item_tables(self._config):
             channel.call("Reset", entry.clear.SerializeToString(), None)
-        elif entry.HasField("delete") and entry.delete.table in self._config.tables:
+        elif entry.HasField("delete") and entry.delete.table in item_tables(self._config):
             channel.call("MutatePriorities", entry.delete.SerializeToString(), None)
         return packed
 
@@ -220,14 +187,3 @@ class _Counter:
             self._next_at = time.monotonic() + _IDLE_SECONDS
         for name, count in reads.items():
             commit.tables[name].reads = min(count, self._reads[name])  # a clear resets the count
-
-
-def _all_that_wait(responses: queue.Queue[list[bytes]], most_bytes: int) -> list[bytes]:
-    """They share one sync. Waits a while for the first."""
-    entries: list[bytes] = []
-    size = 0
-    with contextlib.suppress(queue.Empty):
-        while size < most_bytes and (more := responses.get(not entries, _IDLE_SECONDS)):
-            entries += more
-            size += sum(map(len, more))
-    return entries

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from replaysvc.config.memory import estimate_bytes, format_bytes
 from replaysvc.config.model import Config
-from replaysvc.config.segments import as_stored
 from replaysvc.server import logs
 from replaysvc.server.settings import Settings
 from replaysvc.wire.generated.control_pb2 import Status
+from replaysvc.wire.reserved import item_tables
 
 # Reverb copies every item's index before it writes. Measured on n-step transitions.
 _SAVE_BYTES_AN_ITEM = 1100
@@ -18,8 +18,14 @@ _COPIES_OF_WEIGHTS = 4
 
 class MemoryEstimate:
     def __init__(self, config: Config, settings: Settings) -> None:
-        self._tables = {name: estimate_bytes(table) for name, table in config.tables.items()}
-        items = sum(as_stored(table).max_size for table in config.tables.values())
+        on_disk = {
+            name for name, table in config.tables.items() if table.steps and settings.data_dir
+        }
+        self._tables = {
+            name: 0 if name in on_disk else estimate_bytes(table)
+            for name, table in config.tables.items()
+        }
+        items = sum(table.max_size for table in item_tables(config).values())
         self._save = _SAVE_BYTES_AN_ITEM * items if settings.data_dir else 0
         self._copies = _COPIES_OF_WEIGHTS + settings.has_journal + bool(settings.data_dir)
         self._logged_weights: int | None = None

@@ -14,7 +14,6 @@ from replaysvc.server.roster import Roster
 from replaysvc.server.state import ServerState
 from replaysvc.wire.actors import by_concern, count_states
 from replaysvc.wire.generated.control_pb2 import Status
-from replaysvc.wire.tables import in_steps
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Only this many have series of their own. The silent ones come first.
@@ -75,7 +74,7 @@ def _open_file_metrics(files: OpenFiles) -> Iterator[Metric]:
 
 
 def _table_metrics(state: ServerState, status: Status, now: float) -> Iterator[Metric]:
-    tables = {name: in_steps(table) for name, table in state.tables.items()}
+    tables = state.tables
     sizes = {name: table.size for name, table in tables.items()}
     max_sizes = {name: table.max_size for name, table in tables.items()}
     for kind, field, meaning, values in (

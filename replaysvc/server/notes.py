@@ -7,7 +7,10 @@ import threading
 import time
 
 from replaysvc.errors import ReplayError
+from replaysvc.server.copies import MAX_BYTES
+from replaysvc.server.followers import newest_records
 from replaysvc.server.state import ServerState
+from replaysvc.server.step_logs import StepLogs
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.watching_pb2 import Answer, Note, Question
 from replaysvc.wire.rpc import control
@@ -21,8 +24,8 @@ _ANSWER_SECONDS = 10.0
 class NoteReader:
     """For one engine. Closing it closes the channel."""
 
-    def __init__(self, state: ServerState, channel: Channel) -> None:
-        self._state = state
+    def __init__(self, state: ServerState, logs: StepLogs, channel: Channel) -> None:
+        self._state, self._logs = state, logs
         self._answered_at: dict[int, float] = {}  # by the question's id
         self._closed = False
         self._channel = channel
@@ -51,6 +54,8 @@ class NoteReader:
 
     def _handle(self, note: Note, at: float) -> None:
         self._state.roster.add(note.reports)
+        if note.HasField("receipt"):
+            self._logs.followers.take_receipt(note.receipt)
         for copy in note.copies:
             self._state.copies.add(copy, at)
         if key := note.question.id:
@@ -60,6 +65,12 @@ class NoteReader:
 
     def _answer(self, question: Question) -> Answer:
         state, table = self._state, question.table
+        if question.HasField("follow"):
+            return self._logs.followers.lend(question.id, question.follow)
+        if log := self._logs.tables.get(table):
+            answer = newest_records(log, question.items, MAX_BYTES)
+            answer.id = question.id
+            return answer
         if not table:
             return Answer(id=question.id, reports=state.roster.reports())
         cleared_at = state.read().cleared_at.get(table, 0.0)

@@ -13,11 +13,12 @@ from replaysvc.errors import ReplayError
 from replaysvc.server import logs, resources
 from replaysvc.server.engine_handle import Engine
 from replaysvc.server.state import ServerState
+from replaysvc.server.step_logs import StepLogs
 from replaysvc.server.weights import WeightsWatcher
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
 from replaysvc.wire.rpc import control
 from replaysvc.wire.rpc.channel import Channel
-from replaysvc.wire.tables import decode_table
+from replaysvc.wire.tables import decode_table, with_counts
 
 _PERIOD_SECONDS = 1.0
 _MIN_PAUSE_SECONDS = 0.02
@@ -28,9 +29,11 @@ _SILENT = "the engine does not answer"
 
 
 class Reporter:
-    def __init__(self, state: ServerState, engine: Engine, hang_timeout: float) -> None:
+    def __init__(
+        self, state: ServerState, step_logs: StepLogs, engine: Engine, hang_timeout: float
+    ) -> None:
         self.has_published = False
-        self._state = state
+        self._state, self._step_logs = state, step_logs
         self._engine = engine
         self._hang_timeout = hang_timeout
         self._weights = WeightsWatcher(state)
@@ -88,6 +91,8 @@ class Reporter:
         tables = {
             table.name: decode_table(table, self._state.declarations[table.name]) for table in own
         }
+        for name, log in self._step_logs.tables.items():
+            tables[name] = with_counts(log.table, log.counts())
         with self._state.edit(announce=False) as status:
             for name, now in tables.items():
                 was = self._state.tables.get(name, now)

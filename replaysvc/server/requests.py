@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable
 from replaysvc.errors import ReplayError
 from replaysvc.server.notes import NoteReader
 from replaysvc.server.state import ServerState
+from replaysvc.server.step_logs import StepLogs
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.control_pb2 import Request
 from replaysvc.wire.rpc import control
@@ -26,6 +27,7 @@ class RequestReader:
     def __init__(
         self,
         state: ServerState,
+        logs: StepLogs,
         address: str,
         tables: Collection[str],
         wanted: queue.SimpleQueue[int],
@@ -35,7 +37,7 @@ class RequestReader:
         self._wanted = wanted
         self._closed = False
         self._channel = Channel(address)
-        self._notes = NoteReader(state, self._channel)
+        self._notes = NoteReader(state, logs, self._channel)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 

@@ -10,11 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from replaysvc.checkpoints import reading, recovery
-from replaysvc.checkpoints.disk import exists
 from replaysvc.checkpoints.manifest import Manifest
 from replaysvc.checkpoints.migration import migrate
 from replaysvc.checkpoints.reading import DONE, Checkpoint
-from replaysvc.checkpoints.records import DamagedCheckpoint
 from replaysvc.checkpoints.recovery import Recovery
 from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.memory import format_bytes
@@ -25,6 +23,9 @@ from replaysvc.server.engine_handle import Engine, EngineRefused
 from replaysvc.server.install import runtime
 from replaysvc.server.saving import report_migration
 from replaysvc.server.settings import Settings
+from replaysvc.server.step_logs import StepLogs
+from replaysvc.steps.disk import DamagedFile, exists
+from replaysvc.wire.reserved import item_tables, stored_tables
 
 _PROGRESS_SECONDS = 3.0
 
@@ -57,12 +58,14 @@ class Restorer:
         config: Config,
         settings: Settings,
         store: DataDirectory,
+        step_logs: StepLogs,
         port: int,
         check_for_stop: Callable[[], None],
     ) -> None:
         self._config = config
         self._settings = settings
         self._store = store
+        self._step_logs = step_logs
         self._port = port
         self._check_for_stop = check_for_stop
         self._last_progress = time.monotonic()
@@ -73,7 +76,7 @@ class Restorer:
         for path in self._store.generations():
             try:
                 restored = self._recover(Checkpoint(path, self._log_read_progress))
-            except DamagedCheckpoint as error:
+            except DamagedFile as error:
                 logs.error("damaged", f"{path.name} is damaged: {error}", path=str(path))
                 damaged.append(path)
                 continue
@@ -117,10 +120,15 @@ class Restorer:
             discarded, size = frozenset[str](), 0
             if source:
                 discarded = self._tables_to_discard(source, is_seed and source is base)
+            losses = journal.losses + self._step_logs.restore(
+                source, discarded, self._log_read_progress
+            )
+            if source:
                 engine, size = self._load(source, discarded)
             else:
                 engine = self._start_engine(None)
-        _report(journal.losses)
+        _report(losses)
+        size += sum(log.counts().size for log in self._step_logs.tables.values())
         if source:
             logs.info(
                 "restored",
@@ -138,7 +146,7 @@ class Restorer:
             discarded,
             manifest=manifest,
             found_journal=bool(journal.readers),
-            journal_losses=tuple(journal.losses),
+            journal_losses=tuple(losses),
             used_journal=source is not base,
             unjournaled_items=journal.unjournaled_items(manifest),
         )
@@ -148,8 +156,13 @@ class Restorer:
         manifest = checkpoint.manifest
         is_loadable = checkpoint.has_files and exists(checkpoint.path / DONE)
         with contextlib.ExitStack() as stack:
+            if not stored_tables(self._config):
+                return self._start_engine(None), 0
             if is_loadable and manifest and manifest.config == self._config:
-                folder, counts = checkpoint.path, list(manifest.tables.values())
+                folder, counts = (
+                    checkpoint.path,
+                    [manifest.tables[x] for x in item_tables(self._config)],
+                )
             else:
                 try:
                     folder = stack.enter_context(self._store.workspace("restore"))
@@ -173,7 +186,7 @@ class Restorer:
         changes = checkpoint.changes_to(self._config)
         # A seed stays as it is, so leaving out a table that is not declared here loses nothing.
         left_out = {each.table for each in changes if is_seed} - set(self._config.tables)
-        if left_out and set(checkpoint.tables()).isdisjoint(self._config.tables):
+        if left_out and {*checkpoint.tables(), *checkpoint.logs}.isdisjoint(self._config.tables):
             left_out = set()  # a seed of which nothing is used is more likely a mistake
         changes = [change for change in changes if change.table not in left_out]
         breaking = [change for change in changes if change.breaks_stored_data]

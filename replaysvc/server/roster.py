@@ -79,6 +79,11 @@ class Roster:
             reports.append(report)
         return reports
 
+    def living(self) -> set[int]:
+        """The adders that are open, and still report."""
+        with self._lock:
+            return {adder for adder, entry in self._open.items() if not self._is_missing(entry)}
+
     def actors(self) -> dict[str, ActorInfo]:
         return actors_of(self.reports())
 

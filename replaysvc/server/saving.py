@@ -9,9 +9,8 @@ import time
 from pathlib import Path
 
 from replaysvc.checkpoints import migration
-from replaysvc.checkpoints.manifest import FileDigest, Manifest
+from replaysvc.checkpoints.manifest import FileDigest, Manifest, TableCounts
 from replaysvc.checkpoints.reading import DATA_FILES, DONE, MANIFEST, Checkpoint
-from replaysvc.checkpoints.records import DamagedCheckpoint
 from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.memory import format_bytes
 from replaysvc.config.model import Config
@@ -21,6 +20,8 @@ from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
 from replaysvc.server.journal import Journal
 from replaysvc.server.settings import Settings
 from replaysvc.server.state import ServerState
+from replaysvc.server.step_logs import StepLogs
+from replaysvc.steps.disk import DamagedFile
 
 # A stock client's save can delete ours while both are being written.
 _ATTEMPTS = 3
@@ -36,8 +37,14 @@ class SaveAbandoned(Exception):
 
 class Saver:
     def __init__(
-        self, config: Config, settings: Settings, store: DataDirectory, state: ServerState
+        self,
+        config: Config,
+        settings: Settings,
+        store: DataDirectory,
+        step_logs: StepLogs,
+        state: ServerState,
     ) -> None:
+        self._step_logs = step_logs
         self._config = config
         self._settings = settings
         self._store = store
@@ -112,7 +119,7 @@ class Saver:
 
     def _save_with_retries(self, engine: Engine, taken_at: float) -> tuple[Path, Manifest]:
         for _ in range(_ATTEMPTS - 1):
-            with contextlib.suppress(EngineRefused, DamagedCheckpoint):
+            with contextlib.suppress(EngineRefused, DamagedFile):
                 return self._save_once(engine, taken_at)
         return self._save_once(engine, taken_at)
 
@@ -120,11 +127,18 @@ class Saver:
         with self._store.workspace("written") as written, self._store.workspace("next") as folder:
             self._snapshot(engine, written)
             migrated = migration.migrate(Checkpoint(written, self._go_on), folder, self._config)
+            counts = {name: table.counts for name, table in migrated.items()}
+            log_files: dict[str, int] = {}
+            for name, log in self._step_logs.tables.items():
+                own, files = log.save(folder)
+                counts[name] = TableCounts(size=own.size, inserts=own.inserts, samples=own.samples)
+                log_files |= files
             status = self._state.read()
             loss = status.last_loss
             manifest = Manifest(
                 taken_at=taken_at,
-                tables={name: table.counts for name, table in migrated.items()},
+                tables={name: counts[name] for name in self._config.tables},
+                logs=log_files,
                 files={name: FileDigest.of(folder / name, self._go_on) for name in DATA_FILES},
                 declaration=self._config.to_document(),
                 max_priorities=dict(status.max_priorities),

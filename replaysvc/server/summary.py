@@ -8,7 +8,7 @@ from typing import Any
 from replaysvc.config.model import Prioritized
 from replaysvc.wire.actors import ActorInfo
 from replaysvc.wire.generated.control_pb2 import Status
-from replaysvc.wire.tables import TableInfo, in_steps
+from replaysvc.wire.tables import TableInfo
 
 
 def of_server(status: Status) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def of_table(table: TableInfo, status: Status | None) -> dict[str, Any]:
         if not allowed:
             since = getattr(status, f"{side}_blocked_since").get(table.name) if status else None
             blocked[side] = max(0, status.published_at - since) if status and since else None
-    sampler, table = table.sampler, in_steps(table)
+    sampler = table.sampler
     return {
         "size": table.size,
         "max_size": table.max_size,

@@ -26,6 +26,7 @@ from replaysvc.server.restoring import Restored, Restorer
 from replaysvc.server.saving import SaveAbandoned, SaveFailed, Saver, is_finished
 from replaysvc.server.settings import Settings
 from replaysvc.server.state import ServerState
+from replaysvc.server.step_logs import StepLogs
 
 _TICK_SECONDS = 0.05
 # After an engine has served this long, the counts of crashes and repairs in a row start again.
@@ -74,6 +75,7 @@ def _start_supervisor(
     config: Config, settings: Settings, stop: Stop, stack: contextlib.ExitStack
 ) -> _Supervisor:
     """Takes the ports and the data directory, which `stack` releases."""
+    config = config.without_retired_keys()
     state = ServerState(config, settings)
     port = stack.enter_context(ports.bind(settings.port, loopback=False)).getsockname()[1]
     folder = settings.data_dir or stack.enter_context(
@@ -105,8 +107,9 @@ class _Supervisor:
         self._store = store
         self._port = port
         self._admin_port = admin_port
-        self._restorer = Restorer(config, settings, store, port, stop.check)
-        self._saver = Saver(config, settings, store, state)
+        self._step_logs = StepLogs(config, settings, store, state)
+        self._restorer = Restorer(config, settings, store, self._step_logs, port, stop.check)
+        self._saver = Saver(config, settings, store, self._step_logs, state)
         self._checkpoint_requests: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._journal = Journal(config, settings, store, state) if settings.has_journal else None
         # The save in progress, and the requests that wait for it.
@@ -168,10 +171,15 @@ class _Supervisor:
         with contextlib.ExitStack() as stack:
             if self._journal:
                 stack.enter_context(self._journal.draining(engine))
-            reporter = Reporter(state, engine, self._settings.hang_timeout)
+            stack.enter_context(self._step_logs.serving(engine))
+            reporter = Reporter(state, self._step_logs, engine, self._settings.hang_timeout)
             stack.callback(reporter.close)
             reader = requests.RequestReader(
-                state, engine.private_address, self._config.tables, self._checkpoint_requests
+                state,
+                self._step_logs,
+                engine.private_address,
+                self._config.tables,
+                self._checkpoint_requests,
             )
             stack.callback(reader.close)
             stack.callback(self._end_save)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 
-from replaysvc.wire.tables import TableInfo, in_steps
+from replaysvc.wire.tables import TableInfo
 
 
 class TableCounters:
@@ -20,7 +20,6 @@ class TableCounters:
 
     def add(self, was: TableInfo, now: TableInfo) -> None:
         """Takes two readings of a table from one engine."""
-        was, now = in_steps(was), in_steps(now)
         is_cleared = now.inserts < was.inserts or now.samples < was.samples
         self.inserts[now.name] += now.inserts - (0 if is_cleared else was.inserts)
         self.samples[now.name] += now.samples - (0 if is_cleared else was.samples)

@@ -38,6 +38,7 @@ class Layout:
     def __init__(self, row: Row) -> None:
         self.row, self.columns = row, row.numbered()
         self.declared: list[Leaf] = nests.leaves(row)
+        self.labels = [label for label, _ in nests.labelled_leaves(row)]
         self.leaves = [leaf.frame for leaf in self.declared]
         self.observation_count = len(nests.leaves(row.observation))
         self.last_columns: list[int] = nests.leaves((self.columns.observation, self.columns.extras))
@@ -59,6 +60,8 @@ class Block(NamedTuple):
     # and of those that their environments will add nothing after.
     ended: Ints = NO_NUMBERS
     closed: Ints = NO_NUMBERS
+    # The runs whose last step said that it was one, in order of time. Only a writer knows this.
+    finished: Ints = NO_NUMBERS
 
     @property
     def numbers(self) -> Ints:

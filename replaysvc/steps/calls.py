@@ -290,8 +290,14 @@ class ManyEnvironments(StepWriter):
 
     def _with_finals(self, outcome: Packed, ends: Flags, info: Any) -> Packed:
         if self._mode != "same_step":
-            if info and "final_obs" in info:
-                refuse(ends, f"`info` has 'final_obs', so autoreset_mode is not {self._mode!r}")
+            if info and (finals := info.get("final_obs")) is not None:
+                has_final = ends & [each is not None for each in finals]
+                final = self.packer.with_final_observations(outcome, has_final, info)
+                if any(np.any(a != b) for a, b in zip(final, outcome, strict=True)):
+                    refuse(
+                        has_final,
+                        f"`info` has 'final_obs', so autoreset_mode is not {self._mode!r}",
+                    )
         elif info is not _FINALS_GIVEN and ends.any():
             return self.packer.with_final_observations(outcome, ends, info)
         return outcome

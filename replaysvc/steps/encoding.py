@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.config.chunk_sizes import LARGE_ROW_BYTES
+from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
-from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 from replaysvc.steps.block import Block, Layout, with_runs_joined
 
@@ -45,12 +45,42 @@ class MalformedBlock(SpecError):
 def encode(block: Block) -> bytes:
     head = [np.asarray(getattr(block, name), leaf.dtype) for name, leaf in _HEAD.items()]
     parts = [*map(_bytes_of, head), *map(encode_column, [*block.columns, *block.last_rows])]
+    return join(parts)
+
+
+def join(parts: Sequence[bytes | memoryview]) -> bytes:
     return b"".join([struct.pack(f"<{1 + len(parts)}I", len(parts), *map(len, parts)), *parts])
 
 
-def decode(encoded: Sequence[bytes | memoryview], layout: Layout) -> Block:
-    """One block from several in a row, which is far faster than decoding each."""
-    by_block = [_split(each, layout) for each in encoded]
+def decode(
+    encoded: Sequence[bytes | memoryview], layout: Layout, first_environments: Sequence[int] = ()
+) -> Block:
+    """One block from several in a row, which is far faster than decoding each.
+
+    `first_environments` has a number for each, which is added to its environments.
+    """
+    by_block, least = list(map(split, encoded)), len(_HEAD) + len(layout.leaves)
+    for count in set(map(len, by_block)):
+        if count - least not in (layout.observation_count, len(layout.last_leaves)):
+            raise MalformedBlock(
+                f"it has {count} parts, expected {least + layout.observation_count}"
+            )
+    return _decode(by_block, layout, first_environments)
+
+
+def decode_runs(encoded: Sequence[bytes | memoryview]) -> Block:
+    """As `decode`, but with no columns."""
+    return _decode(list(map(split, encoded)), Layout(Row((), (), (), (), ())), ())
+
+
+def without_columns(encoded: bytes | memoryview) -> bytes:
+    """All that `decode_runs` needs."""
+    return join(split(encoded)[: len(_HEAD)])
+
+
+def _decode(
+    by_block: list[list[memoryview]], layout: Layout, first_environments: Sequence[int]
+) -> Block:
     by_part = list(zip(*by_block, strict=False))
     head, counts = {}, {}
     for (name, leaf), parts in zip(_HEAD.items(), by_part, strict=False):
@@ -59,9 +89,8 @@ def decode(encoded: Sequence[bytes | memoryview], layout: Layout) -> Block:
     steps, runs = counts["run"], counts["previous"]
     _require(counts["environment"] == counts["starts_episode"] == runs, "its runs differ in number")
     _require_sound_numbers(head["spans"], sum(steps))
-    size = _expanded_bytes(layout.leaves) * max(steps)
-    size += _expanded_bytes(layout.last_leaves[: layout.observation_count]) * max(runs)
-    _require(size <= MAX_BLOCK_BYTES, f"it expands to {size:,} bytes, and the limit is 1.5 GiB")
+    require_size(max(steps), layout.leaves)
+    require_size(max(runs), layout.last_leaves[: layout.observation_count])
 
     own_runs = np.repeat(np.array(runs, np.int32), steps)
     _require(np.all(head["run"].view(np.uint32) < own_runs), "a step's run does not exist")
@@ -69,8 +98,10 @@ def decode(encoded: Sequence[bytes | memoryview], layout: Layout) -> Block:
     run_count = sum(runs)
     _require(np.bincount(head["run"], minlength=run_count).all(), "a run has no step")
 
-    labels = [label for label, _ in nests.labelled_leaves(layout.row)]
-    columns = by_part[len(_HEAD) :]
+    if any(first_environments):
+        head["environment"] = head["environment"] + np.repeat(first_environments, runs)
+
+    labels, columns = layout.labels, by_part[len(_HEAD) :]
     block = Block(
         columns=list(map(decode_column, columns, itertools.repeat(steps), layout.leaves, labels)),
         last_rows=[
@@ -81,7 +112,7 @@ def decode(encoded: Sequence[bytes | memoryview], layout: Layout) -> Block:
         ],
         **head,
     )
-    return with_runs_joined(block) if len(encoded) > 1 and run_count else block
+    return with_runs_joined(block) if len(by_block) > 1 and run_count else block
 
 
 def _bytes_of(array: NDArray[Any]) -> memoryview:
@@ -100,11 +131,8 @@ def encode_column(column: NDArray[Any]) -> bytes | memoryview:
     return bytes(cramjam.lz4.compress_block(changes.reshape(-1)))
 
 
-def _split(encoded: bytes | memoryview, layout: Layout) -> list[memoryview]:
+def split(encoded: bytes | memoryview) -> list[memoryview]:
     count = int.from_bytes(encoded[:4], "little")
-    least = len(_HEAD) + len(layout.leaves)
-    if count - least not in (layout.observation_count, len(layout.last_leaves)):
-        raise MalformedBlock(f"it has {count} parts, expected {least + layout.observation_count}")
     _require(len(encoded) >= 4 + 4 * count, "it is cut short")
     sizes = struct.unpack_from(f"<{count}I", encoded, 4)
     ends, whole = list(itertools.accumulate(sizes, initial=4 + 4 * count)), memoryview(encoded)
@@ -146,8 +174,9 @@ def _strings(part: memoryview, count: int) -> list[bytes]:
     return [bytes(part[start:end]) for start, end in itertools.pairwise(ends)]
 
 
-def _expanded_bytes(leaves: list[Leaf]) -> int:
-    return sum(leaf.nbytes for leaf in leaves if not leaf.dtype.hasobject)
+def require_size(rows: int, leaves: Sequence[Leaf]) -> None:
+    size = rows * sum(leaf.nbytes for leaf in leaves if not leaf.dtype.hasobject)
+    _require(size <= MAX_BLOCK_BYTES, f"it expands to {size:,} bytes, and the limit is 1.5 GiB")
 
 
 def _require_sound_numbers(spans: NDArray[np.int64], steps: int) -> None:

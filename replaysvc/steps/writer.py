@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from replaysvc.config import limits
 from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Leaf
-from replaysvc.steps.block import NO_NUMBERS, Block, Layout, last_steps
+from replaysvc.steps.block import Block, Layout, last_steps
 from replaysvc.steps.packing import Packed, Packer, unpack
 from replaysvc.trajectories.windows import Flags, Ints
 
@@ -137,7 +137,7 @@ def _block_of(
 ) -> tuple[Block, Ints, Flags]:
     """Also gives the first two fields of the next `Written`."""
     envs = len(written.newest)
-    stepped, boundaries = _grids(ticks, envs)
+    stepped, ends, boundaries = _grids(ticks, envs)
     ticks = [tick for tick in ticks if tick.step is not None]
 
     # Each environment begins in a stretch with its own index. Each boundary begins a new one.
@@ -169,7 +169,8 @@ def _block_of(
     newest, is_open = written.newest.copy(), written.is_open & ~was_cut
     newest[environment], is_open[environment] = first_number + last, goes_on
 
-    steps = len(stretch_of)
+    steps, last_places = len(stretch_of), last if places is None else places[last]
+    (finished,) = np.nonzero(ends.take(last_places))
     block = Block(
         spans=np.array([[first_number, steps]] if steps else np.zeros((0, 2)), np.int64),
         run=run_of.take(stretch_of),
@@ -177,20 +178,19 @@ def _block_of(
         environment=environment,
         previous=previous,
         starts_episode=starts_episode,
-        last_rows=_outcomes(ticks, layout, envs, last if places is None else places[last]),
+        last_rows=_outcomes(ticks, layout, envs, last_places),
         ended=np.concatenate([written.newest[was_cut], first_number + last[~goes_on]]),
-        closed=NO_NUMBERS,
+        finished=finished[last[finished].argsort()],
     )
     return block, newest, is_open
 
 
-def _grids(ticks: Sequence[Tick], envs: int) -> tuple[Flags, Flags]:
-    """For each tick that has a step: who stepped, and whose episode had ended before it.
-
-    The second has one more row, for after the last tick.
+def _grids(ticks: Sequence[Tick], envs: int) -> tuple[Flags, Flags, Flags]:
+    """For each tick that has a step: who stepped, whose step ended an episode, and whose episode
+    had ended before it. The last has one more row, for after the last tick.
     """
-    stepped, boundaries = np.ones((len(ticks), envs), bool), np.zeros((len(ticks) + 1, envs), bool)
-    without_step = 0
+    stepped, ends = np.ones((len(ticks), envs), bool), np.zeros((len(ticks), envs), bool)
+    boundaries, without_step = np.zeros((len(ticks) + 1, envs), bool), 0
     for index, tick in [each for each in enumerate(ticks) if each[1][2] or each[1][0] is None]:
         row, events = index - without_step, tick.events or Events()
         if events.is_cut is not False:
@@ -198,9 +198,10 @@ def _grids(ticks: Sequence[Tick], envs: int) -> tuple[Flags, Flags]:
         if tick.step is None:
             without_step += 1
         else:
-            stepped[row], boundaries[row + 1] = events.stepped, events.ends
+            stepped[row], ends[row] = events.stepped, events.ends
     rows = len(ticks) - without_step
-    return stepped[:rows], boundaries[: rows + 1]
+    boundaries[1:] |= ends
+    return stepped[:rows], ends[:rows], boundaries[: rows + 1]
 
 
 def _column(

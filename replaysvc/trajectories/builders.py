@@ -23,8 +23,6 @@ PaddingFn: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Any]
 
 # The leaves of a `Row` are columns 0, 1, 2 and so on. These flags describe each row as well.
 START_OF_EPISODE, MASK, IS_LAST = -1, -2, -3
-# The flags in a segment's records, by the names of their fields.
-PACKED_FLAGS = {"start_of_episode": START_OF_EPISODE, "is_last": IS_LAST}
 
 
 class Columns(Protocol):

@@ -26,6 +26,9 @@ class Block(NamedTuple):
     # Of this block and all before it.
     total_items: int
     total_bytes: int
+    # A block for a step table is one item. These are its own steps, and those up to it.
+    steps: int = 0
+    total_steps: int = 0
 
     def followed_by(
         self,
@@ -33,10 +36,12 @@ class Block(NamedTuple):
         keys: Mapping[str, list[int]],
         chunks: Mapping[int, bytes] | None = None,
         keep: frozenset[int] = frozenset(),
+        steps: int = 0,
     ) -> Block:
         chunks = chunks or {}
         items, size = sum(map(len, keys.values())), len(request) + sum(map(len, chunks.values()))
-        return Block(request, keys, chunks, keep, self.total_items + items, self.total_bytes + size)
+        totals = self.total_items + items, self.total_bytes + size, steps, self.total_steps + steps
+        return Block(request, keys, chunks, keep, *totals)
 
 
 NO_BLOCK = Block(b"", {}, {}, frozenset(), 0, 0)
@@ -52,7 +57,7 @@ class InFlight:
     def __init__(self) -> None:
         self.taken = self.acknowledged = self.resent = 0
         # The totals of the newest block that is acknowledged along with all before it.
-        self.done_items = self.done_bytes = 0
+        self.done_items = self.done_bytes = self.done_steps = 0
         # The blocks that are taken and wait for the journal, and those after them.
         self.unsynced: collections.deque[Block] = collections.deque()
         self._blocks: collections.deque[Block] = collections.deque()
@@ -95,7 +100,7 @@ class InFlight:
                 self._ever_sent, request = self._ever_sent + 1, block.request
             elif waiting := sum(map(self._waiting, block.keys.values())):
                 request = encode.only_items(block.request, self._unacknowledged)
-                self.resent += waiting
+                self.resent += block.steps or waiting
             self._on_stream += 1
             if request:
                 held = self._chunks_on_stream
@@ -125,6 +130,7 @@ class InFlight:
         """Acknowledges the blocks that are taken, up to this one."""
         while self.unsynced and self.unsynced[0].total_items <= newest.total_items:
             block = self.unsynced.popleft()
+            self.done_steps = block.total_steps
             self.done_bytes, self.done_items = block.total_bytes, block.total_items
         self.acknowledged = max(self.acknowledged, self.done_items)
 
@@ -211,7 +217,7 @@ def has_all_taken(before: ServerInfo, server: ServerInfo) -> bool:
 def _losses(before: Status, status: Status) -> list[Status.Loss]:
     losses = [loss for loss in status.losses if loss.until > before.started_at]
     if status.start == Status.UNCLEAN or status.last_loss.until != before.last_loss.until:
-        losses.append(status.last_loss)  # a server of release 0.1 publishes no other
+        losses.append(status.last_loss)
     return losses
 
 

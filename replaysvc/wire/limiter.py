@@ -2,72 +2,92 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from replaysvc import lifecycle
+from replaysvc.errors import ReplayError
+from replaysvc.wire.generated.reverb_pb2 import SampleRequest
+from replaysvc.wire.peers import SETTLE_SECONDS, peers_of
+from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc.channel import Call, Channel
+from replaysvc.wire.rpc.connection import Connection
+from replaysvc.wire.rpc.retry import ATTEMPT_SECONDS
 from replaysvc.wire.rpc.shards import Shards
+from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.tables import TableInfo
 
-_SETTLE_SECONDS = 0.5
+_MOST_SPENT = 4096
 
 
 def can_sample(shards: Shards, name: str, count: int) -> bool:
-    def is_allowed(tables: list[TableInfo], unsent: int) -> bool | None:
+    def is_allowed(tables: list[TableInfo], unsent: int) -> bool:
         # At best, whichever shard is short gets all of this process's items.
-        tables = [_after(table, unsent) for table in tables]
-        readers = [each for each in lifecycle.readers if each.reads(name, shards.identities)]
-        if readers and tables[0].has_steps and tables[0].limiter.has_ratio:
-            return _ask_readers(readers, tables, count)
-        return sum(table.samples_allowed for table in tables) >= count
+        return sum(_after(table, unsent).samples_allowed for table in tables) >= count
 
     return _settled_answer(shards, name, is_allowed)
-
-
-def _ask_readers(
-    readers: list[lifecycle.Reader], tables: list[TableInfo], count: int
-) -> bool | None:
-    """A step table's limiter counts fetches, and only a reader knows how many more it needs.
-
-    The caller may go on to use any of the readers. None means that one is about to have a batch.
-    """
-    fetches = sum(table.samples_allowed for table in tables)
-    if at_hand := min(reader.samples_at_hand() for reader in readers):
-        return at_hand + fetches >= count
-    is_full = any(table.samples_allowed and not table.inserts_allowed for table in tables)
-    return None if is_full or fetches >= max(reader.batch_size for reader in readers) else False
 
 
 def can_insert(shards: Shards, name: str, count: int) -> bool:
     def is_allowed(tables: list[TableInfo], unsent: int) -> bool:
-        steps = tables[0].declaration and tables[0].declaration.steps
-        items = count / steps.size if steps else count
-        return all(table.inserts_allowed - unsent >= items for table in tables)
+        return all(table.inserts_allowed - unsent >= count for table in tables)
 
     return _settled_answer(shards, name, is_allowed)
 
 
+def spend_credit(connections: Sequence[Connection], tables: Sequence[TableInfo]) -> bool:
+    """Draws and discards samples where a ratio holds inserts back. False if none was drawn.
+
+    It leaves alone a table whose items would be used up.
+    """
+
+    def spend(connection: Connection, name: str, channel: Channel) -> int:
+        table = connection.fetch_info_on(channel, fresh_status=False).table(name)
+        count = 0 if table.inserts_allowed else int(min(table.samples_allowed, _MOST_SPENT))
+        request = SampleRequest(table=name, num_samples=count)
+        request.rate_limiter_timeout.milliseconds = int(1000 * ATTEMPT_SECONDS)
+        with contextlib.closing(Call(channel, "SampleStream", 2 * ATTEMPT_SECONDS)) as call:
+            drawn = count and len(control.raw_contents(call.ask(request.SerializeToString())))
+            while drawn < count:
+                drawn += len(control.raw_contents(call.receive()))
+        return count
+
+    def spend_all() -> bool:
+        count = 0
+        for connection in connections:
+            for name in (table.name for table in tables if not table.max_times_sampled):
+                with (
+                    contextlib.suppress(ReplayError),
+                    contextlib.closing(connection.another()) as own,
+                ):
+                    count += own.attempt(functools.partial(spend, own, name))
+        return count > 0
+
+    task = Task(spend_all)
+    return not task.wait(3 * ATTEMPT_SECONDS) or task.result()
+
+
 def _settled_answer(
-    shards: Shards, name: str, is_allowed: Callable[[list[TableInfo], int], bool | None]
+    shards: Shards, name: str, is_allowed: Callable[[list[TableInfo], int], bool]
 ) -> bool:
     """Where the answer depends on this process's own items, sends them and lets them land first.
 
     Whether the server already counts an unacknowledged item cannot be known, and a wrong yes
-    would leave a single thread waiting for itself. `is_allowed` gives None for "not yet known".
+    would leave a single thread waiting for itself.
     """
-    deadline = time.monotonic() + _SETTLE_SECONDS
+    deadline = time.monotonic() + SETTLE_SECONDS
     while True:
         # Counted before the server is asked, so that no item is missed between the two.
-        known = shards.identities
-        unsent = sum(sender.items_bound_for(name, known) for sender in lifecycle.senders)
+        known, senders = shards.identities, peers_of(name).senders_to(shards.identities)
+        unsent = sum(sender.on_the_way(name) for sender in senders)
         tables = [info.table(name) for info in shards.fetch_info()]
         answers = {is_allowed(tables, 0), is_allowed(tables, unsent)}
-        is_settled = answers in ({True}, {False}) and known == shards.identities
-        if is_settled or time.monotonic() > deadline:
+        if (len(answers) == 1 and known == shards.identities) or time.monotonic() > deadline:
             return all(answers)
-        for sender in lifecycle.senders:
-            sender.send_now(name)
+        for sender in senders:
+            sender.send_now()
         time.sleep(0.0005)
 
 

@@ -32,7 +32,7 @@ def ask(shards: Shards, table: str = "", items: int = 0) -> list[Answer]:
         nonlocal servers
         try:
             ours = (connections[server.address] for server in servers if server.status)
-            return [answer for each in ours if (answer := _ask_one(each, question))]
+            return [ask_one(each, question) for each in ours]
         except Unreachable:
             servers = shards.fetch_info()
             raise
@@ -40,15 +40,14 @@ def ask(shards: Shards, table: str = "", items: int = 0) -> list[Answer]:
     wait = Wait(f"no answer from the supervisor at {shards.name}", shards.timeout)
     if answers := call_with_retries(attempt, wait, list(connections.values())):
         return answers
-    kind = "an older replaysvc" if servers[0].status else "stock Reverb"
     raise NotKept(
-        f"the server at {shards.name} is {kind}, which keeps no list of actors and no copies of "
-        "items: serve the tables with this release's `replaysvc serve`"
+        f"the server at {shards.name} is stock Reverb, which keeps no list of actors and no copies "
+        "of items: serve the tables with `replaysvc serve`"
     )
 
 
-def _ask_one(connection: Connection, question: Question) -> Answer | None:
-    """None from a server that has no table for notes."""
+def ask_one(connection: Connection, question: Question) -> Answer:
+    """One attempt. It closes the connection."""
 
     def exchange(channel: Channel) -> Answer:
         with watchdog.watching(channel, connection.silence_limit):
@@ -64,9 +63,5 @@ def _ask_one(connection: Connection, question: Question) -> Answer | None:
 
     try:
         return connection.attempt(exchange)
-    except Unreachable:
-        raise
-    except ReplayError:
-        return None
     finally:
         connection.close()

@@ -10,12 +10,29 @@ from replaysvc.wire.weights import NEWEST_ONLY, WeightsTables
 _INBOX = Table(
     signature=control.MESSAGE_SIGNATURE, max_size=4096, sampler="fifo", max_times_sampled=1
 )
+_FOR_STEPS = {
+    # Writers bound what they leave in the queue, so it need not.
+    control.STEPS_TABLE: _INBOX.model_copy(update={"max_size": 1 << 30}),
+    control.LOG_STATE_TABLE: Table(signature=control.MESSAGE_SIGNATURE, max_size=1),
+    # With no signature, since every client fetches every table's.
+    **dict.fromkeys(
+        control.MAILBOXES, _INBOX.model_copy(update={"signature": "unchecked", "max_size": 2})
+    ),
+}
+
+
+def item_tables(config: Config) -> dict[str, Table]:
+    """Those of replay.yaml's tables that Reverb holds."""
+    return {name: table for name, table in config.tables.items() if not table.steps}
 
 
 def stored_tables(config: Config) -> dict[str, Table]:
-    """The tables that a checkpoint keeps: those of replay.yaml, and published weights."""
+    """The tables that a checkpoint keeps: the item tables, and published weights."""
     weights = map(WeightsTables, config.weights)
-    return {**config.tables, **{name: NEWEST_ONLY for x in weights for name in (x.body, x.head)}}
+    return {
+        **item_tables(config),
+        **{name: NEWEST_ONLY for x in weights for name in (x.body, x.head)},
+    }
 
 
 def reserved_tables(config: Config) -> dict[str, Table]:
@@ -27,4 +44,5 @@ def reserved_tables(config: Config) -> dict[str, Table]:
         # Apart from the requests, which a crowd of actors would otherwise push out.
         control.NOTE_TABLE: _INBOX,
         control.ANSWER_TABLE: Table(signature=control.MESSAGE_SIGNATURE, max_size=8),
+        **(_FOR_STEPS if any(table.steps for table in config.tables.values()) else {}),
     }

@@ -8,12 +8,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from replaysvc.config import items, segments
+from replaysvc.config import items
 from replaysvc.config.model import Limiter, Prioritized, Selector, Table
-from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated import reverb_pb2
+from replaysvc.wire.generated.steps_pb2 import LogCounts
 from replaysvc.wire.generated.tensors_pb2 import Structure
 
 
@@ -23,8 +23,7 @@ class TableInfo:
 
     Attributes:
         name: As in replay.yaml.
-        size: The items that it holds. For a step table, this and the next three are in steps,
-            and a short segment counts as a full one.
+        size: The items that it holds. For a step table, this and the next three are in steps.
         max_size: The most that it can hold.
         inserts: Items inserted since it was made or cleared.
         samples: Items sampled since then.
@@ -89,27 +88,10 @@ class TableInfo:
         return max(min_size - self.size, _whole((max_diff + self.samples) / ratio - self.inserts))
 
 
-def in_steps(table: TableInfo) -> TableInfo:
-    """A table as users count it. Reverb counts a step table's segments, as if all were full."""
-    declared = table.declaration
-    if not (declared and declared.steps):
-        return table
-    return dataclasses.replace(
-        table,
-        size=table.size * declared.steps.size,
-        max_size=declared.max_size,
-        inserts=table.inserts * declared.steps.size,
-        samples=table.samples * segments.table_reuse(declared),
-        limiter=declared.limiter,
-    )
-
-
-def refuse_step_table(table: TableInfo, wanted: str) -> None:
-    if table.has_steps:
-        raise SpecError(
-            f"table {table.name!r} holds steps, which only adders write and which are all equally "
-            f"likely: for {wanted}, use an n_step, sequence or episode table"
-        )
+def with_counts(table: TableInfo, counts: LogCounts) -> TableInfo:
+    """A step table, which the supervisor counts and Reverb does not know."""
+    names = "size", "inserts", "samples", "episodes"
+    return dataclasses.replace(table, **{name: getattr(counts, name) for name in names})
 
 
 def combined(shards: Sequence[TableInfo]) -> TableInfo:
@@ -148,10 +130,9 @@ def decode_table(info: reverb_pb2.TableInfo, declaration: Table | None = None) -
 
 def declared_table(name: str, table: Table) -> TableInfo:
     """The table as a server would report it while it is empty."""
-    stored = segments.as_stored(table)
     selectors = table.effective_sampler, table.remover
-    limits = table.effective_max_times_sampled, stored.limiter
-    return TableInfo(name, 0, stored.max_size, 0, 0, 0, *selectors, *limits, table, None)
+    limits = table.effective_max_times_sampled, table.limiter
+    return TableInfo(name, 0, table.max_size, 0, 0, 0, *selectors, *limits, table, None)
 
 
 def decode_selector(selector: reverb_pb2.Selector) -> Selector:

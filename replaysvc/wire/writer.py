@@ -15,6 +15,7 @@ from typing import Protocol
 from replaysvc.errors import ReplayError
 from replaysvc.notifier import Notifier
 from replaysvc.wire.generated.reverb_pb2 import InsertResponse
+from replaysvc.wire.generated.steps_pb2 import LogState
 from replaysvc.wire.inflight import Block, InFlight, Receipts, has_all_taken
 from replaysvc.wire.journaling import Journaler
 from replaysvc.wire.rpc import retry
@@ -24,6 +25,7 @@ from replaysvc.wire.rpc.retry import Backoff, Wait, WaitReason, log
 from replaysvc.wire.rpc.shards import Shards, require_same_items
 from replaysvc.wire.rpc.stream import Stream
 from replaysvc.wire.rpc.tasks import Task
+from replaysvc.wire.step_log import Confirmer, refusal_in
 from replaysvc.wire.tables import TableInfo
 from replaysvc.wire.versions import reserve_stamped
 
@@ -47,10 +49,14 @@ class BlockWriter(Protocol):
     failure: ReplayError | None
     maybe_lost: int
     timer_at: float
+    is_limited: bool
+    log_state: tuple[int, LogState | None]
 
     def send(self, block: Block) -> None: ...
     def set_timer(self, seconds: float) -> None: ...
     def cancel_timer(self) -> None: ...
+    def hurry(self) -> None: ...
+
     def raise_failure(self) -> None: ...
     def waiting_for(self, table: str) -> int: ...
     def close(self) -> None: ...
@@ -59,7 +65,7 @@ class BlockWriter(Protocol):
         is_done: Callable[[], bool],
         timeout: float | None,
         advice: str,
-        own_reason: Callable[[], WaitReason | None],
+        own_reason: Callable[[], WaitReason | None] = ...,
     ) -> None: ...
 
 
@@ -77,6 +83,7 @@ class Writer:
         on_timer: Callable[[], None] = lambda: None,
         follow_status: bool = False,
         label: str = "",
+        writer_id: int = 0,
     ) -> None:
         self.in_flight = InFlight()
         self.progress = Notifier()  # notified of acknowledgements
@@ -84,6 +91,11 @@ class Writer:
         self.failure: ReplayError | None = None
         self.maybe_lost = 0
         self.timer_at = math.inf
+        # Whether a table's limiter was last seen to hold items back.
+        self.is_limited = False
+        # For step tables: their latest counts, and how many of this writer's steps those include.
+        self.log_state: tuple[int, LogState | None] = (0, None)
+        self._has_steps = any(table.has_steps for table in tables)
         self._shards, self._tables = shards, tables
         self._home = self._shard = home
         self._on_timer, self._follow_status = on_timer, follow_status
@@ -94,8 +106,8 @@ class Writer:
         self._stream: Stream | None = None
         # Of the latest stream: its server, and the thread for that server's journal.
         self._server: ServerInfo | None = None
-        self._journaler: Journaler | None = None
-        self._id = secrets.randbits(64)
+        self._journaler: Journaler | Confirmer | None = None
+        self._id = writer_id or secrets.randbits(64)
         self._receipts: dict[Connection, Receipts] = {}
         # Fetches in the background, so that a silent shard delays neither timers nor sending.
         self._fetches: dict[Connection, Task[ServerInfo]] = {}
@@ -139,8 +151,8 @@ class Writer:
             if is_done():
                 return True
             # Only the journal is left to wait for, so it should not wait for more blocks.
-            if self._journaler and self.in_flight.taken == self.in_flight.total_items:
-                self._journaler.hurry()
+            if self.in_flight.taken == self.in_flight.total_items:
+                self.hurry()
             return False
 
         while True:
@@ -155,6 +167,11 @@ class Writer:
             if self.in_flight.acknowledged > before:
                 reason = WaitReason("items go in slowly", healthy=True)
             wait.check_deadline(reason, advice)
+
+    def hurry(self) -> None:
+        """Asks the server at once whether the blocks so far are safe."""
+        if self._journaler:
+            self._journaler.hurry()
 
     def raise_failure(self) -> None:
         if failure := self.failure:
@@ -172,7 +189,14 @@ class Writer:
 
     @property
     def _is_busy(self) -> bool:
-        return self.in_flight.acknowledged < self.in_flight.total_items
+        in_flight, journaler = self.in_flight, self._journaler
+        if self._stream and isinstance(journaler, Confirmer):
+            return journaler.is_asking or in_flight.taken < in_flight.total_items
+        return in_flight.acknowledged < in_flight.total_items
+
+    @property
+    def _acknowledged(self) -> int:
+        return self.in_flight.done_steps if self._has_steps else self.in_flight.acknowledged
 
     def _wake_by(self, moment: float) -> None:
         if moment < self._wakes_at:
@@ -204,12 +228,22 @@ class Writer:
         with self._progressing(connection):
             self.in_flight.note_synced(newest)
 
+    def _note_log_state(
+        self, connection: Connection, state: LogState, newest: Block | None
+    ) -> None:
+        self.failure = self.failure or refusal_in(state, self._id)
+        with self._progressing(connection):
+            if newest:
+                self.in_flight.note_synced(newest)
+            self.log_state = self.in_flight.done_steps, state
+
     @contextlib.contextmanager
     def _progressing(self, connection: Connection) -> Iterator[None]:
         with self._lock:
-            before = self.in_flight.acknowledged
+            before = self._acknowledged
             yield
-            self._receipts[connection].add(self.in_flight.acknowledged - before)
+            self._receipts[connection].add(self._acknowledged - before)
+            self.is_limited = False
             self._wait_reason, self._down_since = retry.NO_ANSWER_YET, math.inf
             self._expect_progress()
         self.progress.notify()
@@ -272,9 +306,13 @@ class Writer:
         with self._lock:
             waiting_bytes = self.in_flight.total_bytes - self.in_flight.done_bytes
         reason = None
-        if server := stream.probe(waiting_bytes):
+        if (server := stream.probe(waiting_bytes)) and not self._has_steps:
             reasons = (retry.why_no_inserts(server.table(table.name)) for table in self._tables)
             reason = next(filter(None, reasons), None)
+            self.is_limited = (
+                bool(reason and reason.healthy)
+                and self.in_flight.taken < self.in_flight.total_items
+            )
         if server or stream.link_reason:
             self._wait_reason = reason or stream.link_reason or retry.NO_ANSWER_YET
             self._down_since = math.inf
@@ -298,6 +336,7 @@ class Writer:
         if is_home_up:
             # Moving with items in flight would store them twice, so new blocks are held back.
             self._use(None)
+            self.hurry()
             if not self.progress.wait_for(self.in_flight.is_stream_idle, _PROBE_SECONDS):
                 self._use(stream)
                 return
@@ -322,9 +361,16 @@ class Writer:
         self.failure, self._journaler = None, None
         before, server = self._server or stream.server, stream.server
         with self._progressing(connection):
-            self.in_flight.rewind(server.journal is not None, has_all_taken(before, server))
+            if self._has_steps:  # the log takes each block once, however often it comes
+                self.in_flight.rewind(has_journal=True, has_all_taken=False)
+                self.log_state = self.in_flight.done_steps, server.logs
+            else:
+                self.in_flight.rewind(server.journal is not None, has_all_taken(before, server))
         self._server = server
-        if server.journal:
+        if self._has_steps:
+            on_state = functools.partial(self._note_log_state, connection)
+            self._journaler = Confirmer(stream, self.in_flight, on_state)
+        elif server.journal:
             on_synced = functools.partial(self._note_synced, connection)
             self._journaler = Journaler(stream, self._id, self.in_flight, on_synced)
         self._use(stream)

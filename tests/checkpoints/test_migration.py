@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from replaysvc.checkpoints import migration, reading, records
 from replaysvc.checkpoints.reading import Checkpoint
-from replaysvc.checkpoints.records import DamagedCheckpoint
 from replaysvc.config.model import Config
+from replaysvc.steps.disk import DamagedFile
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Item, TableCheckpoint
 
 
@@ -73,7 +73,7 @@ def test_bad_priorities_are_mended_only_where_they_harm():
 
 
 def test_a_missing_chunk_is_damage():
-    with pytest.raises(DamagedCheckpoint, match=r"chunks\.tfrecord lacks 1 chunks"):
+    with pytest.raises(DamagedFile, match=r"chunks\.tfrecord lacks 1 chunks"):
         migrated([1], chunk_key=2)
 
 

@@ -20,9 +20,9 @@ from hypothesis import strategies as st
 from replaysvc.checkpoints import reading, records
 from replaysvc.checkpoints.item_index import index_items
 from replaysvc.checkpoints.reading import Checkpoint, find_checkpoint
-from replaysvc.checkpoints.records import DamagedCheckpoint
 from replaysvc.checkpoints.recovery import open_newest
 from replaysvc.errors import ReplayError, SpecError
+from replaysvc.steps.disk import DamagedFile
 from replaysvc.wire.generated.reverb_pb2 import Item
 
 FORMAT_1 = Path(__file__).parent / "format_1/generation-00000001"
@@ -114,7 +114,7 @@ def test_a_cut_or_a_flipped_bit_is_found_and_the_file_named(name, is_stock, data
         (path / name).write_bytes(content)
         try:
             Checkpoint(path).verify()
-        except DamagedCheckpoint as error:
+        except DamagedFile as error:
             assert error.path == path / name
         else:  # a compressed stream has bits that mean nothing
             assert list(Checkpoint(path).frames(name)) == list(Checkpoint(FORMAT_1).frames(name))
@@ -124,10 +124,10 @@ def test_a_cut_or_a_flipped_bit_is_found_and_the_file_named(name, is_stock, data
 def test_a_newer_format_is_not_taken_for_damage(tmp_path):
     path = shutil.copytree(FORMAT_1, tmp_path / "copy")
     manifest = json.loads((path / reading.MANIFEST).read_text())
-    (path / reading.MANIFEST).write_text(json.dumps(manifest | {"version": 2}))
+    (path / reading.MANIFEST).write_text(json.dumps(manifest | {"version": 3}))
     with pytest.raises(ReplayError, match="upgrade replaysvc") as raised:
         Checkpoint(path).verify()
-    assert not isinstance(raised.value, DamagedCheckpoint)
+    assert not isinstance(raised.value, DamagedFile)
 
 
 def test_the_newest_checkpoint_is_found(tmp_path):

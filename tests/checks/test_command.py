@@ -304,16 +304,15 @@ def test_the_example_workflow_annotates_a_breaking_change(run, tmp_path):
     script = f"""
         git init -q && git config user.name test && git config user.email test@example.com
         git add replay.yaml && git commit -qm base
-        sed -i 's/max_window: 8/max_window: 16/' replay.yaml && git commit -qam change
+        sed -i 's/dtype: int64/dtype: int32/' replay.yaml && git commit -qam change
         {workflow["jobs"]["check"]["steps"][-1]["run"]}
     """
     path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
     env = {"PATH": path, "RUNNER_TEMP": str(tmp_path)}
     done = subprocess.run(["bash", "-ec", script], env=env, capture_output=True, text=True)
-    window, segment = [line for line in done.stdout.splitlines() if line.startswith("::error")]
+    *_, line = [line for line in done.stdout.splitlines() if line.startswith("::error")]
     assert done.returncode == 1
-    assert "steps.max_window was 8, is now 16" in window
-    assert "steps.segment was 64, is now 128" in segment  # its default follows the window
+    assert "action was int64[], is now int32[]" in line
 
     # With no base to compare with, as after a shallow clone, the step must not pass.
     step = workflow["jobs"]["check"]["steps"][-1]["run"]

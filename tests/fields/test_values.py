@@ -1,5 +1,6 @@
 """What text, lists and images may be given as, what is refused, and what is stored."""
 
+import gc
 import sys
 import threading
 import tracemalloc
@@ -55,9 +56,10 @@ def server(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def replay(server):
-    return replaysvc.connect(server.address, 30)
+    with replaysvc.connect(server.address, 30) as client:
+        yield client
 
 
 def round_trip(replay, table, items, **options):
@@ -164,7 +166,9 @@ def test_a_refused_step_changes_nothing(replay):
     assert [*observation, *action, *after] == [b"hello", b"kept", b"bye"]
 
 
-def test_an_adder_does_not_hoard_long_texts(replay):
+def test_an_adder_does_not_hoard_long_texts(server):
+    gc.collect()  # a reader's copy of the table would count too
+    replay = replaysvc.connect(server.address, 30)
     tracemalloc.start()
     try:
         with replay.adder("chat", max_in_flight_bytes=8 << 20) as adder:

@@ -10,16 +10,14 @@ from hypothesis import strategies as st
 
 import replaysvc
 from replaysvc.datasets.offline.saved import episodes_of
-from replaysvc.wire.generated.reverb_pb2 import MutateRequest
-from replaysvc.wire.rpc.shards import shards_of
 
 NUMBER = {"dtype": "int64"}
 # A step's action says which it is. Observations are all alike, so they cannot tell what follows.
 ENVIRONMENT = {"observation": {"shape": [300], "dtype": "float32"}, "action": NUMBER}
 TABLES = {
-    "narrow": {"steps": {"max_window": 2, "segment": 3}, "max_size": 3000},
-    "wide": {"steps": {"max_window": 9, "segment": 4}, "max_size": 3000},
-    "small": {"steps": {"max_window": 3, "segment": 4}, "max_size": 40},
+    "steps": {"steps": {}, "max_size": 3000},
+    "wide": {"steps": {}, "max_size": 3000},
+    "small": {"steps": {}, "max_size": 40},
     "episodes": {"episode": {"max_length": 50}, "max_size": 1000},
     "masked": {"episode": {"max_length": 50, "mask": True}, "max_size": 1000},
 }
@@ -69,7 +67,7 @@ def play(adder, actions, ends=True):
 @given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from("ssssef")), max_size=120))
 def test_interleaved_adders_episodes_come_back_whole(served, script):
     clear(served)
-    tables = ["narrow", "wide", "small", "episodes", "masked"]
+    tables = ["steps", "wide", "small", "episodes", "masked"]
     adders = [served.adder(tables) for _ in range(3)]
     playing, played = collections.defaultdict(list), []
     for action, (who, what) in enumerate([*script, (0, "e"), (1, "e"), (2, "e")]):
@@ -106,29 +104,18 @@ def test_a_vector_adders_environments_are_told_apart(replay):
 
 def test_episodes_keep_their_order_from_one_adder_to_the_next(replay):
     for first in range(0, 80, 10):
-        with replay.adder("narrow") as adder:
+        with replay.adder("steps") as adder:
             play(adder, range(first, first + 5))
             play(adder, range(first + 5, first + 10))
-    assert [actions[0] for actions, *_ in stored(replay, "narrow")[0]] == list(range(0, 80, 5))
+    assert [actions[0] for actions, *_ in stored(replay, "steps")[0]] == list(range(0, 80, 5))
 
 
 def test_an_episode_in_progress_has_no_end(replay):
-    with replay.adder("narrow") as adder:
+    with replay.adder("steps") as adder:
         play(adder, range(9), ends=False)
         adder.flush()
-        assert stored(replay, "narrow") == [[(list(range(8)), True, False)]]
-
-
-def test_an_episode_is_not_joined_across_a_missing_segment(replay):
-    with replay.adder("narrow") as adder:
-        play(adder, range(12))
-    with replaysvc.open_checkpoint(replay.checkpoint()) as saved:
-        second = int(next(saved.batches("narrow", 12)).info.key[3])
-    request = MutateRequest(table="narrow", delete_keys=[second]).SerializeToString()
-    shards_of(replay).connections[0].call("MutatePriorities", request)
-    expected = [([0, 1, 2], True, False), (list(range(6, 12)), False, True)]
-    assert stored(replay, "narrow") == [expected]
+        assert stored(replay, "steps") == [[(list(range(9)), True, False)]]
 
 
 def test_an_empty_table_has_no_episodes(replay):
-    assert stored(replay, "narrow", "episodes") == [[], []]
+    assert stored(replay, "steps", "episodes") == [[], []]

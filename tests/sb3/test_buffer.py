@@ -271,6 +271,22 @@ def test_a_model_with_an_address_loads_with_no_server(tmp_path):
         model_of(noise(), own={"address": server.address, "priority_exponent": 1})
 
 
+def test_a_restarted_learner_finds_its_steps_and_those_of_other_processes():
+    with replaysvc.serve(Noise()) as server, replaysvc.connect(server, 30) as replay:
+        first = model_of(noise(2), own={"address": server.address}).learn(20)
+        first.replay_buffer.buffer.close()
+        with replaysvc.gym.record(Noise(), replay, "steps") as env:
+            env.reset()
+            env.step(np.array([4, -2], np.float32))
+        second = model_of(noise(2), own={"address": server.address}, learning_starts=0, n_steps=3)
+        actions = second.replay_buffer.sample(500).actions.numpy()
+        assert len(np.unique(actions, axis=0)) == 21
+        assert [1, -1] in actions.tolist()
+        assert second.learn(10)._n_updates == 5
+        second.replay_buffer.buffer.close()
+        assert replay.tables()["steps"].size == 31
+
+
 @pytest.mark.parametrize("handles", [False, True])
 def test_time_limits_by_hand_and_with_no_leading_axis(handles):
     found = []

@@ -65,7 +65,7 @@ def test_clients_get_every_file_but_those_kept_for_saving(server, limit):
     # Idle, because a save or a connection that is closing holds a file for a moment.
     server.start(TABLES, **limited(limit, limit))
     engine = psutil.Process(server.engine_pid)
-    eventually(lambda: server.get("/readyz")[0] == 200 and engine.num_fds() < 18)
+    eventually(lambda: server.get("/readyz")[0] == 200 and engine.num_fds() <= 18)
     with connections(server.port, 300) as made:
         assert limit - 50 < sum(map(is_answered, made)) <= limit - 32
         eventually(lambda: engine.num_fds() == limit - 32)

@@ -33,9 +33,11 @@ def transitions(episodes, steps, g):
 def windows(episodes, length, ending, first_row_only=()):
     """For one environment's episodes."""
     expected, rows = {}, [e.rows(mask=True) for e in episodes]
+    if "observation" in first_row_only:  # a last row then holds nothing
+        rows = [own[:-1] for own in rows]
     for index, own in enumerate(rows):
         reachable = [row for each in rows[index:] for row in each] if ending == "continue" else own
-        for t in range(len(own) - 1):
+        for t in range(len(episodes[index].actions)):
             window = reachable[t : t + length]
             if len(window) < length and ending == "skip":
                 continue

@@ -182,9 +182,9 @@ def test_a_restore_applies_a_new_size_and_ratio_in_steps(data_dir, tmp_path):
         assert replay.tables()["counted"].size == 64
         assert replay.can_insert("counted")
         with replay.batches("counted", 100) as batches:
-            assert next(batches).data.action.min() >= 144
-    wider = {**TABLES["counted"], "steps": {"segment": 16, "max_window": 9}}
-    with pytest.raises(replaysvc.SpecError, match=r"steps\.max_window was 8, is now 9"):
+            assert next(batches).data.action.min() >= 136
+    wider = {**TABLES["counted"], "extras": {"more": leaf()}}
+    with pytest.raises(replaysvc.SpecError, match="--allow-discard counted"):
         replaysvc.serve({"tables": TABLES | {"counted": wider}}, data_dir=data_dir)
 
 
@@ -193,13 +193,13 @@ def test_the_commands_count_steps(replay, data_dir, saved, tmp_path):
     assert saved.statistics("counted").action.mean == pytest.approx(99.5)
     assert "table 'counted': 200 of 10,000 steps" in cli("inspect", data_dir).stdout
     status = json.loads(cli("status", replay.server_address, "--json").stdout)["tables"]["counted"]
-    assert (status["size"], status["max_size"]) == (208, 10_000)
+    assert (status["size"], status["max_size"]) == (200, 10_000)
     (tmp_path / "replay.yaml").write_text(replaysvc.dump_config(replaysvc.Config(**CONFIG)))
     flags = "--server", replay.server_address, "--checkpoint", data_dir
     play = "--env", "CartPole-v1", "--table", "cartpole"
     result = cli("check", tmp_path / "replay.yaml", *flags, *play)
     assert result.returncode == 0, result.stdout
-    assert "steps, in windows of up to 8 rows; 10,000 steps take about" in result.stdout
+    assert "10,000 steps take about" in result.stdout
 
 
 def test_the_metrics_count_steps(server):
@@ -208,3 +208,23 @@ def test_the_metrics_count_steps(server):
         add_counted(adder, 0, [64])
     eventually(lambda: server.metric("table_size", table="counted") == 64)
     assert server.metric("table_max_size", table="counted") == 10_000
+
+
+def test_a_new_users_first_guesses_work():
+    env = gymnasium.make("CartPole-v1")
+    with replaysvc.serve(env) as server, replaysvc.connect(server) as replay:
+        with replaysvc.gym.record(env, replay.buffer("steps")) as recorded:
+            recorded.reset(seed=0)
+            recorded.step(1)
+        assert replay.sample("steps", 256, view=views.NStep(3, 0.9)).data.reward.sum() == 256
+        assert next(replay.batches("steps", 256, seed=0)).data.action.all()
+
+
+def test_inspect_and_passes_read_a_saved_buffer(tmp_path):
+    buffer = replaysvc.Buffer(1000)
+    with buffer.adder() as adder:
+        add_counted(adder, 0, [3, 4])
+    buffer.save(tmp_path)
+    assert "table 'steps': 7 of 1,000 steps" in cli("inspect", tmp_path).stdout
+    with replaysvc.open_checkpoint(tmp_path) as saved:
+        assert [episode.steps for episode in episodes_of(saved, "steps")] == [3, 4]

@@ -1,7 +1,6 @@
 """Steps are equally likely, a batch is an independent sample, and limits count steps."""
 
 import itertools
-import logging
 import time
 
 import dm_env
@@ -9,15 +8,13 @@ import numpy as np
 import pytest
 
 import replaysvc
-from replaysvc import ReplayTimeout, SpecError, views
-from replaysvc.adders import segmenting
-from replaysvc.datasets.view_stage import ViewStage
+from replaysvc import ReplayTimeout, SpecError, lifecycle, views
 from tests.harness import eventually, running_server
 from tests.interrupts import Interrupter
 from tests.model import ONE_STEP, fill, queue
 from tests.steps.oracle import COUNTED, add_counted
 
-STEPS = {"steps": {"segment": 16}, "max_size": 100_000}
+STEPS = {"steps": {}, "max_size": 100_000}
 CONFIG = {
     "environment": COUNTED,
     "tables": {
@@ -25,17 +22,16 @@ CONFIG = {
         "other": STEPS,
         "small": {**STEPS, "max_size": 160, "rate_limit": {"min_size": 40}},
         "ratio": {**STEPS, "rate_limit": {"min_size": 100, "samples_per_insert": 8}},
-        "reused": {
+        "roomy": {
             **STEPS,
-            "steps": {"segment": 32},
             "rate_limit": {"min_size": 100, "samples_per_insert": 8, "error_buffer": 1024},
         },
         "episodes": {"episode": {"max_length": 200}, "max_size": 1000},
-        "queue": queue(**ONE_STEP),
+        "queue": {**queue(**ONE_STEP), "max_size": 100},
+        "paced": {**ONE_STEP, "max_size": 10_000, "rate_limit": {"samples_per_insert": 4}},
         "items": {**ONE_STEP, "max_size": 1000},
     },
 }
-# Whole segments, episodes of one step, and a flush after each that leaves short segments.
 LENGTHS = [1, 1, 2, 40, 3, 17, 1, 64, 5, 16]
 
 
@@ -73,24 +69,11 @@ def unevenness(draws, expected):
 
 
 @pytest.mark.parametrize("table", ["steps", "episodes"])
-def test_steps_are_equally_likely_whatever_their_segments(replay, table):
+def test_steps_are_equally_likely_whatever_their_episodes(replay, table):
     total = store(replay, table, LENGTHS, flush=True)
     with replay.batches(table, 500, view=views.NStep(2, 1), reuse=1) as batches:
         # With 149 degrees of freedom, chance passes 1.8 about once in a hundred million runs.
         assert unevenness(starts(batches, 40), range(total)) < 1.8
-
-
-def test_that_test_fails_for_a_reader_that_draws_as_often_from_each_segment(replay, monkeypatch):
-    total = store(replay, "steps", LENGTHS, flush=True)
-
-    def add_with_one_draw_each(self, records):
-        self._records += records
-        self._draws = np.ones(len(self._records), int)
-        self._means.steps = self._means.starts = 1
-
-    monkeypatch.setattr(ViewStage, "_add", add_with_one_draw_each)
-    with replay.batches("steps", 500, reuse=1) as batches:
-        assert unevenness(starts(batches, 40), range(total)) > 10
 
 
 @pytest.mark.parametrize("table", ["steps", "episodes"])
@@ -113,19 +96,9 @@ def test_rare_long_items_have_their_share_from_the_start(replay, table):
     assert np.mean(np.stack(draws) >= short) == pytest.approx(0.2, abs=0.07)
 
 
-def test_a_table_too_small_for_its_environments_favours_none_and_says_so(replay, caplog):
-    now, never = np.arange(1000), np.zeros(1000, bool)
-    with replay.vector_adder("small", 1000) as adder:
-        adder.add_first(now)
-        adder.add(now, now, np.ones(1000), never, never)
-    with replay.batches("small", 200, reuse=16) as batches:
-        assert np.ptp(starts(batches, 1)) > 100  # ten neighbours would span 9
-    assert "holds 10 segments, fewer than the 1000 environments" in caplog.text
-
-
 def test_over_many_batches_the_default_reuse_is_even_too(replay):
-    total = store(replay, "steps", LENGTHS, flush=True)
-    with replay.batches("steps", 500) as batches:
+    total = store(replay, "episodes", LENGTHS, flush=True)
+    with replay.batches("episodes", 500, view=views.NStep(1, 1)) as batches:
         draws = starts(batches, 16 * 40)
     assert unevenness(draws[::16], range(total)) < 1.8
     assert unevenness(draws[7::16], range(total)) < 1.8
@@ -145,19 +118,20 @@ def test_steps_are_equally_likely_over_uneven_shards(replay, addresses):
         total = store(both, "steps", [1, 2, 3] * 4, middle, flush=True, shard=1)
         with both.batches("steps", 500, reuse=1) as batches:
             assert unevenness(starts(batches, 40), range(total)) < 1.8
-            assert next(batches).info.table_size[0] == pytest.approx(total, rel=0.1)
+            assert next(batches).info.table_size[0] == total
 
 
 @pytest.mark.parametrize("reuse", [1, 4, None])
 def test_a_fetch_gives_reuse_draws_and_never_two_in_a_batch(replay, reuse):
-    store(replay, "steps", [800] * 4)
-    with replay.batches("steps", 64, reuse=reuse, read_ahead=0) as batches:
+    store(replay, "episodes", [199] * 4)
+    view = views.NStep(1, 1)
+    with replay.batches("episodes", 64, view=view, reuse=reuse, read_ahead=0) as batches:
         infos = [info for info, _ in itertools.islice(batches, 32)]
     fetches = [set(zip(info.key, info.times_sampled, strict=True)) for info in infos]
     assert {len(batch) for batch in fetches} == {64}
-    assert len(set.union(*fetches)) == 32 * 64 // (reuse or 16)
-    assert set(infos[0].table_size) == {3200}
-    np.testing.assert_allclose(infos[0].probability, 1 / 3200)
+    assert len(set.union(*fetches)) == 32 * 64 // (reuse or 32)
+    assert set(infos[0].table_size) == {796}
+    np.testing.assert_allclose(infos[0].probability, 1 / 796)
 
 
 def test_sizes_are_in_steps_and_the_oldest_are_evicted(replay, addresses):
@@ -185,8 +159,8 @@ def play(adder, lengths):
     [
         pytest.param("ratio", None, 1, 64, marks=pytest.mark.slow),
         pytest.param("ratio", views.Window(8, "skip"), 10, 64, marks=pytest.mark.slow),
-        ("reused", views.Window(8, "skip"), 10, 64),
-        ("reused", views.NStep(3, 1), 50, 1000),
+        ("roomy", views.Window(8, "skip"), 10, 64),
+        ("roomy", views.NStep(3, 1), 50, 1000),
     ],
 )
 def test_one_thread_keeps_the_ratio_and_never_waits_for_itself(
@@ -227,9 +201,7 @@ def test_clear_reaches_a_mixture_with_a_queue_and_costs_it_no_item(replay):
     assert later[later >= 5000].tolist() == list(range(5002, 5008))
 
 
-def test_a_ratio_holds_the_actor_back_and_fixes_reuse(replay, addresses):
-    with pytest.raises(SpecError, match="fixes reuse at 4"):
-        replay.batches("reused", 8, reuse=8)
+def test_a_ratio_holds_the_actor_back(replay, addresses):
     adder = replaysvc.connect(addresses[0], 0.3).adder("ratio")
     with pytest.raises(ReplayTimeout, match="waits for more samples"):
         for _ in play(adder, [10_000]):
@@ -265,20 +237,13 @@ def test_nor_does_tf_data_deliver_what_it_took_in_a_group_before_clear(replay):
         assert min(next(batches).data.action.numpy().min() for _ in range(15)) >= first
 
 
-def test_full_segments_leave_by_themselves_and_short_ones_only_when_asked(replay, caplog):
+def test_steps_leave_by_themselves_in_mid_episode(replay):
     with replay.adder("steps") as adder:
-        add_counted(adder, 0, [30])
-        eventually(lambda: replay.tables()["steps"].size)
-        assert adder.stats().items_sent == 1
-    with replay.adder("other", max_delay=0.01) as adder:
-        for count in range(1, 15):
-            add_counted(adder, 0, [3])
-            eventually(lambda count=count: adder.stats().items_acknowledged == count)
-    (warning,) = [r.message for r in caplog.records if r.levelno == logging.WARNING]
-    assert "table 'other': most of this adder's segments are short" in warning
+        next(play(adder, [100]))
+        eventually(lambda: replay.tables()["steps"].size == 1)
 
 
-def test_a_real_time_actor_drops_whole_segments_and_counts_them(replay):
+def test_a_real_time_actor_drops_steps_and_counts_them(replay):
     with replay.adder("ratio", when_full="drop") as adder:
         add_counted(adder, 0, [1600])
         with replay.batches("ratio", 64) as batches:
@@ -286,18 +251,17 @@ def test_a_real_time_actor_drops_whole_segments_and_counts_them(replay):
             data = next(batches).data
     stats = adder.stats()
     assert stats.items_dropped > 50
-    assert stats.items_dropped + stats.items_acknowledged == 100
+    assert stats.items_dropped + stats.items_acknowledged == 1600
     assert (data.next_observation == data.action + 1).all()
 
 
-def test_many_environments_fill_their_segments_at_once(replay, monkeypatch):
-    monkeypatch.setattr(segmenting, "_BLOCK_BYTES", 10_000)  # so that it takes many blocks
+def test_many_environments_lose_no_step(replay):
     now, never = np.arange(200) * 40, np.zeros(200, bool)
     with replay.vector_adder("steps", 200) as adder:
         adder.add_first(now)
         for t in range(40):
             adder.add(now + t, now + t + 1, np.ones(200), never, never)
-    assert adder.stats().items_acknowledged == 200 * 3
+    assert adder.stats().items_acknowledged == 8000
     with replay.batches("steps", 8000) as batches:
         assert set(starts(batches, 30).ravel()) == set(range(8000))
 
@@ -316,7 +280,7 @@ def test_an_adder_and_a_reader_go_on_across_a_restart(server):
         eventually(lambda: set(starts(batches, 2).ravel()) == set(range(150)))
 
 
-def test_a_flush_in_mid_episode_sends_the_steps_whose_windows_are_whole(replay):
+def test_in_mid_episode_only_steps_whose_windows_are_whole_are_drawn(replay):
     with replay.adder("steps") as adder:
         for _ in itertools.islice(play(adder, [100]), 12):
             pass
@@ -336,7 +300,7 @@ def test_a_thread_that_waits_for_its_own_steps_gets_them(replay):
 def test_a_window_that_never_fits_says_so(replay, addresses):
     store(replay, "steps", [3, 3])
     batches = replaysvc.connect(addresses[0], 0.5).batches("steps", 4, view=views.Window(8, "skip"))
-    with pytest.raises(ReplayTimeout, match="no episode that it holds is as long as the window"):
+    with pytest.raises(ReplayTimeout, match="none of its 6 steps can start the view"):
         next(batches)
     store(replay, "steps", [7], first=6)
     assert set(next(batches).data.action[:, 0]) == {6}
@@ -357,13 +321,11 @@ def test_a_mixture_takes_step_tables_and_item_tables(replay):
 def test_what_belongs_to_other_tables_is_refused(replay):
     for call in (
         lambda: replay.adder("steps", priority=2),
-        lambda: replay.update_priorities("steps", [1], [1.0]),
-        lambda: replay.delete("steps", [1]),
         lambda: replay.insert("steps", replaysvc.Transition(*[[0]] * 5)),
     ):
         with pytest.raises(SpecError, match="use an n_step, sequence or episode table"):
             call()
-    for setting in ({"queue": True}, {"sampler": {"prioritized": 1}}, {"max_times_sampled": 2}):
+    for setting in ({"queue": True}, {"sampler": "fifo"}, {"max_times_sampled": 2}):
         with pytest.raises(SpecError, match="use an n_step, sequence or episode table"):
             replaysvc.Config(environment=COUNTED, tables={"t": STEPS | setting})
 
@@ -384,3 +346,37 @@ def test_under_ctrl_c_each_step_is_stored_once(replay):
     assert interrupter.count > 50
     assert (data.next_observation == data.action + 1).all()
     assert unevenness(data.action, range(2000)) < 1.25
+
+
+@pytest.mark.parametrize("view", [views.NStep(1, 1), None])
+def test_an_open_reader_never_serves_a_deleted_episode_again(replay, view):
+    table = "episodes"
+    store(replay, table, [199, 199])
+    with replay.batches(table, 8, view=view) as batches:
+        key = next(batches).info.key[0]
+        replay.delete(table, [key])
+        assert not any(key in info.key for info, _ in itertools.islice(batches, 50))
+
+
+@pytest.mark.parametrize("steps", [3, 198])
+def test_a_view_refuses_padding_that_it_cannot_tell_from_steps(replay, steps):
+    store(replay, "episodes", [steps], first=1, padding_fn=np.zeros)
+    with pytest.raises(SpecError, match="without `mask: true`"):
+        replay.sample("episodes", 4, view=views.NStep(1, 1))
+
+
+@pytest.mark.parametrize("table", ["paced", "queue"])
+def test_one_thread_that_adds_items_and_samples_them_can_close(replay, table, monkeypatch, caplog):
+    monkeypatch.setattr(lifecycle, "EXIT_SECONDS", 0.5)
+    with replay.batches(table, 1, read_ahead=0) as batches:
+        adder = replay.adder(table, max_in_flight_items=10_000)
+        add_counted(adder, 0, [2000])
+        next(batches)
+        adder.close()
+    stats = adder.stats()
+    assert stats.items_acknowledged + stats.items_dropped == 2000
+    assert (
+        ("that the server never took" in caplog.text)
+        == bool(stats.items_dropped)
+        == (table == "queue")
+    )

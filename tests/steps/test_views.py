@@ -1,4 +1,4 @@
-"""Each view against a plain oracle, over random episodes, flushes and segment sizes."""
+"""Each view against a plain oracle, over random episodes, flushes and kinds of table."""
 
 import itertools
 
@@ -19,14 +19,14 @@ from tests.steps import oracle
 
 OBSERVATIONS = {
     "small": ({"size": 3}, leaf(3)),
-    "medium": ({"size": 200}, leaf(200)),  # packed, in records that segments share
+    "medium": ({"size": 200}, leaf(200)),
     "large": ({"size": 300}, leaf(300)),
     "frames_first": ({"frames": 3}, leaf(3, 2, 3, dtype="uint8", frame_stack_axis=0)),
     "frames_last": ({"frames": 4, "axis": 2}, leaf(2, 3, 4, dtype="uint8", frame_stack_axis=2)),
 }
 WINDOW = 7
 KINDS = {
-    **{f"segment{n}": {"steps": {"segment": n, "max_window": WINDOW}} for n in (1, 3, 16)},
+    "steps": {"steps": {}},
     "episodes": {"episode": {"max_length": 30}},
     "masked": {"episode": {"max_length": 30, "mask": True}},
 }
@@ -49,12 +49,12 @@ TABLES = {
         "max_size": 10_000,
         "environment": {"observation": GOALS, "action": leaf(dtype="int64")},
     }
-    for kind in ("segment3", "episodes")
+    for kind in ("steps", "episodes")
 }
 
 observations = st.sampled_from(sorted(OBSERVATIONS))
 kinds = st.sampled_from(sorted(KINDS))
-segment_kinds = st.sampled_from(["segment1", "segment3", "segment16"])
+step_kinds = st.just("steps")
 lengths = st.lists(st.integers(1, 25), min_size=1, max_size=5)
 flushes = st.sets(st.integers(0, 60), max_size=4)
 
@@ -112,7 +112,7 @@ def test_n_step_is_as_the_oracle_says(replay, observation, kind, lengths, flush_
 
 
 @few_examples
-@given(observations, segment_kinds, lengths, flushes)
+@given(observations, step_kinds, lengths, flushes)
 def test_n_step_equals_an_n_step_table(replay, observation, kind, lengths, flush_at):
     tables = [f"{observation}_{kind}", f"{observation}_n_step"]
     store(replay, tables, make_episodes(observation, lengths), flush_at)
@@ -141,7 +141,7 @@ def test_windows_are_as_the_oracle_says(
 
 
 @few_examples
-@given(observations, segment_kinds, lengths, st.integers(1, WINDOW))
+@given(observations, step_kinds, lengths, st.integers(1, WINDOW))
 def test_a_continued_window_runs_into_the_next_episode(replay, observation, kind, lengths, length):
     table, episodes = f"{observation}_{kind}", make_episodes(observation, lengths)
     store(replay, [table], episodes)
@@ -149,15 +149,15 @@ def test_a_continued_window_runs_into_the_next_episode(replay, observation, kind
     assert_gives(replay, table, views.Window(length, "continue"), expected)
 
 
-def test_a_continued_window_is_padded_where_a_flush_cut_it(replay):
+def test_a_flush_does_not_cut_a_continued_window(replay):
     episodes = make_episodes("small", [5, 6])
-    store(replay, ["small_segment16"], episodes, flush_at=[4])
-    expected = oracle.windows(episodes, 4, "zero_pad")
-    assert_gives(replay, "small_segment16", views.Window(4, "continue"), expected)
+    store(replay, ["small_steps"], episodes, flush_at=[4])
+    expected = oracle.windows(episodes, 4, "continue")
+    assert_gives(replay, "small_steps", views.Window(4, "continue"), expected)
 
 
 @few_examples
-@given(observations, segment_kinds, lengths)
+@given(observations, step_kinds, lengths)
 def test_reset_and_close_keep_an_episode_as_a_truncated_one(replay, observation, kind, lengths):
     table, episodes = f"{observation}_{kind}", make_episodes(observation, lengths)
     replay.clear(table)
@@ -175,9 +175,7 @@ def test_reset_and_close_keep_an_episode_as_a_truncated_one(replay, observation,
 
 
 @few_examples
-@given(
-    observations, segment_kinds, st.sampled_from(["next_step", "same_step", "disabled"]), flushes
-)
+@given(observations, step_kinds, st.sampled_from(["next_step", "same_step", "disabled"]), flushes)
 def test_a_vector_adder_keeps_each_environments_steps_in_order(
     replay, observation, kind, mode, flush_at
 ):
@@ -203,8 +201,8 @@ def distance_reward(achieved, goal):
     return -np.abs(achieved - goal).sum(axis=-1)
 
 
-@pytest.mark.parametrize(("kind", "furthest"), [("segment3", WINDOW - 1), ("episodes", 12)])
-def test_hindsight_takes_goals_from_later_in_the_episode(replay, kind, furthest):
+@pytest.mark.parametrize("kind", ["steps", "episodes"])
+def test_hindsight_takes_goals_from_later_in_the_episode(replay, kind):
     def seen(episode, t):
         return {"achieved_goal": [episode, t], "desired_goal": [-1, -1], "state": [episode, t]}
 
@@ -228,24 +226,22 @@ def test_hindsight_takes_goals_from_later_in_the_episode(replay, kind, furthest)
     assert np.array_equal(goal_episode, episode)
     for start in (0, 8, 11):
         counts = np.bincount(goal_t[t == start] - start)
-        assert (counts[0], len(counts) - 1) == (0, min(furthest, 12 - start))
+        assert (counts[0], len(counts) - 1) == (0, 12 - start)
         np.testing.assert_allclose(counts[1:], counts[1:].mean(), rtol=0.6)
     for bad in (lambda achieved, goal: 0.0, lambda achieved, goal: np.full(len(goal), np.nan)):
-        with pytest.raises(SpecError, match=r"compute_reward gave .* one reward for each row"):
+        with pytest.raises(SpecError, match=r"compute_reward gave .* one for each row"):
             next(replay.batches(f"goals_{kind}", 64, view=views.Hindsight(bad)))
 
 
 @pytest.mark.parametrize(
     ("table", "options", "message"),
     [
-        ("small_segment3", {"view": views.NStep(7, 1)}, r"spans 8 rows.*max_window: 8"),
-        ("small_segment3", {"view": views.Window(8)}, "spans 8 rows, but max_window is 7"),
-        ("small_segment3", {"view": views.Window(2, "skip", "stat")}, "did you mean 'state'"),
-        ("small_segment3", {"view": views.Hindsight(len)}, "it must be a mapping"),
-        ("goals_segment3", {"view": views.Hindsight(len, goal="desired")}, "'desired_goal'"),
-        ("small_segment3", {"view": views.NStep}, r"expected a views\.NStep, Window or"),
-        ("small_segment3", {"reuse": 0}, "reuse is 0"),
-        ("small_segment3", {"pad_to": 4}, "pad_to is for items of open length"),
+        ("small_steps", {"view": views.Window(2, "skip", "stat")}, "did you mean 'state'"),
+        ("small_steps", {"view": views.Hindsight(len)}, "it must be a mapping"),
+        ("goals_steps", {"view": views.Hindsight(len, goal="desired")}, "'desired_goal'"),
+        ("small_steps", {"view": views.NStep}, r"expected a views\.NStep, Window or"),
+        ("small_steps", {"reuse": 0}, "reuse is 0"),
+        ("small_steps", {"pad_to": 4}, "pad_to is for items of open length"),
         ("small_n_step", {"view": views.Window(2)}, "are for a `steps` table"),
         ("small_episodes", {"reuse": 2}, "an `episode` table with a view"),
     ],

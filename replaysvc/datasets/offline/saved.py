@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
@@ -15,33 +16,38 @@ import numpy as np
 from typing_extensions import Unpack
 
 from replaysvc.batches.extras import ExtrasChoice
-from replaysvc.batches.joining import select
+from replaysvc.batches.joining import concatenate, select
 from replaysvc.batches.statistics import FieldSurvey, hides_padding
-from replaysvc.checkpoints.reading import CHUNKS
-from replaysvc.checkpoints.records import DamagedCheckpoint
+from replaysvc.buffer import listing, saving
+from replaysvc.buffer.buffer import Buffer
+from replaysvc.buffer.store import Store
+from replaysvc.buffer.viewers import Viewer
+from replaysvc.checkpoints import segments
+from replaysvc.checkpoints.reading import CHUNKS, Checkpoint
 from replaysvc.checkpoints.recovery import Recovered, open_newest
+from replaysvc.checkpoints.spool import Contents, Spool
 from replaysvc.config import items
 from replaysvc.config.model import Table
 from replaysvc.datasets.batching import Batcher
-from replaysvc.datasets.fetched import Fetched, Format
-from replaysvc.datasets.offline.episodes import Episode, stored_episodes
-from replaysvc.datasets.offline.passes import rebatched, view_pass
-from replaysvc.datasets.offline.spool import Contents, Spool
+from replaysvc.datasets.episodes import EpisodeFormat, table_viewer
+from replaysvc.datasets.offline import stores
+from replaysvc.datasets.offline.stores import Episode
 from replaysvc.datasets.policy_lag import fresh_versions, is_fresh, stores_no_versions
-from replaysvc.datasets.viewing import Viewer, viewer_for
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import checks_keywords, require_count
 from replaysvc.specs.messages import likely_fix
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Data, ReplaySample
+from replaysvc.steps.block import Layout
+from replaysvc.steps.disk import DamagedFile, exists
+from replaysvc.steps.log import Record as LogRecord
 from replaysvc.views import View
 from replaysvc.wire.codec import schema
 from replaysvc.wire.codec.decode import Decoder, Record
 from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
 from replaysvc.wire.held_weights import NO_WEIGHTS
 from replaysvc.wire.rpc.retry import log
-from replaysvc.wire.tables import declared_table, in_steps
 from replaysvc.wire.weights import WeightsTables, head_in
 
 if TYPE_CHECKING:
@@ -53,7 +59,7 @@ Progress: TypeAlias = Callable[[str, float], None]
 Filter: TypeAlias = Callable[[ReplaySample], Any]
 Indices: TypeAlias = np.ndarray[Any, Any]
 
-_BLOCK_ITEMS, _BLOCK_SEGMENTS = 256, 16
+_BLOCK_ITEMS = 256
 _BLOCK_ELEMENTS = 1 << 21
 
 
@@ -64,7 +70,7 @@ class PassOptions(TypedDict, total=False):
         seed: Shuffles the pass, in the same way each time. Without it, the oldest come first.
         where: Takes a batch, and gives a boolean for each row. Those that pass fill whole batches.
         drop_remainder: Drops a last batch that is short.
-        reuse: In a shuffled pass of a view, how many samples one read of a segment gives.
+        reuse: Has no effect here, where every sample is read by itself.
         pad_to: As for a live table, as are `mask`, `pad_lists` and `extras`.
         max_policy_lag: As for a live table, behind the weights that the checkpoint holds.
     """
@@ -109,7 +115,8 @@ def open_checkpoint(
 
     Args:
         path: The checkpoint, or a folder of them, of which the newest is read. In a data directory
-            with a journal, what the journal has synced since then is read too.
+            with a journal, what the journal has synced since then is read too. The folder of a
+            saved `Buffer` has one table, "steps".
         progress: Called now and then with what is being read, and the part that is done.
     """
     return SavedReplay(path, progress)
@@ -129,24 +136,36 @@ class SavedReplay:
 
     def __init__(self, path: str | os.PathLike[str], progress: Progress | None = None) -> None:
         self._progress = report = progress or (lambda subject, done: None)
+        self._file_progress = lambda file, done: report(file.name, done)
+        self._spool: Spool | None = None
+        self._stores: dict[str, Store] = {}
+        self._step_bytes: dict[str, int] = {}
+        self._is_closed = False
+        self.tables: dict[str, SavedTable] = {}
+        self.journal_entries = 0
+        self.journal_losses: tuple[str, ...] = ()
+        self.path = Path(path)
+        if exists(self.path / saving.HEAD):
+            self._open_buffer()
+            return
         with contextlib.ExitStack() as files:
-            source, losses = open_newest(path, files, lambda x, done: report(x.name, done))
+            source, losses = open_newest(path, files, self._file_progress)
             records = source.tables()
             declared = source.manifest.config.tables if source.manifest else {}
             heads = [WeightsTables(each.origin).head for each in declared.values() if each.origin]
             self._spool = Spool(source, [*records, *set(heads)])
-        for loss in losses:
-            log.error("%s", loss)
-        self.path: Path = source.path
+        self.path = source.path
         self.taken_at: float = source.taken_at
         self.bytes_on_disk: int = source.bytes_on_disk
+        for name in sorted({*records, *declared}):
+            if (table := declared.get(name)) and table.steps:
+                self.tables[name] = self._open_steps(source, name, table)
+            else:
+                self.tables[name] = self._saved_table(records[name], table)
         self.journal_entries = source.recovery.entry_count if isinstance(source, Recovered) else 0
-        self.journal_losses: tuple[str, ...] = tuple(losses)
-        self._start_counts: dict[tuple[str, int], Indices] = {}
-        self.tables: dict[str, SavedTable] = {
-            name: self._saved_table(record, declared.get(name))
-            for name, record in sorted(records.items())
-        }
+        self.journal_losses = (*losses, *(x for each in source.logs.values() for x in each.losses))
+        for loss in self.journal_losses:
+            log.error("%s", loss)
 
     @checks_keywords(PassOptions)
     def batches(
@@ -176,7 +195,7 @@ class SavedReplay:
             samples = self._view_pass(table, viewer, batch_size, seed)
             if where:
                 kept = (select(each, _verdicts(where, each)) for each in samples)
-                samples = rebatched(kept, batch_size)
+                samples = _rebatched(kept, batch_size)
         else:
             samples = self._item_pass(table, batcher, batch_size, seed, where)
         fewest = batch_size if options.get("drop_remainder") else 1
@@ -198,8 +217,8 @@ class SavedReplay:
 
         open_batches = functools.partial(self.batches, table, batch_size, view=view, **options)
         open_batches()  # a mistake in the arguments is raised here, and not inside TensorFlow
-        batcher, _ = self._reading(table, view, options)
-        spec = batcher.spec(batch_size if options.get("drop_remainder") else None)
+        batcher, viewer = self._reading(table, view, options)
+        spec = (viewer or batcher).spec(batch_size if options.get("drop_remainder") else None)
         spec = ExtrasChoice(batcher.item, options.get("extras"))(spec)
         signature = nests.map_leaves(tensor_spec, spec)
         return tf.data.Dataset.from_generator(open_batches, output_signature=signature)
@@ -226,12 +245,22 @@ class SavedReplay:
 
     def contents(self, table: str) -> Contents:
         """A table's stored bytes, episodes and priorities."""
-        return self._spool.contents(
-            self._table(table).name, functools.partial(self._progress, table)
+        if table not in self._step_bytes:
+            return self._items.contents(
+                self._table(table).name, functools.partial(self._progress, table)
+            )
+        ring = self._store(table).ring
+        assert ring is not None
+        rows = listing.by_episode(ring)
+        priorities = (
+            np.ones(len(rows)) if ring.priorities is None else ring.priorities[np.sort(rows)]
         )
+        return Contents(self._step_bytes[table], len(np.unique(ring.episode[rows])), priorities)
 
     def close(self) -> None:
-        self._spool.close()
+        self._is_closed, self._stores = True, {}
+        if self._spool:
+            self._spool.close()
 
     def __enter__(self) -> SavedReplay:
         return self
@@ -244,14 +273,74 @@ class SavedReplay:
             raise SpecError(f"{self.path} has no table {name!r}: {likely_fix(name, self.tables)}")
         return self.tables[name]
 
+    @property
+    def _items(self) -> Spool:
+        if self._is_closed or not self._spool:
+            raise ReplayError(f"the checkpoint {self.path} is closed")
+        return self._spool
+
+    def _open_buffer(self) -> None:
+        buffer = Buffer.load(self.path, compress=True, path=tempfile.gettempdir())
+        *step, extras = buffer._row()
+        environment = dict(zip(items.Row._fields, step, strict=False))
+        table = Table.model_validate(
+            {"steps": {}, "max_size": buffer.max_size, "environment": environment, "extras": extras}
+        )
+        self._stores["steps"], ring = buffer._store, buffer._store.start(Layout(buffer._row()))
+        self.taken_at = (self.path / saving.HEAD).stat().st_mtime
+        self.bytes_on_disk = self._step_bytes["steps"] = sum(
+            x.stat().st_size for x in self.path.glob("*.rec")
+        )
+        self.tables["steps"] = SavedTable(
+            "steps", len(buffer), buffer.max_size, ring.count, 0, items.item_spec(table), table
+        )
+
+    def _open_steps(self, source: Checkpoint, name: str, table: Table) -> SavedTable:
+        records: Iterable[LogRecord] = ()
+        oldest = inserts = samples = most_steps = 0
+        if saved := source.logs.get(name):
+            records = (
+                record
+                for _, record, _ in saved.records(self._file_progress)
+                if record.header.inserts < inserts or not record.header.steps
+            )
+            oldest, inserts, samples = saved.oldest, saved.last.inserts, saved.last.samples
+            most_steps = inserts - oldest
+        elif table.steps and table.steps.segment:
+            records = segments.as_log(self._items, name, table)
+            most_steps = self._items.size(name) * table.steps.segment
+        store, self._step_bytes[name] = stores.replayed(table, records, oldest, most_steps)
+        self._stores[name] = store
+        return SavedTable(
+            name,
+            len(store),
+            table.max_size,
+            inserts or len(store),
+            samples,
+            items.item_spec(table),
+            table,
+        )
+
+    def _store(self, name: str) -> Store:
+        """Of a step table, or of an episode table, which is read when it is first needed."""
+        if (store := self._stores.get(name)) is None:
+            size, declaration = self._items.size(name), self.tables[name].declaration
+            assert declaration
+            stored = EpisodeFormat(declaration)
+            decoder, blocks = (
+                Decoder(stored.signature),
+                self._blocks(name, np.arange(size), 1 + _BLOCK_ITEMS // stored.max_length),
+            )
+            with self._naming_the_file():
+                groups = (self._records(name, block, decoder) for block in blocks)
+                store = self._stores[name] = stored.stored(
+                    groups, stores.on_disk(self._items.rows(name))
+                )
+        return store
+
     def _saved_table(self, record: TableCheckpoint, declaration: Table | None) -> SavedTable:
         name, limiter = record.table_name, record.rate_limiter
-        counts = self._spool.size(name), record.max_size, limiter.insert_count, limiter.sample_count
-        if declaration and declaration.steps:
-            empty = declared_table(name, declaration)
-            table = in_steps(dataclasses.replace(empty, inserts=counts[2], samples=counts[3]))
-            steps = int(self._count_starts(name, declaration, 1).sum())
-            counts = steps, table.max_size, table.inserts, table.samples
+        counts = self._items.size(name), record.max_size, limiter.insert_count, limiter.sample_count
         return SavedTable(name, *counts, self._spec(record, declaration), declaration)
 
     def _reading(
@@ -262,8 +351,8 @@ class SavedReplay:
         if table.spec is None:
             raise SpecError(f"the table {name!r} of {self.path} has no signature and no items")
         pad_lists = options.get("pad_lists", False)
-        viewer = viewer_for(table.declaration, view, options.get("reuse"), pad_lists)
-        spec = viewer.spec if viewer else table.spec
+        viewer = table_viewer(table.declaration, view, options.get("reuse"), pad_lists)
+        spec = viewer.item if viewer else table.spec
         return Batcher(spec, pad_to, options.get("mask", False), pad_lists=pad_lists), viewer
 
     def _only_fresh(self, name: str, max_lag: int, where: Filter | None) -> Filter:
@@ -272,7 +361,7 @@ class SavedReplay:
         if not (declaration and declaration.origin):
             raise stores_no_versions([name])
         table = WeightsTables(declaration.origin).head
-        items = self._spool.items(table, range(self._spool.size(table)))
+        items = self._items.items(table, range(self._items.size(table)))
         heads = [head_in(chunk) for item in items for chunk in item.chunks.values()]
         allowed = fresh_versions(max_lag, [NO_WEIGHTS, *heads])
         return lambda sample: (
@@ -282,7 +371,7 @@ class SavedReplay:
     def _item_pass(
         self, table: str, batcher: Batcher, batch_size: int, seed: int | None, where: Filter | None
     ) -> Iterator[ReplaySample]:
-        size, decoder = self._spool.size(table), Decoder(batcher.signature)
+        size, decoder = self._items.size(table), Decoder(batcher.signature)
         order = np.arange(size) if seed is None else np.random.default_rng(seed).permutation(size)
 
         def read(indices: Indices) -> ReplaySample:
@@ -302,33 +391,11 @@ class SavedReplay:
     def _view_pass(
         self, table: str, viewer: Viewer, batch_size: int, seed: int | None
     ) -> Iterator[ReplaySample]:
-        fetch = self._fetcher(table, viewer.table, viewer.fewest_steps)
-        starts = self._count_starts(table, viewer.table, viewer.fewest_steps)
-        steps = int(self._count_starts(table, viewer.table, 1).sum())
-        for sample, done in view_pass(viewer, fetch, starts, steps, batch_size, seed):
+        store, done = self._store(table), 0
+        for sample in listing.scan(store, viewer, batch_size, seed):
             yield sample
-            self._progress(table, done)
-
-    def _count_starts(self, table: str, declaration: Table, fewest_steps: int) -> Indices:
-        """For each stored item, the steps that a view can start at."""
-        if (table, fewest_steps) not in self._start_counts:
-            fetch = self._fetcher(table, declaration, fewest_steps)
-            blocks = self._blocks(table, np.arange(self._spool.size(table)), _BLOCK_SEGMENTS)
-            counts = [fetch(block).start_counts for block in blocks]
-            self._start_counts[table, fewest_steps] = np.concatenate([np.zeros(0, int), *counts])
-        return self._start_counts[table, fewest_steps]
-
-    def _fetcher(
-        self, table: str, declaration: Table, fewest_steps: int
-    ) -> Callable[[Indices], Fetched]:
-        stored = Format(declaration)
-        decoder = Decoder(stored.signature)
-
-        def fetch(indices: Indices) -> Fetched:
-            with self._naming_the_file():
-                return Fetched(stored, self._records(table, indices, decoder), fewest_steps)
-
-        return fetch
+            self._store(table)  # raises if it has been closed meanwhile
+            self._progress(table, (done := done + len(sample.info.key)) / len(store))
 
     def _blocks(self, table: str, order: Indices, size: int) -> Iterator[Indices]:
         for start in range(0, len(order), size):
@@ -336,7 +403,7 @@ class SavedReplay:
             self._progress(table, min(1.0, (start + size) / len(order)))
 
     def _records(self, table: str, indices: Indices, decoder: Decoder) -> list[Record]:
-        return [decoder.decode(item) for item in self._spool.items(table, indices)]
+        return [decoder.decode(item) for item in self._items.items(table, indices)]
 
     @contextlib.contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -345,26 +412,34 @@ class SavedReplay:
         except SpecError as error:
             raise SpecError(f"{self.path}: {error}") from None
         except ReplayError as error:
-            if isinstance(error, DamagedCheckpoint) or self._spool.is_closed:
+            if isinstance(error, DamagedFile) or self._is_closed:
                 raise
-            raise DamagedCheckpoint(self.path / CHUNKS, f"is unusable: {error}") from None
+            raise DamagedFile(self.path / CHUNKS, f"is unusable: {error}") from None
 
     def _spec(self, record: TableCheckpoint, declaration: Table | None) -> Nest | None:
         if declaration and declaration.signature != "unchecked":
             return items.item_spec(declaration)
         if record.HasField("signature"):
             return schema.decode_signature(record.signature)
-        return self._spool.first_item_spec(record.table_name)
+        return self._items.first_item_spec(record.table_name)
 
 
 def episodes_of(saved: SavedReplay, table: str) -> Iterator[Episode]:
     """Of a step or episode table."""
-    declaration = saved.tables[table].declaration
-    assert declaration
-    fetch, progress = saved._fetcher(table, declaration, 1), saved._progress
-    return stored_episodes(
-        declaration, fetch, saved._spool.size(table), functools.partial(progress, table)
-    )
+    return stores.stored_episodes(saved._store(table), functools.partial(saved._progress, table))
+
+
+def _rebatched(samples: Iterable[ReplaySample], size: int) -> Iterator[ReplaySample]:
+    """Takes batches of at most `size`."""
+    waiting: list[ReplaySample] = []
+    for sample in samples:
+        waiting.append(sample)
+        if sum(len(each.info.key) for each in waiting) >= size:
+            whole = concatenate(waiting)
+            yield select(whole, slice(size))
+            waiting = [select(whole, slice(size, None))]
+    if any(len(each.info.key) for each in waiting):
+        yield concatenate(waiting)
 
 
 def _verdicts(where: Filter, sample: ReplaySample) -> Any:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
@@ -234,3 +235,15 @@ def split_strings(content: bytes, count: int) -> list[bytes]:
     if bounds[-1] != len(content):
         raise ReplayError("a tensor's strings do not match their lengths")
     return [content[start:end] for start, end in itertools.pairwise(bounds)]
+
+
+def arrays_of(raws: Sequence[Raw], signature: Nest) -> list[NDArray[Any]]:
+    """One item's columns."""
+    arrays = []
+    for raw, leaf in zip(raws, nests.leaves(signature), strict=True):
+        flat = (
+            np.array(raw, object) if leaf.dtype.hasobject else np.frombuffer(bytes(raw), leaf.dtype)
+        )
+        rows = len(raw) // max(1, leaf.raw_size)
+        arrays.append(flat.reshape([rows if size is None else size for size in leaf.shape]))
+    return arrays

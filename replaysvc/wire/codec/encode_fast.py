@@ -88,7 +88,7 @@ def _layout(inline: list[Inline]) -> _InlineColumns:
 def _items_of_few_lengths(
     items: Items, inline: list[Inline], lengths: NDArray[np.int64], distinct: list[int]
 ) -> list[bytes | memoryview]:
-    """Items with a chunk each, such as segments. Those of one length share their templates."""
+    """Items with a chunk each, such as episodes. Those of one length share their templates."""
     chunks, rows = [], np.empty(len(lengths), object)
     for length in distinct:
         (chosen,) = np.nonzero(lengths == length)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from replaysvc.config import segments
+from replaysvc.config import items
 from replaysvc.config.model import Prioritized, Selector, Table
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
@@ -97,8 +97,7 @@ def parse(kind: type[_MessageT], content: bytes) -> _MessageT | None:
 
 def encode_table(name: str, table: Table) -> reverb_pb2.TableCheckpoint:
     """The table while it is empty."""
-    table = segments.as_stored(table)
-    spec, limiter = segments.stored_signature(table), table.limiter
+    spec, limiter = items.stored_signature(table), table.limiter
     return reverb_pb2.TableCheckpoint(
         table_name=name,
         sampler=_encode_selector(table.effective_sampler),

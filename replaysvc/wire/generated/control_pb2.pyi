@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Status(_message.Message):
-    __slots__ = ("version", "config_json", "published_at", "started_at", "restored_from", "restored_everything", "max_priorities", "replies", "start", "last_loss", "checkpoints", "memory_bytes", "memory_limit_bytes", "crashes", "repairs", "inserts_blocked_since", "samples_blocked_since", "declarations", "losses", "cleared_at", "weights", "journal")
+    __slots__ = ("version", "release", "log_error", "published_at", "started_at", "restored_from", "restored_everything", "max_priorities", "replies", "start", "last_loss", "checkpoints", "memory_bytes", "memory_limit_bytes", "crashes", "repairs", "inserts_blocked_since", "samples_blocked_since", "declarations", "losses", "cleared_at", "weights", "journal")
     class Start(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FIRST: _ClassVar[Status.Start]
@@ -117,7 +117,8 @@ class Status(_message.Message):
         is_full: bool
         def __init__(self, bytes: _Optional[int] = ..., max_bytes: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., syncs: _Optional[int] = ..., last_sync_seconds: _Optional[float] = ..., error: _Optional[str] = ..., is_full: bool = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
-    CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    LOG_ERROR_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_AT_FIELD_NUMBER: _ClassVar[int]
     STARTED_AT_FIELD_NUMBER: _ClassVar[int]
     RESTORED_FROM_FIELD_NUMBER: _ClassVar[int]
@@ -139,7 +140,8 @@ class Status(_message.Message):
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     JOURNAL_FIELD_NUMBER: _ClassVar[int]
     version: int
-    config_json: str
+    release: str
+    log_error: str
     published_at: float
     started_at: float
     restored_from: float
@@ -160,7 +162,7 @@ class Status(_message.Message):
     cleared_at: _containers.ScalarMap[str, float]
     weights: _containers.MessageMap[str, Status.Weights]
     journal: Status.Journal
-    def __init__(self, version: _Optional[int] = ..., config_json: _Optional[str] = ..., published_at: _Optional[float] = ..., started_at: _Optional[float] = ..., restored_from: _Optional[float] = ..., restored_everything: bool = ..., max_priorities: _Optional[_Mapping[str, float]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., start: _Optional[_Union[Status.Start, str]] = ..., last_loss: _Optional[_Union[Status.Loss, _Mapping]] = ..., checkpoints: _Optional[_Union[Status.Checkpoints, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., crashes: _Optional[int] = ..., repairs: _Optional[int] = ..., inserts_blocked_since: _Optional[_Mapping[str, float]] = ..., samples_blocked_since: _Optional[_Mapping[str, float]] = ..., declarations: _Optional[_Mapping[str, str]] = ..., losses: _Optional[_Iterable[_Union[Status.Loss, _Mapping]]] = ..., cleared_at: _Optional[_Mapping[str, float]] = ..., weights: _Optional[_Mapping[str, Status.Weights]] = ..., journal: _Optional[_Union[Status.Journal, _Mapping]] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., release: _Optional[str] = ..., log_error: _Optional[str] = ..., published_at: _Optional[float] = ..., started_at: _Optional[float] = ..., restored_from: _Optional[float] = ..., restored_everything: bool = ..., max_priorities: _Optional[_Mapping[str, float]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., start: _Optional[_Union[Status.Start, str]] = ..., last_loss: _Optional[_Union[Status.Loss, _Mapping]] = ..., checkpoints: _Optional[_Union[Status.Checkpoints, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., crashes: _Optional[int] = ..., repairs: _Optional[int] = ..., inserts_blocked_since: _Optional[_Mapping[str, float]] = ..., samples_blocked_since: _Optional[_Mapping[str, float]] = ..., declarations: _Optional[_Mapping[str, str]] = ..., losses: _Optional[_Iterable[_Union[Status.Loss, _Mapping]]] = ..., cleared_at: _Optional[_Mapping[str, float]] = ..., weights: _Optional[_Mapping[str, Status.Weights]] = ..., journal: _Optional[_Union[Status.Journal, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("id", "checkpoint", "max_priority", "cleared_table")

@@ -1,3 +1,4 @@
+from replaysvc.wire.generated import steps_pb2 as _steps_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -6,14 +7,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Note(_message.Message):
-    __slots__ = ("reports", "copies", "question")
+    __slots__ = ("reports", "copies", "question", "receipt")
     REPORTS_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
     QUESTION_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     reports: _containers.RepeatedCompositeFieldContainer[Report]
     copies: _containers.RepeatedCompositeFieldContainer[Copy]
     question: Question
-    def __init__(self, reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., question: _Optional[_Union[Question, _Mapping]] = ...) -> None: ...
+    receipt: _steps_pb2.Receipt
+    def __init__(self, reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., question: _Optional[_Union[Question, _Mapping]] = ..., receipt: _Optional[_Union[_steps_pb2.Receipt, _Mapping]] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("adder", "name", "actor_id", "tables", "steps", "steps_per_second", "episodes", "total_return", "recent_episodes", "mean_return", "mean_length", "policy_version", "idle_seconds", "is_waiting", "is_closed", "is_visiting", "delivered", "age_seconds", "is_missing")
@@ -81,21 +84,31 @@ class Copy(_message.Message):
     def __init__(self, table: _Optional[str] = ..., request: _Optional[bytes] = ..., items: _Optional[int] = ..., oversize_bytes: _Optional[int] = ..., age_seconds: _Optional[float] = ...) -> None: ...
 
 class Question(_message.Message):
-    __slots__ = ("id", "table", "items")
+    __slots__ = ("id", "table", "items", "follow")
     ID_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
+    FOLLOW_FIELD_NUMBER: _ClassVar[int]
     id: int
     table: str
     items: int
-    def __init__(self, id: _Optional[int] = ..., table: _Optional[str] = ..., items: _Optional[int] = ...) -> None: ...
+    follow: _steps_pb2.Follow
+    def __init__(self, id: _Optional[int] = ..., table: _Optional[str] = ..., items: _Optional[int] = ..., follow: _Optional[_Union[_steps_pb2.Follow, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("id", "reports", "copies")
+    __slots__ = ("id", "reports", "copies", "records", "oldest", "mailbox", "error")
     ID_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_FIELD_NUMBER: _ClassVar[int]
+    MAILBOX_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
     id: int
     reports: _containers.RepeatedCompositeFieldContainer[Report]
     copies: _containers.RepeatedCompositeFieldContainer[Copy]
-    def __init__(self, id: _Optional[int] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ...) -> None: ...
+    records: bytes
+    oldest: int
+    mailbox: str
+    error: str
+    def __init__(self, id: _Optional[int] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., records: _Optional[bytes] = ..., oldest: _Optional[int] = ..., mailbox: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...

@@ -18,11 +18,12 @@ from replaysvc.wire import declarations
 from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.control_pb2 import Request, Status
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
+from replaysvc.wire.generated.steps_pb2 import LogState
 from replaysvc.wire.rpc import control, journal, retry, tls, watchdog
 from replaysvc.wire.rpc.channel import NO_ANSWER, Channel, Tls, Unreachable, parse_answer
 from replaysvc.wire.rpc.retry import Backoff, Wait, WaitReason
 from replaysvc.wire.rpc.tasks import Task
-from replaysvc.wire.tables import TableInfo, decode_table
+from replaysvc.wire.tables import TableInfo, declared_table, decode_table, with_counts
 
 _Result = TypeVar("_Result")
 # A change to a table waits for its lock, which a checkpoint's snapshot holds.
@@ -49,6 +50,8 @@ class ServerInfo:
     unusable: dict[str, SpecError]
     # None if it keeps no journal.
     journal: journal.Counts | None
+    # None if it has no step table.
+    logs: LogState | None
 
     def table(self, name: str) -> TableInfo:
         if name in self.unusable:
@@ -196,17 +199,22 @@ class Connection:
                 if is_connecting:
                     self._connect_seconds = time.monotonic() - began
                 info, known = parse_answer(reverb_pb2.ServerInfoResponse, answer), self.latest
+                names = {table.name for table in info.table_info}
                 if known and known.identity == identity_of(info) and not fresh_status:
                     status, asked_at = known.status, known.status_asked_at
                 else:
                     asked_at = time.monotonic()
-                    is_ours = any(table.name == control.STATUS_TABLE for table in info.table_info)
-                    status = control.fetch_status(channel) if is_ours else None
+                    status = (
+                        control.fetch_status(channel) if control.STATUS_TABLE in names else None
+                    )
+                logs = (
+                    control.fetch_log_state(channel) if control.LOG_STATE_TABLE in names else None
+                )
         except Unreachable:
             self._silent_since = min(self._silent_since, began) if channel.went_silent else math.inf
             raise
         self._silent_since = math.inf
-        server = self.latest = describe(self.address, info, status, asked_at)
+        server = self.latest = describe(self.address, info, status, asked_at, logs)
         return server
 
     def close(self) -> None:
@@ -230,21 +238,33 @@ def fetch_journal_counts(channel: Channel, server: ServerInfo) -> journal.Counts
 
 
 def describe(
-    address: str, info: reverb_pb2.ServerInfoResponse, status: Status | None, asked_at: float
+    address: str,
+    info: reverb_pb2.ServerInfoResponse,
+    status: Status | None,
+    asked_at: float,
+    logs: LogState | None,
 ) -> ServerInfo:
-    if status and status.version > control.STATUS_VERSION:
-        raise ReplayError(f"the server at {address} is too new: upgrade replaysvc")
+    if status and (status.version > control.STATUS_VERSION or not status.declarations):
+        raise ReplayError(
+            f"{address} cannot be used: {declarations.mismatch(status.release or '0.1')}"
+        )
+    if status and status.HasField("journal") and not status.release:  # it misreads long entries
+        raise ReplayError(f"{address} cannot be used: {declarations.mismatch('0.2')}")
     declared = declarations.read(status) if status else {}
     unusable = {name: each for name, each in declared.items() if isinstance(each, SpecError)}
     tables = {
         table.name: decode_table(
             table, each if isinstance(each := declared.get(table.name), Table) else None
         )
-        for table in sorted(info.table_info, key=lambda table: table.name)
+        for table in info.table_info
         if not table.name.startswith(RESERVED_PREFIX)
     }
+    for name, own in logs.tables.items() if logs else ():
+        if isinstance(each := declared.get(name), Table):
+            tables[name] = with_counts(declared_table(name, each), own)
+    tables = dict(sorted(tables.items()))
     counts = journal.counts_in(info)
-    return ServerInfo(address, identity_of(info), tables, status, asked_at, unusable, counts)
+    return ServerInfo(address, identity_of(info), tables, status, asked_at, unusable, counts, logs)
 
 
 def call_with_retries(

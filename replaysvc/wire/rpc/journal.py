@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import cramjam
@@ -62,7 +62,7 @@ def post(channel: Channel, entries: Iterable[JournalEntry]) -> None:
 
         waiting = 0
         for entry in entries:
-            call.send(control.encode_post(ENTRY_TABLE, entry.SerializeToString()))
+            call.send(control.message_request(ENTRY_TABLE, entry.SerializeToString()))
             waiting += 1
             if waiting >= _ENTRIES_IN_FLIGHT:
                 waiting -= taken()
@@ -91,17 +91,6 @@ def append(
             explain(WaitReason(f"the server's journal {problem}", healthy=True))
         pause(min(max(_FIRST_PAUSE_SECONDS, (now - began) / 3), _LONGEST_PAUSE_SECONDS))
         synced = fetch_counts().synced
-
-
-def receive(channel: Channel) -> Iterator[list[bytes]]:
-    """For the supervisor: the entries as they come, still packed. Ends by raising Unreachable."""
-    request = reverb_pb2.SampleRequest(table=ENTRY_TABLE, num_samples=(1 << 31) - 1)
-    with contextlib.closing(Call(channel, "SampleStream")) as call:
-        response = call.ask(request.SerializeToString())
-        while True:
-            samples = parse_answer(reverb_pb2.SampleResponse, response).entries
-            yield [_content_of(sample) for sample in samples if sample.end_of_sequence]
-            response = call.receive()
 
 
 def confirm(channel: Channel, count: int) -> None:
@@ -133,10 +122,3 @@ def _problem_in(status: Status) -> str:
     error = status.checkpoints.last_error
     remedy = f"the last one failed: {error!r}" if error else "raise --journal-limit"
     return f"is full, and waits for a checkpoint ({remedy})"
-
-
-def _content_of(sample: reverb_pb2.SampleResponse.Entry) -> bytes:
-    try:
-        return sample.data[0].data.tensors[0].tensor_content
-    except IndexError:
-        return b""

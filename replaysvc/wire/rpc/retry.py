@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from replaysvc.errors import ReplayTimeout
 from replaysvc.errors import log as log
-from replaysvc.wire.tables import TableInfo, in_steps
+from replaysvc.wire.tables import TableInfo
 
 UNREACHABLE_SECONDS = 120.0
 # How long a connection may be silent before its attempt is given up: usually, and at most.
@@ -100,9 +100,9 @@ def why_no_samples(table: TableInfo, wanted: int) -> WaitReason:
     if table.size > table.inserts:
         return _dead(table)
     if table.size < table.limiter.min_size:
-        shown, unit = in_steps(table), "steps" if table.has_steps else "items"
-        start = shown.limiter.min_size
-        return WaitReason(f"it holds {shown.size} {unit} and samples start at {start}", True)
+        unit = "steps" if table.has_steps else "items"
+        start = table.limiter.min_size
+        return WaitReason(f"it holds {table.size} {unit} and samples start at {start}", True)
     if table.samples_allowed >= wanted:
         return NO_ANSWER_YET
     if table.max_times_sampled == 1 and table.size < wanted:
@@ -121,7 +121,6 @@ def why_no_inserts(table: TableInfo) -> WaitReason | None:
 
 
 def _balance(table: TableInfo) -> str:
-    table = in_steps(table)
     ratio = table.limiter.samples_per_insert
     return f"{table.inserts} inserts and {table.samples} samples, at {ratio:g} samples an insert"
 

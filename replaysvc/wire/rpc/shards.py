@@ -48,10 +48,12 @@ class Shards:
         self.timeout = timeout
         self.name = ", ".join(addresses)
         self.held_weights = HeldWeights()
+        # By step table, the client's copy of it.
+        self.copies: dict[str, Any] = {}
         self._missing: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "held_weights": None}
+        return {**vars(self), "held_weights": None, "copies": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, held_weights=HeldWeights())  # another process has fetched none
@@ -96,7 +98,6 @@ class Shards:
             with contextlib.closing(connection.another()) as own:
                 call_with_retries(functools.partial(clear, own), wait, [own])
             max_priority.forget(connection, name)
-            # A server of release 0.1 replies with an error, and keeps its maximum.
             ask_supervisor(connection, Request(cleared_table=name), wait)
 
     def next_home(self) -> int:
@@ -114,6 +115,7 @@ class Shards:
             log.warning("shard %s is back", address)
 
     def close(self) -> None:
+        self.copies = {}
         for connection in self.connections:
             connection.close()
 

@@ -93,7 +93,7 @@ class Stream:
         progress.update()
         self._probe, self._progress = None, progress
         info, known = parse_answer(ServerInfoResponse, answer), self.server
-        server = describe(known.address, info, known.status, known.status_asked_at)
+        server = describe(known.address, info, known.status, known.status_asked_at, known.logs)
         if server.identity != known.identity:
             self.close()
             raise Unreachable("it restarted")

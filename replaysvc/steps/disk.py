@@ -15,8 +15,17 @@ from replaysvc.errors import ReplayError
 Progress: TypeAlias = Callable[[Path, float], None]
 
 BLOCK_BYTES = 1 << 18
-# Some network file systems cannot sync a folder, and a parent folder may not be readable.
+# Windows and some network file systems cannot sync a folder, and a parent folder may not be
+# readable.
 _CANNOT_SYNC_FOLDER = (errno.EINVAL, errno.EBADF, errno.EACCES)
+
+
+class DamagedFile(ReplayError):
+    """A stored file is missing, or is not what was written."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(f"{path} {problem}")
+        self.path = path
 
 
 @contextlib.contextmanager

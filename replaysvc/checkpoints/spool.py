@@ -10,15 +10,16 @@ import mmap
 import tempfile
 from array import array
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.checkpoints.reading import CHUNKS, Checkpoint
-from replaysvc.checkpoints.records import DamagedCheckpoint
 from replaysvc.errors import ReplayError
 from replaysvc.specs.nests import Leaf
+from replaysvc.steps.disk import DamagedFile
 from replaysvc.wire.codec import schema
 from replaysvc.wire.codec.decode import StoredItem
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Item
@@ -44,23 +45,22 @@ class Contents(NamedTuple):
 class Spool:
     """Safe to read from several threads, and after a fork."""
 
-    def __init__(self, source: Checkpoint, tables: Collection[str]) -> None:
+    def __init__(
+        self, source: Checkpoint, tables: Collection[str], folder: Path | None = None
+    ) -> None:
         self._source = source
         try:
-            with tempfile.TemporaryFile(prefix="replaysvc-") as file:
+            with tempfile.TemporaryFile(prefix="replaysvc-", dir=folder) as file:
                 self._copy(file, tables)
                 file.write(b"\0")  # an empty file cannot be mapped
                 file.flush()
                 self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise ReplayError(
-                f"cannot unpack {source.path} into {tempfile.gettempdir()}: {error.strerror}; "
-                "set TMPDIR to a disk with room for it"
+                f"cannot unpack {source.path} into {folder or tempfile.gettempdir()}: "
+                f"{error.strerror}; "
+                + ("make room" if folder else "set TMPDIR to a disk with room for it")
             ) from None
-
-    @property
-    def is_closed(self) -> bool:
-        return self._bytes.closed
 
     def size(self, table: str) -> int:
         return len(self._items[table])
@@ -74,6 +74,15 @@ class Spool:
         size = self.size(table)
         return [StoredItem(item, chunks, 1 / size, size) for item in items]
 
+    def rows(self, table: str) -> int:
+        """Of all its items, each by its longest column."""
+        items = (self._bare_items(table, [index])[0] for index in range(self.size(table)))
+        lengths = (
+            [sum(part.length for part in x.chunk_slices) for x in item.flat_trajectory.columns]
+            for item in items
+        )
+        return sum(map(max, lengths))
+
     def first_item_spec(self, table: str) -> tuple[Leaf, ...] | None:
         """The columns of a table's oldest item, with their lengths left open."""
         if not self.size(table):
@@ -85,7 +94,7 @@ class Spool:
                 part = column.chunk_slices[0]
                 tensor = chunks[part.chunk_key].data.tensors[part.index]
             except IndexError:
-                raise DamagedCheckpoint(self._source.path / CHUNKS, "lacks a tensor") from None
+                raise DamagedFile(self._source.path / CHUNKS, "lacks a tensor") from None
             shape = schema.parse(Shape, tensor.tensor_shape) or Shape()
             row = Leaf(tuple(x.size for x in shape.dim[1:]), schema.dtype_of(tensor.dtype))
             leaves.append(row if column.squeeze else row.with_leading(None))
@@ -119,7 +128,7 @@ class Spool:
         wanted = np.fromiter(keys, np.uint64)
         found = np.searchsorted(self._chunk_keys, wanted)
         if np.any(found == len(self._chunk_keys)) or np.any(self._chunk_keys[found] != wanted):
-            raise DamagedCheckpoint(self._source.path / CHUNKS, "lacks chunks that items use")
+            raise DamagedFile(self._source.path / CHUNKS, "lacks chunks that items use")
         return found
 
     def _copy(self, file: IO[bytes], tables: Collection[str]) -> None:

@@ -1,0 +1,219 @@
+"""The thread that fetches one shard's log of a step table into a learner's copy."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import secrets
+import threading
+import time
+
+from replaysvc.buffer.replaying import Replayer
+from replaysvc.errors import ReplayError, log
+from replaysvc.notifier import Notifier
+from replaysvc.steps.log import records_in
+from replaysvc.wire.generated.reverb_pb2 import SampleRequest
+from replaysvc.wire.generated.steps_pb2 import Cursor, Delivery, Follow, LogCounts, Receipt
+from replaysvc.wire.generated.watching_pb2 import Note, Question
+from replaysvc.wire.questions import ask_one
+from replaysvc.wire.rpc import control, retry
+from replaysvc.wire.rpc.channel import Unreachable, parse_answer
+from replaysvc.wire.rpc.connection import Connection
+from replaysvc.wire.rpc.retry import Backoff, WaitReason
+from replaysvc.wire.rpc.shards import require_same_items
+from replaysvc.wire.rpc.stream import Stream
+from replaysvc.wire.tables import TableInfo
+
+# The supervisor sends something each second. After this long, the follower asks for a new lease.
+_MAILBOX_SECONDS = 5
+_QUIET_SECONDS = 1.5
+# A learner that has not sampled for this long leaves its share of a ratio to the others.
+_IDLE_SECONDS = 2.0
+_REPORT_SECONDS, _RATIO_REPORT_SECONDS = 0.25, 0.02
+
+
+class Follower:
+    """Attributes that the copy sets:
+
+        samples: Drawn on this shard's account.
+        wanted: The size of the latest batch, and when it was asked for.
+        sync: Counts the requests for all that the shard has.
+
+    Attributes that the thread sets, before it notifies `changed`:
+
+        cursor: It changes under the store's lock, together with the steps.
+        allowed: Under a ratio, how far `samples` may go.
+        outage: Why the shard is not being followed, if it is not.
+        failure: Likewise, where waiting is no remedy.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        table: TableInfo,
+        request: Follow,
+        replayer: Replayer,
+        changed: Notifier,
+    ) -> None:
+        self.connection, self.cursor, self.counts = connection, request.cursor, LogCounts()
+        self.samples, self.wanted, self.sync = 0, (0, 0.0), 1
+        self.allowed = self.missed = self.counted_samples = 0
+        self.outage: WaitReason | None = None
+        self.failure: ReplayError | None = None
+        self.has_ended = self._is_closed = False
+        self._table, self._request, self._replayer, self._changed = (
+            table,
+            request,
+            replayer,
+            changed,
+        )
+        # The last request that it has all for, and the copy's count of clears by then.
+        self._synced, self._clears = 0, replayer.clears
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name="replaysvc-follower", daemon=True).start()
+
+    def has_synced(self, request: int) -> bool:
+        return self._synced >= request and self._clears == self._replayer.clears
+
+    def wake(self) -> None:
+        self._wakeups.put(None)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.wake()
+
+    def _run(self) -> None:
+        backoff = Backoff()
+        while not self._is_closed:
+            try:
+                self._follow(backoff)
+                continue
+            except Unreachable as error:
+                if self._synced and not (self.outage or self._is_closed):
+                    log.warning(
+                        "lost the connection for %r at %s (%s); reconnecting",
+                        self._table.name,
+                        self.connection.address,
+                        error,
+                    )
+                self.outage = retry.unreachable(error)
+            except Exception as error:  # this thread must live, or the learner would wait for it
+                self.failure = (
+                    error
+                    if isinstance(error, ReplayError)
+                    else ReplayError(f"table {self._table.name!r} cannot be copied: {error!r}")
+                )
+            self._changed.notify()
+            backoff.note_failure()
+            with contextlib.suppress(queue.Empty):
+                while not self._is_closed and backoff.remaining:
+                    self._wakeups.get(timeout=backoff.remaining)
+        self.connection.close()
+        self.has_ended = True
+        self._changed.notify()
+
+    def _follow(self, backoff: Backoff) -> None:
+        """For one lease. It returns if the copy is closed, or was cleared by another shard."""
+        responses: list[bytes] = []
+        acknowledged: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+
+        def receive(response: bytes | None) -> None:
+            responses.extend([response] if response else ())
+            self.wake()
+
+        def acknowledge(response: bytes | None) -> None:
+            if self._is_closed:
+                acknowledged.put(response)
+
+        with (
+            contextlib.closing(Stream(self.connection, "SampleStream", receive)) as mailbox,
+            contextlib.closing(
+                Stream(
+                    self.connection,
+                    "InsertStream",
+                    acknowledge,
+                )
+            ) as notes,
+        ):
+            require_same_items(self._table, mailbox.server)
+            lease, request = self._lease()
+            mailbox.send(request)
+            sent, deliveries, heard_at = Receipt(), 0, time.monotonic()
+            while self._clears == self._replayer.clears:
+                size, asked_at = self.wanted
+                wanted = size * (time.monotonic() - asked_at < _IDLE_SECONDS)
+                receipt = Receipt(
+                    lease=lease,
+                    deliveries=deliveries,
+                    samples=self.samples,
+                    wanted=wanted,
+                    sync=self.sync,
+                    is_closed=self._is_closed,
+                )
+                if receipt != sent:
+                    notes.send(
+                        control.message_request(
+                            control.NOTE_TABLE, Note(receipt=(sent := receipt)).SerializeToString()
+                        )
+                    )
+                if receipt.is_closed:
+                    with contextlib.suppress(queue.Empty):
+                        acknowledged.get(timeout=retry.FAIR_CHANCE_SECONDS)
+                    return
+                with contextlib.suppress(queue.Empty):
+                    is_urgent = wanted and self._table.limiter.has_ratio
+                    self._wakeups.get(
+                        timeout=_RATIO_REPORT_SECONDS if is_urgent else _REPORT_SECONDS
+                    )
+                if responses:
+                    for content in filter(None, control.raw_contents(responses.pop())):
+                        self._apply(parse_answer(Delivery, content), lease)
+                        deliveries += 1
+                        backoff.reset()
+                    mailbox.send(request)
+                    heard_at = time.monotonic()
+                elif error := mailbox.error or notes.error:
+                    raise Unreachable("its supervisor is silent") if mailbox.expired else error
+                elif time.monotonic() - heard_at > _QUIET_SECONDS:
+                    mailbox.probe()
+
+    def _lease(self) -> tuple[int, bytes]:
+        """Its id, and the request for one delivery."""
+        with self._replayer.lock:
+            if self._clears != self._replayer.clears:
+                self.cursor, self._synced, self._clears = Cursor(), 0, self._replayer.clears
+        question = Question(id=secrets.randbits(63) + 1, follow=self._request)
+        question.follow.cursor.CopyFrom(self.cursor)
+        question.follow.samples = self.counted_samples
+        answer = ask_one(self.connection.another(), question)
+        if answer.error:
+            raise ReplayError(
+                f"the server at {self.connection.address} refused a learner: {answer.error!r}"
+            )
+        request = SampleRequest(table=answer.mailbox, num_samples=1)
+        request.rate_limiter_timeout.milliseconds = 1000 * _MAILBOX_SECONDS
+        return question.id, request.SerializeToString()
+
+    def _apply(self, delivery: Delivery, lease: int) -> None:
+        if delivery.lease != lease:
+            raise Unreachable("it has lent the mailbox to another learner")
+        replayer, records = self._replayer, records_in(delivery.records)
+        with replayer.lock:
+            if self._clears != replayer.clears:
+                return
+            if delivery.was_cleared and self.cursor.log not in (0, delivery.cursor.log):
+                replayer.clear()
+                self._clears = replayer.clears
+            replayer.apply(records, delivery.oldest)
+            # Copies, which do not keep the delivery in memory.
+            self.cursor = Cursor.FromString(delivery.cursor.SerializeToString())
+        if delivery.missed and not self.missed:
+            log.warning(
+                "this learner fell behind table %r by more than it holds: see steps_missed",
+                self._table.name,
+            )
+        self.counts = LogCounts.FromString(delivery.counts.SerializeToString())
+        self.allowed, self.counted_samples = delivery.allowed, delivery.samples
+        self.missed += delivery.missed
+        self._synced, self.outage, self.failure = max(self._synced, delivery.sync), None, None
+        self._changed.notify()

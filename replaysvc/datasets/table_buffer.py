@@ -1,0 +1,134 @@
+"""A `Buffer` that a server keeps filled."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from typing_extensions import Self
+
+from replaysvc.adders.adder import Adder
+from replaysvc.adders.destination import ServerTables
+from replaysvc.adders.options import make_plan
+from replaysvc.adders.vector import VectorAdder
+from replaysvc.buffer import saving
+from replaysvc.buffer.adding import BufferDestination
+from replaysvc.buffer.buffer import Buffer
+from replaysvc.buffer.readers import Choice
+from replaysvc.buffer.store import Store
+from replaysvc.buffer.transitions import Transitions
+from replaysvc.datasets.table_copy import CopyOptions, TableCopy, copy_of
+from replaysvc.specs.arguments import require_count
+from replaysvc.specs.samples import ReplaySample
+from replaysvc.steps.calls import AutoresetMode
+from replaysvc.views import View
+from replaysvc.wire.rpc.shards import Shards
+from replaysvc.wire.tables import TableInfo
+
+
+class TableBuffer(Buffer):
+    """Made by `Client.buffer`. What it adds goes to the table, and from there to every learner.
+
+    `sample` waits for steps, and for the table's rate limiter. Priorities, `update` and `delete`
+    change only this client's copy. It pickles as a plain `Buffer` of the steps that it holds.
+    """
+
+    def __init__(
+        self,
+        shards: Shards,
+        table: TableInfo,
+        seed: int | None,
+        transitions: Transitions,
+        options: CopyOptions,
+    ) -> None:
+        self._shards, self._table, self._options = shards, table, options
+        self._random, self._target = np.random.default_rng(seed), self._server_table(strict=False)
+        self._transitions, self._adding, self._viewers = transitions, threading.Lock(), {}
+        weakref.finalize(
+            self, transitions.shut_down, self._target.last_flush_seconds
+        ).atexit = False
+        if options != CopyOptions() and self._copy.options.resume and seed is None:
+            head, _ = saving.read_head(self._copy.options.resume)
+            self._random.bit_generator.state = head.document["random"]
+
+    @functools.cached_property
+    def _copy(self) -> TableCopy:
+        """Made when it is first read, so that an actor fetches nothing."""
+        return copy_of(self._shards, self._table, self._options)
+
+    @functools.cached_property
+    def _store(self) -> Store:  # type: ignore[override]
+        return self._copy.store
+
+    @functools.cached_property
+    def _destination(self) -> BufferDestination:  # type: ignore[override]
+        return BufferDestination(self._store, None, None, None)
+
+    @property
+    def steps_missed(self) -> int:
+        """How many steps the table evicted before this copy had fetched them."""
+        return self._copy.steps_missed
+
+    def sync(self) -> None:
+        """Returns once the copy has all that the server had at the call."""
+        self._copy.sync()
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Returns once the server has every step of `add`."""
+        self._transitions.flush(timeout)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Ends the episodes of `add`, as truncated, and flushes. The copy stays with its client."""
+        with self._adding:
+            self._transitions.close(timeout)
+
+    def adder(self, *, strict: bool = False) -> Adder:
+        return Adder(self._server_table(strict))
+
+    def vector_adder(
+        self, num_envs: int, *, autoreset_mode: AutoresetMode = "next_step", strict: bool = False
+    ) -> VectorAdder:
+        return VectorAdder(self._server_table(strict), num_envs, autoreset_mode)
+
+    def can_sample(self, size: int = 1, *, view: View[Any] | None = None) -> bool:
+        require_count(size, "size")
+        found = self._viewer(Choice(view))
+        return found is not None and self._copy.can_draw([found[0].needs], int(size))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._transitions.shut_down(1.0)
+
+    def __repr__(self) -> str:
+        return f"<replaysvc.Buffer of {self._table.name!r} at {self._shards.name}>"
+
+    def _server_table(self, strict: bool) -> ServerTables:
+        return ServerTables(make_plan(self._shards, {self._table.name: None}, {"strict": strict}))
+
+    def _current(self) -> Store:
+        self._copy.catch_up()
+        return self._store
+
+    def _draw(
+        self, size: int, choice: Choice, random: Any = None, is_closed: Callable[[], bool] = bool
+    ) -> ReplaySample:
+        found = self._viewer(choice)
+        assert found
+        return found[1](self._copy.draw(found[0], size, random or self._random, is_closed))
+
+    def _head(self) -> saving.Head:
+        document, arrays = super()._head()
+        # The open episodes of `add` are the server's.
+        own = {
+            name: array for name, array in arrays.items() if name not in self._transitions.arrays()
+        }
+        return saving.Head({**document, "copy": self._copy.document()}, own)

@@ -1,0 +1,447 @@
+"""A client's copy of a step table, and when it may be sampled."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import operator
+import os
+import secrets
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaysvc import lifecycle
+from replaysvc.buffer import saving
+from replaysvc.buffer.buffer import read_settings, reading_errors
+from replaysvc.buffer.replaying import Replayer
+from replaysvc.buffer.selectors import Needs
+from replaysvc.buffer.store import Store
+from replaysvc.buffer.viewers import Viewer
+from replaysvc.config import documents, items, limits
+from replaysvc.config.model import Prioritized
+from replaysvc.datasets.follower import Follower
+from replaysvc.errors import ReplayTimeout, SpecError, log
+from replaysvc.notifier import Notifier
+from replaysvc.progress import progress_bar
+from replaysvc.specs.differences import require_same
+from replaysvc.specs.samples import ReplaySample
+from replaysvc.steps.block import Layout
+from replaysvc.wire.generated.steps_pb2 import Cursor, Follow
+from replaysvc.wire.peers import SETTLE_SECONDS, Sender, peers_of, process_id
+from replaysvc.wire.rpc import retry
+from replaysvc.wire.rpc.channel import keep_freed_memory
+from replaysvc.wire.rpc.retry import Wait, WaitReason
+from replaysvc.wire.rpc.shards import Shards
+from replaysvc.wire.sampler import POLL_SECONDS
+from replaysvc.wire.tables import TableInfo, combined, with_counts
+
+_BAR_SECONDS = 1.0
+_copies: lifecycle.Registry[TableCopy] = lifecycle.Registry()
+_making = threading.RLock()
+
+
+class CopyOptions(NamedTuple):
+    """As `Client.buffer` takes them."""
+
+    max_size: int | None = None
+    compress: bool | None = None
+    path: Path | None = None
+    part: tuple[int, int] | None = None
+    resume: Path | None = None
+
+
+def read_part(part: Any) -> tuple[int, int] | None:
+    with contextlib.suppress(TypeError, ValueError):
+        rank, world = map(operator.index, part)
+        if 0 <= rank < world <= limits.MAX_INT32:
+            return rank, world
+    if part is not None:
+        raise SpecError(f"part is {part!r}, expected (rank, world) with 0 <= rank < world")
+    return None
+
+
+def copy_of(shards: Shards, table: TableInfo, options: CopyOptions = CopyOptions()) -> TableCopy:  # noqa: B008
+    """The client's one copy. The first call makes it."""
+    with _making:
+        if (
+            copy := shards.copies.get(table.name)
+        ) is None or copy.table.declaration != table.declaration:
+            copy = shards.copies[table.name] = TableCopy(shards, table, options)
+    for name, was, now in zip(options._fields, copy.options, options, strict=True):
+        if now not in (None, was):
+            raise SpecError(
+                f"this client's copy of {table.name!r} has {name}={was!r}, not {now!r}: call "
+                "buffer() before any other reader, or connect again for a second copy"
+            )
+    return copy
+
+
+def copies_of(shards: Shards, name: str) -> list[TableCopy]:
+    """The client's copy, or else those that other clients in this process have."""
+    if own := shards.copies.get(name):
+        return [own]
+    return [x for x in _copies if x.table.name == name and x.identities & shards.identities]
+
+
+class TableCopy:
+    """It follows the servers while a client or a reader refers to it. Threads may share it.
+
+    Attributes:
+        viewers: Of the readers that are open.
+    """
+
+    def __init__(self, shards: Shards, table: TableInfo, options: CopyOptions) -> None:
+        assert table.declaration
+        self.table, self.options, self.viewers = table, options, lifecycle.Registry[Viewer]()
+        self._label, self._timeout = f"{table.name!r} at {shards.name}", shards.timeout
+        self._peers, self._changed, self._spending = (
+            peers_of(table.name),
+            Notifier(),
+            threading.Lock(),
+        )
+        # The process's count of changes when the followers were last asked to sync.
+        self._changes, self._is_current = self._peers.changes, False
+        self._has_steps = self._has_passed_ratio = False
+        # How many steps this thread's adders had taken when they were last known to have landed.
+        self._settled_steps = 0
+        self._has_ratio, self._min_size = table.limiter.has_ratio, table.limiter.min_size
+        layout, cursors = (
+            Layout(items.row_of(table.declaration)),
+            [Cursor() for _ in shards.connections],
+        )
+        if options.resume:
+            cursors = self._resume(options.resume, layout, cursors)
+        else:
+            self._start(layout, options.max_size, options.part or (0, 1), len(cursors))
+        keep_freed_memory()
+        (rank, world), name = self._part, f"{socket.gethostname()}:{os.getpid()}"
+        self._followers: list[Follower] = []
+        for connection, cursor in zip(shards.connections, cursors, strict=True):
+            request = Follow(
+                table=table.name,
+                follower=secrets.randbits(64),
+                process=process_id(),
+                name=name,
+                cursor=cursor,
+                most_steps=self.store.settings.max_size * world,
+                rank=rank,
+                world=world,
+            )
+            self._followers.append(
+                Follower(connection.another(), table, request, self._replayer, self._changed)
+            )
+        for follower in self._followers:
+            weakref.finalize(self, follower.close).atexit = False
+        _copies.add(self)
+        self._peers.note_sampling(self)
+        lifecycle.shut_down_at_exit(self)
+
+    @property
+    def identities(self) -> set[int]:
+        return {x.connection.latest.identity for x in self._followers if x.connection.latest}
+
+    @property
+    def steps_missed(self) -> int:
+        return sum(follower.missed for follower in self._followers)
+
+    @property
+    def has_uncounted_samples(self) -> bool:
+        return any(each.samples > each.counted_samples for each in self._followers)
+
+    def document(self) -> dict[str, Any]:
+        """What `resume` needs besides the steps. The caller holds the store's lock."""
+        cursors = [follower.cursor.SerializeToString().hex() for follower in self._followers]
+        return {"part": self._part, "cursors": cursors, "seen": list(self._replayer.seen.items())}
+
+    def sync(self, every_shard: bool = True) -> None:
+        """Waits for all that the servers have now."""
+        self._ask_to_sync()
+        self.catch_up(every_shard=every_shard)
+
+    def catch_up(self, is_closed: Callable[[], bool] = bool, every_shard: bool = False) -> None:
+        """Waits for the table's steps at first, and later for this process's own changes."""
+        lifecycle.refuse_after_fork()
+        if self._changes != self._peers.changes:
+            self._ask_to_sync()
+        if self._is_current and not every_shard:
+            return
+        requests, began = [follower.sync for follower in self._followers], time.monotonic()
+        with contextlib.ExitStack() as stack:
+            wait, show = Wait(f"no copy of {self._label}", self._timeout), None
+            while not self._changed.wait_for(
+                lambda: not self._why_behind(requests, every_shard), POLL_SECONDS
+            ):
+                if is_closed():
+                    raise StopIteration
+                if reason := self._why_behind(requests, every_shard):
+                    wait.check_deadline(reason)
+                if (
+                    time.monotonic() - began > _BAR_SECONDS
+                    and 0 < (done := self._part_fetched()) < 1
+                ):
+                    show = show or stack.enter_context(progress_bar())
+                    show(f"fetching {self.table.name}", done)
+        self._is_current = requests == [follower.sync for follower in self._followers]
+
+    def can_draw(self, needs: Sequence[Needs], size: int) -> bool:
+        """Exact for the steps that this thread has added, even if they are still on their way."""
+        self._want(size)
+        self.catch_up()
+        if not self._obstacle(needs, size):
+            return True
+        own = self._own_senders()
+        unsettled = sum(sender.steps for sender in own) - self._settled_steps
+        if self._are_only_writers(own) and 0 < unsettled < self._steps_short(size):
+            return False
+        self._settle(own)
+        return not self._obstacle(needs, size)
+
+    def draw(
+        self, viewer: Viewer, size: int, random: np.random.Generator, is_closed: Callable[[], bool]
+    ) -> ReplaySample:
+        """Waits until it may. Raises StopIteration once `is_closed`."""
+        wait = None
+        while True:
+            self.catch_up(is_closed)
+            if sample := self.try_drawing(viewer, size, random, is_stuck=wait is not None):
+                return sample
+            if wait is None:
+                wait = Wait(f"no batch from {self._label}", self._timeout)
+                own = self._own_senders()
+                if sum(sender.steps for sender in own) != self._settled_steps:
+                    self._settle(own, is_closed)
+                continue
+            wait.check_deadline(self.await_steps(viewer, size))
+            if is_closed():
+                raise StopIteration
+
+    def try_drawing(
+        self, viewer: Viewer, size: int, random: np.random.Generator, is_stuck: bool = False
+    ) -> ReplaySample | None:
+        """`is_stuck` says that this thread's own steps have landed, and did not help."""
+        self._want(size)
+        if self._changes != self._peers.changes:
+            self._ask_to_sync()
+        if not self._is_current:
+            requests = [follower.sync for follower in self._followers]
+            if self._why_behind(requests, every_shard=False):
+                return None
+            self._is_current = requests == [follower.sync for follower in self._followers]
+        for follower in self._followers:
+            if failure := follower.failure:
+                raise type(failure)(*failure.args)
+        if self._min_size > 1 and self._is_too_small():
+            return None
+        with self._spending:
+            if (
+                self._has_ratio
+                and self._credit() < size
+                and not (is_stuck and self._may_pass_ratio(viewer))
+            ):
+                return None
+            if sample := self.store.draw(viewer, size, random):
+                self._spend(size)
+        return sample
+
+    def await_steps(self, viewer: Viewer, size: int) -> WaitReason:
+        """Waits a short while for `try_drawing` to work, and says why it may not."""
+
+        def obstacle() -> WaitReason | None:
+            requests = [follower.sync for follower in self._followers]
+            return self._why_behind(requests, every_shard=False) or self._obstacle(
+                [viewer.needs], size
+            )
+
+        self._changed.wait_for(lambda: not obstacle(), POLL_SECONDS)
+        if not (reason := obstacle()):
+            return WaitReason("other readers take its samples", healthy=True)
+        for sender in self._peers.senders_to(self.identities):
+            sender.send_now()
+        outages = [follower.outage for follower in self._followers]
+        return outages[0] if all(outages) and outages[0] else reason
+
+    def shut_down(self, timeout: float) -> None:
+        """Lets the servers count its last samples."""
+        for follower in self._followers:
+            follower.close()
+        self._changed.wait_for(lambda: all(x.has_ended for x in self._followers), min(timeout, 1.0))
+
+    def _start(
+        self, layout: Layout, max_size: int | None, part: Sequence[int], shards: int
+    ) -> None:
+        sampler, self._part = self.table.sampler, (part[0], part[1])
+        exponent = sampler.prioritized if isinstance(sampler, Prioritized) else None
+        whole = min(math.ceil(self.table.max_size * shards / part[1]), limits.MAX_INT32)
+        self.store = Store(
+            read_settings(
+                whole if max_size is None else max_size,
+                exponent,
+                self.options.compress,
+                self.options.path,
+            )
+        )
+        self._replayer = Replayer(self.store, layout, self._part)
+
+    def _resume(self, folder: Path, layout: Layout, cursors: list[Cursor]) -> list[Cursor]:
+        with reading_errors(folder):
+            head, pages = saving.read_head(folder)
+            settings, saved = head.document["settings"], head.document.get("copy")
+            if not saved:
+                raise SpecError(f"{folder} holds a buffer that followed no table: use Buffer.load")
+            parts = {**settings["environment"], "extras": settings["extras"]}
+            row = items.Row(
+                *(documents.nest_from_document(parts[x], stacks=True) for x in items.Row._fields)
+            )
+            require_same(layout.row, row, f"{folder} holds other steps than {self._label}")
+            for name, was in (("max_size", settings["max_size"]), ("part", tuple(saved["part"]))):
+                if (now := getattr(self.options, name)) not in (None, was):
+                    raise SpecError(f"the copy in {folder} has {name}={was!r}, not {now!r}")
+            path = self.options.path or (folder if settings["path"] else None)
+            compress = (
+                settings["compress"] if self.options.compress is None else self.options.compress
+            )
+            self.options = self.options._replace(path=path, compress=compress)
+            self._start(layout, settings["max_size"], saved["part"], len(cursors))
+            saving.restore(self.store.start(layout), head, pages, saving.read_pages(folder, pages))
+        self._replayer.seen, self._has_steps = dict(saved["seen"]), True
+        # A shard that does not know its cursor sends all that it has, and `seen` sorts that out.
+        return [*(Cursor.FromString(bytes.fromhex(x)) for x in saved["cursors"]), *cursors][
+            : len(cursors)
+        ]
+
+    def _ask_to_sync(self) -> None:
+        changes = self._peers.changes
+        for follower in self._followers:
+            follower.sync += 1
+            follower.wake()
+        self._is_current, self._changes = False, changes
+
+    def _why_behind(self, requests: list[int], every_shard: bool) -> WaitReason | None:
+        """A shard that is away is passed over, once the copy has anything to sample."""
+        behind = [
+            x
+            for x, request in zip(self._followers, requests, strict=True)
+            if not x.has_synced(request)
+        ]
+        self._has_steps |= len(behind) < len(requests)
+        for follower in behind:
+            if failure := follower.failure:
+                raise type(failure)(*failure.args)
+            if follower.outage and (every_shard or not self._has_steps):
+                return follower.outage
+        if all(follower.outage for follower in behind):
+            return None
+        return WaitReason(f"it has fetched {self._part_fetched():.0%} of the table", healthy=True)
+
+    def _part_fetched(self) -> float:
+        missing = sum(x.counts.inserts - x.cursor.inserts for x in self._followers)
+        size = sum(follower.counts.size for follower in self._followers)
+        return min(1, max(0, 1 - missing / size)) if size else 0
+
+    def _tables(self) -> list[TableInfo]:
+        """Each shard's counts, with the samples that it has yet to hear of."""
+        tables = [with_counts(self.table, follower.counts) for follower in self._followers]
+        extra = (follower.samples - follower.counted_samples for follower in self._followers)
+        return [
+            dataclasses.replace(x, samples=x.samples + n)
+            for x, n in zip(tables, extra, strict=True)
+        ]
+
+    def _is_too_small(self) -> bool:
+        return sum(x.counts.size for x in self._followers) < self._min_size > len(self.store)
+
+    def _obstacle(self, needs: Sequence[Needs], size: int) -> WaitReason | None:
+        if self._is_too_small():
+            return retry.why_no_samples(combined(self._tables()), size)
+        for each in needs:
+            if not self.store.can_draw(each):
+                return WaitReason(self.store.why_nothing(each), healthy=True)
+        if self._has_ratio and self._credit() < size:
+            reason = retry.why_no_samples(max(self._tables(), key=lambda x: x.size), size)
+            return (
+                reason
+                if reason.healthy
+                else WaitReason("other learners hold the rate limiter's credit", True)
+            )
+        return None
+
+    def _steps_short(self, size: int) -> float:
+        """At least this many more must be added before a batch can be drawn."""
+        tables = self._tables()
+        short = self._min_size - max(sum(table.size for table in tables), len(self.store))
+        if not self._has_ratio:
+            return short
+        missing = (
+            size - sum(table.samples_allowed for table in tables)
+        ) / self.table.limiter.samples_per_insert
+        return (
+            short
+            if short > 0
+            else min(missing - len(tables), *(table.inserts_allowed for table in tables))
+        )
+
+    def _want(self, size: int) -> None:
+        now = time.monotonic()
+        for follower in self._followers:
+            was, follower.wanted = follower.wanted, (size, now)
+            if self._has_ratio and (size != was[0] or now - was[1] > 1):
+                follower.wake()
+        if self._has_ratio:
+            self._peers.note_sampling(self)
+
+    def _credit(self) -> int:
+        return sum(max(0, follower.allowed - follower.samples) for follower in self._followers)
+
+    def _spend(self, size: int) -> None:
+        if not self._has_ratio:  # the shards take turns, in proportion to their inserts
+            min(self._followers, key=lambda x: x.samples / (1 + x.counts.inserts)).samples += size
+            return
+        for follower in sorted(self._followers, key=lambda x: x.samples - x.allowed):
+            part = min(size, max(0, follower.allowed - follower.samples))
+            follower.samples, size = follower.samples + part, size - part
+            if (
+                part
+                and follower.allowed - follower.samples
+                < follower.samples - follower.counted_samples
+            ):
+                follower.wake()
+        max(self._followers, key=lambda x: x.counts.writers).samples += size
+
+    def _own_senders(self) -> list[Sender]:
+        senders = self._peers.senders_to(self.identities)
+        return [sender for sender in senders if sender.thread == threading.get_ident()]
+
+    def _are_only_writers(self, senders: list[Sender]) -> bool:
+        return len(senders) >= max(1, sum(follower.counts.writers for follower in self._followers))
+
+    def _settle(self, senders: list[Sender], is_closed: Callable[[], bool] = bool) -> None:
+        self._settled_steps = sum(sender.steps for sender in senders)
+        if not all(follower.outage for follower in self._followers):
+            for sender in senders:
+                with contextlib.suppress(ReplayTimeout):
+                    sender.deliver(4 * SETTLE_SECONDS)
+        self._ask_to_sync()
+        self.catch_up(is_closed)
+
+    def _may_pass_ratio(self, viewer: Viewer) -> bool:
+        """Where this thread is the only one that adds, nobody else could end its wait."""
+        if any(x.outage for x in self._followers) or not self._are_only_writers(
+            self._own_senders()
+        ):
+            return False
+        if not self._has_passed_ratio and self.store.can_draw(viewer.needs):
+            self._has_passed_ratio = True
+            log.warning(
+                "table %r: this thread samples more than its samples_per_insert allows. It also "
+                "adds, so it is not held back. To keep the ratio, sample while can_sample is true",
+                self.table.name,
+            )
+        return True

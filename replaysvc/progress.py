@@ -1,0 +1,39 @@
+"""A progress bar on the standard error stream."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+@contextlib.contextmanager
+def progress_bar(console: Console | None = None) -> Iterator[Callable[[str, float], None]]:
+    """Takes a label, and the part that is done. It shows only on a terminal, and then goes."""
+    import rich.console
+    import rich.progress as bars
+
+    console = console or rich.console.Console(stderr=True)
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+    )
+    bar = bars.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
+    )
+    task = bar.add_task("", total=1)
+
+    def show(label: str, done: float) -> None:
+        if console.is_terminal:
+            bar.update(task, description=label, completed=done)
+            bar.start()
+
+    try:
+        yield show
+    finally:
+        if console.is_terminal:
+            bar.stop()

@@ -1,0 +1,288 @@
+"""Sends each learner the records of a step table that it lacks, and its share of a ratio.
+
+A follower is lent a mailbox, which is a reserved table. It has one delivery outstanding at most, so
+a slow one costs no memory and delays nobody.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from replaysvc.notifier import Notifier
+from replaysvc.server.draining import Inbox
+from replaysvc.server.log_storage import Position
+from replaysvc.server.step_log import StepLog, Written
+from replaysvc.steps import log as records
+from replaysvc.wire.generated.steps_pb2 import Cursor, Delivery, Follow, LogCounts, Receipt
+from replaysvc.wire.generated.watching_pb2 import Answer
+from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc.channel import Call
+from replaysvc.wire.tables import with_counts
+
+_DELIVERY_BYTES = 2 << 20
+# New records wait this long for more, unless the follower waits for them. Each delivery takes
+# about a millisecond of the learner's time.
+_PACE_SECONDS = 0.02
+_HEARTBEAT_SECONDS = 1.0
+# A follower that owes a receipt for this long loses its share of a ratio, and if another needs it,
+# its mailbox.
+_SILENT_SECONDS = 10.0
+_REMEMBERED_FOLLOWERS = 4096
+
+
+@dataclasses.dataclass
+class _Follower:
+    lease: int
+    request: Follow
+    mailbox: str
+    cursor: Cursor
+    # Of its samples, how many the table has counted.
+    samples: int
+    position: Position | None = None
+    receipt: Receipt = dataclasses.field(default_factory=Receipt)
+    deliveries: int = 0
+    sent_at: float = -math.inf
+    is_behind: bool = True
+    # Its request for all that the table has: the number, and the index that this takes it to.
+    sync: tuple[int, int] = (0, 0)
+    synced: int = 0
+    # Under a ratio, how far its samples may go: by the last delivery, and by the one before.
+    allowed: int = 0
+    was_allowed: int = 0
+    granted_at: float = -math.inf
+
+    @property
+    def is_ready(self) -> bool:
+        return self.receipt.lease == self.lease and self.receipt.deliveries == self.deliveries
+
+    @property
+    def is_silent(self) -> bool:
+        return not self.is_ready and time.monotonic() - self.sent_at > _SILENT_SECONDS
+
+    @property
+    def credit(self) -> int:
+        allowed = self.allowed if self.is_ready else max(self.allowed, self.was_allowed)
+        return max(0, allowed - self.samples)
+
+
+class Followers:
+    def __init__(self, logs: Mapping[str, StepLog], publish: Callable[[], None]) -> None:
+        self._logs, self._publish = logs, publish
+        self._lock = threading.RLock()
+        self._followers: dict[int, _Follower] = {}  # by lease
+        self._free = collections.deque(control.MAILBOXES)  # the longest unused first
+        self._unflushed: list[str] = []
+        self._samples: dict[int, int] = {}  # by `Follow.follower`
+        self._changed, self._has_changed, self._has_new_counts = Notifier(), False, False
+
+    def wake(self) -> None:
+        self._has_changed = True
+        self._changed.notify()
+
+    def counts(self, table: str) -> LogCounts:
+        counts = self._logs[table].counts()
+        counts.learners.extend(sorted({x.request.process for x in self._sampling(table)})[:2])
+        return counts
+
+    def lend(self, lease: int, request: Follow) -> Answer:
+        if request.table not in self._logs:
+            return Answer(id=lease, error=f"it has no step table {request.table!r}")
+        with self._lock:
+            for each in list(self._followers.values()):
+                if each.request.follower == request.follower or (each.is_silent and not self._free):
+                    self._release(each)
+            if not self._free:
+                return Answer(
+                    id=lease,
+                    error=(
+                        f"it serves at most {len(control.MAILBOXES)} copies of step tables at once"
+                    ),
+                )
+            request.world = max(1, request.world)
+            counted = max(request.samples, self._samples.get(request.follower, 0))
+            follower = _Follower(lease, request, self._free.popleft(), request.cursor, counted)
+            follower.sent_at, self._followers[lease] = time.monotonic(), follower
+            self._unflushed.append(follower.mailbox)
+            return Answer(id=lease, mailbox=follower.mailbox)
+
+    def take_receipt(self, receipt: Receipt) -> None:
+        with self._lock:
+            if not (follower := self._followers.get(receipt.lease)):
+                return
+            log, new = (
+                self._logs[follower.request.table],
+                max(0, receipt.samples - follower.samples),
+            )
+            self._has_new_counts |= bool(new) or bool(receipt.wanted) != bool(
+                follower.receipt.wanted
+            )
+            log.samples, follower.samples = min(log.samples + new, 1 << 63), follower.samples + new
+            self._samples.pop(follower.request.follower, None)
+            self._samples[follower.request.follower] = follower.samples
+            if len(self._samples) > _REMEMBERED_FOLLOWERS:
+                del self._samples[next(iter(self._samples))]
+            if receipt.sync > follower.sync[0]:
+                follower.sync = receipt.sync, log.written.extent.records
+            follower.receipt = receipt
+            if receipt.is_closed:
+                self._release(follower)
+        self.wake()
+
+    def serve(self, inbox: Inbox) -> None:
+        """For as long as one engine serves."""
+        call, pause = Call(inbox.channel, "InsertStream"), 0.0
+        try:
+            while not inbox.stop.is_set():
+                self._changed.wait_for(lambda: self._has_changed, pause)
+                self._has_changed, pause = False, _PACE_SECONDS * (1 if self._followers else 5)
+                if self._has_new_counts:
+                    self._has_new_counts = False
+                    self._publish()
+                for follower in sorted(self._followers.copy().values(), key=lambda x: x.granted_at):
+                    while self._unflushed:  # an earlier follower's request may still wait there
+                        call.ask(control.raw_request(self._unflushed.pop(), b""))
+                    if follower.is_ready and (delivery := self._next_delivery(follower)):
+                        call.ask(
+                            control.raw_request(follower.mailbox, delivery.SerializeToString())
+                        )
+        finally:
+            with self._lock:
+                for follower in list(self._followers.values()):
+                    self._release(follower)
+
+    def _release(self, follower: _Follower) -> None:
+        self._free.append(self._followers.pop(follower.lease).mailbox)
+        self._has_new_counts = True
+
+    def _sampling(self, table: str) -> list[_Follower]:
+        own = (x for x in self._followers.copy().values() if x.request.table == table)
+        return [x for x in own if x.receipt.wanted and not x.is_silent]
+
+    def _next_delivery(self, follower: _Follower) -> Delivery | None:
+        """None if it has no need of one yet."""
+        log = self._logs[follower.request.table]
+        written, waited = log.written, time.monotonic() - follower.sent_at
+        with self._lock:
+            counts, samples = self.counts(log.name), follower.samples
+            allowed = samples + self._grant(follower, counts)
+            wanted, credit = follower.receipt.wanted, follower.credit
+            is_awaited = (
+                follower.is_behind
+                or follower.synced < follower.sync[0]
+                or credit < wanted <= allowed - samples
+            )
+            end = written.extent.log, written.extent.records
+            has_news = (
+                allowed != max(samples, follower.allowed)
+                or (follower.cursor.log, follower.cursor.index) != end
+            )
+            if not is_awaited and waited < (_PACE_SECONDS if has_news else _HEARTBEAT_SECONDS):
+                return None
+            if allowed - samples > credit:
+                follower.granted_at = time.monotonic()
+            follower.was_allowed, follower.allowed = follower.allowed, allowed
+            follower.deliveries, follower.sent_at = follower.deliveries + 1, time.monotonic()
+            sync, target = follower.sync
+        delivery = Delivery(lease=follower.lease, counts=counts, samples=samples, allowed=allowed)
+        _read_into(delivery, follower, written)
+        follower.is_behind = follower.cursor.index < written.extent.records
+        if not follower.is_behind or follower.cursor.index >= target:
+            follower.synced = sync
+        delivery.sync = follower.synced
+        return delivery
+
+    def _grant(self, follower: _Follower, counts: LogCounts) -> int:
+        """How many samples it may draw from now on. All followers together keep to the ratio."""
+        table, wanted = (
+            with_counts(self._logs[follower.request.table].table, counts),
+            follower.receipt.wanted,
+        )
+        if not (table.limiter.has_ratio and wanted) or table.size < table.limiter.min_size:
+            return 0
+        peers = [
+            x for x in self._followers.values() if x.request.table == table.name and not x.is_silent
+        ]
+        total, reserved = (
+            int(min(table.samples_allowed, 1 << 60)),
+            sum(x.credit for x in peers if x is not follower),
+        )
+        # One that has waited longer goes first.
+        if follower.credit < wanted:
+            reserved += sum(
+                x.receipt.wanted
+                for x in peers
+                if x.granted_at < follower.granted_at and x.credit < x.receipt.wanted
+            )
+        grant = min(total - reserved, max(wanted, total // max(1, len(self._sampling(table.name)))))
+        if grant >= wanted:
+            return grant
+        # The slack is less than a batch, and each side would wait for the other.
+        return wanted if not (reserved or table.inserts_allowed) else 0
+
+
+def _read_into(delivery: Delivery, follower: _Follower, written: Written) -> None:
+    """Moves the follower's cursor on."""
+    extent, request, cursor = written.extent, follower.request, follower.cursor
+    start = extent.oldest
+    is_continued = cursor.log == extent.log and (follower.position or _has_passed(written, cursor))
+    if not is_continued:
+        start = max(start, extent.inserts - (request.most_steps or extent.inserts))
+        cursor, follower.position = (
+            Cursor(log=extent.log, inserts=start),
+            written.position_before(start),
+        )
+    position = follower.position or Position(cursor.index)
+    if cursor.inserts < start:
+        delivery.missed, cursor.inserts = start - cursor.inserts, start
+        position = max(position, written.position_before(start), key=lambda x: x.record)
+    chosen, size = [], 0
+    for record, after in written.read(position):
+        header, position = record.header, after
+        if header.inserts + header.steps >= start and records.has_part(
+            header, (request.rank, request.world)
+        ):
+            chosen.append(record)
+        cursor.epoch, cursor.inserts = (
+            header.epoch,
+            max(cursor.inserts, header.inserts + header.steps),
+        )
+        if (size := size + len(record.payload) + 128) >= _DELIVERY_BYTES:
+            break
+    else:
+        position = position if position.record == extent.records else Position(extent.records)
+    cursor.index, follower.cursor, follower.position = position.record, cursor, position
+    delivery.records, delivery.oldest, delivery.was_cleared = (
+        records.join_records(chosen),
+        extent.oldest,
+        extent.was_cleared,
+    )
+    delivery.cursor.CopyFrom(cursor)
+
+
+def _has_passed(written: Written, cursor: Cursor) -> bool:
+    """Whether the record before the cursor is this log's. An older backup would have another."""
+    if not 0 < cursor.index <= written.extent.records:
+        return cursor.index == 0
+    found = next(written.read(Position(cursor.index - 1)), None)
+    return (
+        not found
+        or found[0].header.ordinal >= cursor.index
+        or found[0].header.epoch == cursor.epoch
+    )
+
+
+def newest_records(log: StepLog, steps: int, most_bytes: int) -> Answer:
+    """For `peek`."""
+    written, chosen, size = log.written, collections.deque[records.Record](), 0
+    start = max(written.extent.oldest, written.extent.inserts - steps)
+    for record, _ in written.read(written.position_before(start)):
+        chosen.append(record)
+        size += len(record.payload)
+        while len(chosen) > 1 and (size > most_bytes or chosen[1].header.inserts < start):
+            size -= len(chosen.popleft().payload)
+    return Answer(records=records.join_records(chosen), oldest=written.extent.oldest)

@@ -1,0 +1,194 @@
+"""The server's step tables: takes entries from their queue, and publishes their counts."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import json
+import threading
+import time
+from collections.abc import Callable, Collection
+
+from replaysvc.checkpoints import journal, log_files, segments
+from replaysvc.checkpoints.migration import balanced_samples
+from replaysvc.checkpoints.reading import Checkpoint
+from replaysvc.checkpoints.spool import Spool
+from replaysvc.checkpoints.store import DataDirectory
+from replaysvc.config.model import Config
+from replaysvc.server import logs
+from replaysvc.server.draining import Inbox, draining
+from replaysvc.server.engine_handle import Engine
+from replaysvc.server.followers import Followers
+from replaysvc.server.settings import Settings
+from replaysvc.server.state import ServerState
+from replaysvc.server.step_log import StepLog
+from replaysvc.steps.disk import Progress
+from replaysvc.steps.encoding import MalformedBlock
+from replaysvc.steps.log import Record
+from replaysvc.steps.records import write_file
+from replaysvc.wire.actors import MISSING_SECONDS
+from replaysvc.wire.generated.steps_pb2 import LogState
+from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc.channel import Call
+
+_COMMIT_BYTES = 8 << 20
+_RETRY_SECONDS = 0.5
+_KEPT_REFUSALS = 64
+
+
+class StepLogs:
+    """They outlast engines, so only the first engine's checkpoint is restored into them."""
+
+    def __init__(
+        self, config: Config, settings: Settings, store: DataDirectory, state: ServerState
+    ) -> None:
+        self._config, self._store, self._state = config, store, state
+        self._folder = store.path / journal.FOLDER if settings.data_dir else None
+        self.tables = {
+            name: StepLog(name, config, self._folder, settings.has_journal)
+            for name, table in config.tables.items()
+            if table.steps
+        }
+        self.followers = Followers(self.tables, self._publish)
+        self._is_restored = False
+        self._refusals: collections.deque[LogState.Refusal] = collections.deque(
+            maxlen=_KEPT_REFUSALS
+        )
+        self._synced, self._error = 0, ""
+        self._publishing = threading.Lock()
+        self._call: Call | None = None
+
+    def restore(
+        self, source: Checkpoint | None, discarded: Collection[str], progress: Progress
+    ) -> list[str]:
+        """Returns why steps are missing."""
+        if self._is_restored:
+            return []
+        losses, saved = [], dict(source.logs) if source else {}
+        old = segments.segment_tables(source.manifest.config) if source and source.manifest else {}
+        for name, log in self.tables.items():
+            if name in discarded:
+                log.clear(is_for_followers=False)
+                log.write()
+                continue
+            if source and name in old and name not in saved:
+                saved |= self._migrated(source, name)
+            if name in saved:
+                log.restore(saved[name], progress)
+                losses += saved[name].losses
+        for name in {*discarded} - {*self.tables}:
+            for path in log_files.files_in(self._folder, name) if self._folder else ():
+                path.unlink()
+        self._is_restored = True
+        return losses
+
+    def serving(self, engine: Engine) -> contextlib.AbstractContextManager[None]:
+        if not self.tables:
+            return contextlib.nullcontext()
+        self._synced, self._call = 0, None
+        return draining(engine, control.STEPS_TABLE, self._keep_committing, self.followers.serve)
+
+    def _migrated(self, source: Checkpoint, name: str) -> dict[str, log_files.SavedLog]:
+        """The segments of release 0.2 as one file, which the log then takes over as any other."""
+        assert source.manifest
+        logs.info("migrating", f"rewriting the step table {name!r} as a log", table=name)
+        config = source.manifest.config
+        head = log_files.Head(
+            table=name,
+            declaration=config.without_retired_keys().to_document(),
+            log=self.tables[name].written.extent.log,
+        )
+        folder = self._store.scratch / "migrated"
+        folder.mkdir(exist_ok=True)
+        with contextlib.closing(Spool(source, [name], folder)) as spool:
+            records = (
+                record.pack() for record in segments.as_log(spool, name, config.tables[name])
+            )
+            path = folder / log_files.file_name(name, 1)
+            write_file(
+                path, log_files.FORMAT, itertools.chain([head.model_dump_json().encode()], records)
+            )
+        migrated = log_files.open_logs([path])
+        log = migrated[name]
+        if log.table.limiter.has_ratio:  # the old counts were in segments
+            steps = sum(record.header.steps for _, record, _ in log.records())
+            log.samples = balanced_samples(log.table.limiter, steps, steps)
+        return migrated
+
+    def _keep_committing(self, inbox: Inbox) -> None:
+        self._call = Call(inbox.channel, "InsertStream")
+        self._publish()
+        looked_at = time.monotonic()
+        while not inbox.stop.is_set():
+            entries = inbox.take(_COMMIT_BYTES)
+            for entry in entries:
+                self._persist(inbox, functools.partial(self._take, entry))
+            if is_due := (seconds := time.monotonic() - looked_at) >= 1:
+                looked_at += seconds
+                for log in self.tables.values():
+                    log.close_missing_writers(
+                        min(seconds, 2), MISSING_SECONDS, self._state.roster.living()
+                    )
+            for log in self.tables.values():
+                self._persist(inbox, log.write)
+            self._synced += len(entries)
+            if entries or is_due:
+                self.followers.wake()
+                self._publish()
+
+    def _take(self, entry: bytes) -> None:
+        line, writer = entry.find(b"\n"), 0
+        try:
+            record = Record.parse(memoryview(entry)[line + 1 :])
+            writer = record.header.writer
+            for name in _table_names(entry[: max(0, line)], self.tables):
+                self.tables[name].take(record)
+        except MalformedBlock as error:
+            cause = f"a record is malformed: {error}"
+            if all(refusal.writer != writer for refusal in self._refusals):
+                logs.error("record_refused", cause)
+                self._refusals.append(LogState.Refusal(writer=writer, cause=cause))
+
+    def _persist(self, inbox: Inbox, write: Callable[[], None]) -> None:
+        """Repeats a write until the disk takes it. Meanwhile writers wait."""
+        while True:
+            try:
+                write()
+                return self._note_error("")
+            except OSError as error:
+                self._note_error(logs.printable(error.strerror or str(error)))
+                if inbox.stop.wait(_RETRY_SECONDS):
+                    raise
+
+    def _note_error(self, problem: str) -> None:
+        if problem == self._error:
+            return
+        if problem:
+            logs.error(
+                "journal_failed", f"steps cannot be written, so writers must wait: {problem}"
+            )
+        else:
+            logs.info("journal_resumed", "steps are written again")
+        with self._state.edit() as status:
+            self._error = status.log_error = problem
+        self._publish()
+
+    def _publish(self) -> None:
+        with self._publishing:
+            # `synced` is read first, so that the counts cover at least as much.
+            state = LogState(synced=self._synced, error=self._error, refusals=self._refusals.copy())
+            for name in self.tables:
+                state.tables[name].CopyFrom(self.followers.counts(name))
+            if self._call:
+                self._call.ask(
+                    control.message_request(control.LOG_STATE_TABLE, state.SerializeToString())
+                )
+
+
+def _table_names(line: bytes, tables: Collection[str]) -> list[str]:
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        if {*(names := json.loads(line))} <= {*tables}:
+            return list(names)
+    raise MalformedBlock("it does not name step tables of this server")

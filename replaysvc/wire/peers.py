@@ -1,0 +1,97 @@
+"""The writers and readers of one table that are in this process, so that none waits for another.
+
+A thread that adds and then samples would otherwise wait for its own adder's `max_delay`, or under
+a rate limiter for itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+from replaysvc.lifecycle import Registry
+
+# How long a question waits for this process's own writes to land.
+SETTLE_SECONDS = 0.5
+
+
+class Located(Protocol):
+    @property
+    def identities(self) -> set[int]:
+        """Of its servers, while it is open."""
+
+
+class Sender(Located, Protocol):
+    """An adder. `thread` is the one that last added, where that is known."""
+
+    thread: int
+
+    @property
+    def steps(self) -> int:
+        """How many it has taken. Only an adder for step tables counts them."""
+
+    def on_the_way(self, table: str) -> int:
+        """An upper bound on the finished items, or the steps, that its server has yet to count."""
+
+    def send_now(self) -> None:
+        """Sends all that it can. Does not wait."""
+
+    def deliver(self, timeout: float | None) -> None:
+        """Sends all that it can, and waits for whatever no limiter holds back."""
+
+
+class Reader(Located, Protocol):
+    """An open iterator of items."""
+
+    def forget(self, table: str) -> None:
+        """Drops all that it has fetched from this table."""
+
+
+class Peers:
+    """Of the tables that have one name, on any servers.
+
+    Attributes:
+        changes: Counts the flushes and edits, after which a follower fetches before it draws.
+    """
+
+    def __init__(self) -> None:
+        self.senders, self.readers = Registry[Sender](), Registry[Reader]()
+        self.changes = 0
+        self._sampler: tuple[int, Callable[[], Located | None]] = (0, lambda: None)
+
+    def senders_to(self, servers: set[int]) -> list[Sender]:
+        return [each for each in self.senders if each.identities & servers]
+
+    def readers_of(self, servers: set[int]) -> list[Reader]:
+        return [each for each in self.readers if each.identities & servers]
+
+    def note_sampling(self, source: Located) -> None:
+        """The calling thread samples the table, or is about to, for as long as `source` is open."""
+        self._sampler = threading.get_ident(), weakref.ref(source)
+
+    def is_sampler(self, identities: set[int]) -> bool:
+        """Whether the calling thread is the one that last sampled the table on these servers."""
+        thread, source = self._sampler[0], self._sampler[1]()
+        return thread == threading.get_ident() and bool(source and source.identities & identities)
+
+
+_by_name: dict[str, Peers] = {}
+
+
+def peers_of(table: str) -> Peers:
+    return _by_name.get(table) or _by_name.setdefault(table, Peers())
+
+
+def process_id() -> int:
+    """Random, and so unlike that of a process on any other machine."""
+    return _random_id(os.getpid())
+
+
+@functools.cache
+def _random_id(pid: int) -> int:
+    return secrets.randbits(64)
