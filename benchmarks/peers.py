@@ -2,7 +2,8 @@
 
 `add` takes one step of every environment, in the form that `prepared` gives. `sampler` gives a
 function that draws a batch of one kind. Only we and Stable-Baselines3 sum n-step returns when
-sampling. The others do so when adding, at a cost that is left out here.
+sampling. The others do so when adding, at a cost that is left out here. TorchRL's priorities need a
+compiled extension, which does not load with the pinned PyTorch.
 """
 
 import numpy as np
@@ -117,8 +118,6 @@ class TorchRL(_Buffer):
         self.rows = WINDOW if self.kind == "windows" else 1 if self.data == "small" else 5
         if self.rows > 1:
             sampler = data.SliceSampler(slice_len=self.rows, end_key="done", cache_values=True)
-        elif self.kind == "prioritized":
-            sampler = data.PrioritizedSampler(self.size, EXPONENT, 0.4)
         self.buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(self.size), sampler=sampler)
 
     def add(self, before, actions, after, rewards, ends):
@@ -138,7 +137,7 @@ class TorchRL(_Buffer):
     add_episode = add
 
     def sampler(self, size):
-        buffer, priorities = self.buffer, self.torch.rand(size)
+        buffer = self.buffer
 
         def slices():
             return buffer.sample(size * self.rows).reshape(size, self.rows)
@@ -147,12 +146,9 @@ class TorchRL(_Buffer):
             frames = slices()["observation"]
             return frames[:, :4], frames[:, 1:]
 
-        def prioritized():
-            buffer.update_priority(buffer.sample(size, return_info=True)[1]["index"], priorities)
-
         if self.rows > 1:
             return stacks if self.rows == 5 else slices
-        return prioritized if self.kind == "prioritized" else lambda: buffer.sample(size)
+        return lambda: buffer.sample(size)
 
 
 class SB3(_Buffer):
@@ -182,4 +178,4 @@ BUFFERS = {"ours": Ours, "ours, compressed": OursCompressed, **PEERS}
 
 
 def able_to(kind):
-    return {"windows": ["TorchRL"], "prioritized": ["cpprb", "TorchRL"]}.get(kind, list(PEERS))
+    return {"windows": ["TorchRL"], "prioritized": ["cpprb"]}.get(kind, list(PEERS))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -130,14 +131,14 @@ class BufferRecording(StepRecording):
         self, store: Store, layout: Layout, batch: tuple[int, ...], mode: str, strict: bool
     ) -> None:
         super().__init__(layout, batch, mode, strict)
-        self.is_closed = self._has_started = False
+        self.is_closed = False
         self._store = store
 
     def commit(self, tick: Tick) -> None:
-        if not self._has_started:
-            layout = self.writer.layout
-            require_same(self._store.start(layout).layout.row, layout.row, "it has other steps")
-            self._has_started = True
+        layout = self.writer.layout
+        require_same(self._store.start(layout).layout.row, layout.row, "it has other steps")
+        # Later calls go straight there, which saves a twentieth of an `add`.
+        self.commit = functools.partial(self._store.commit, self.writer)  # type: ignore[method-assign]
         self._store.commit(self.writer, tick)
 
     def flush(self, timeout: float | None) -> None:

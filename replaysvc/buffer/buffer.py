@@ -127,9 +127,22 @@ class Buffer(Readable):
             extras: Whatever else is kept with each step, such as a log-probability.
             mask: Which environments or agents stepped. The values of the others may be anything.
         """
-        step = observation, action, reward, next_observation, terminated, truncated, info, extras
+        step = (
+            observation,
+            action,
+            reward,
+            next_observation,
+            terminated,
+            truncated,
+            info,
+            extras,
+            mask,
+        )
         with self._adding:
-            self._transitions.add(self._target, (*step, mask))
+            if recording := self._transitions.running:
+                recording.commit(recording.writer.transition(*step))
+            else:
+                self._transitions.add(self._target, step)
 
     def reset(self) -> None:
         """Ends the episodes that `add` has open, as truncated. Call it after resetting by hand."""

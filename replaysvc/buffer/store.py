@@ -15,7 +15,7 @@ from replaysvc.buffer.ring import Ring
 from replaysvc.buffer.selectors import Needs, Uniform, selector_for
 from replaysvc.buffer.storage import choose_storage
 from replaysvc.buffer.viewers import Viewer
-from replaysvc.config.machine import memory_limit
+from replaysvc.config.machine import keep_freed_memory, memory_limit
 from replaysvc.config.memory import format_bytes
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs.samples import ReplaySample, SampleInfo
@@ -61,6 +61,7 @@ class Store:
         with self.lock:
             if self.ring is None:
                 max_size, exponent, compress, path = self.settings
+                keep_freed_memory()
                 storage = choose_storage(layout, max_size, compress, path)
                 try:
                     self.ring = Ring(layout, max_size, storage, exponent is not None)

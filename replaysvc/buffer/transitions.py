@@ -30,7 +30,8 @@ class Transitions:
         self._recording: Any = None
         # Until the first `add` after a load, which may bring another number of environments.
         self._is_resumed = False
-        self._is_stamped = False  # with the origin that a table asks for
+        # The recording, once `add` has nothing to do but to call it.
+        self.running: Any = None
 
     @classmethod
     def like(
@@ -41,14 +42,6 @@ class Transitions:
             num_envs = environment.num_envs if num_envs is None else num_envs
             mode = mode or autoreset_mode_of(environment)
         return cls(num_envs, mode or "next_step")
-
-    def add(self, destination: Any, step: tuple[Any, ...]) -> None:
-        """Takes the arguments of `Buffer.add`."""
-        recording = self._recording
-        if recording is None or self._is_resumed or self._is_stamped:
-            self._add_slowly(destination, step)
-        else:
-            recording.commit(recording.writer.transition(*step))
 
     def reset(self) -> None:
         if self._recording:
@@ -65,7 +58,7 @@ class Transitions:
     def close(self, timeout: float | None) -> None:
         if self._recording:
             self._recording.close(timeout)
-            self._recording = None
+            self._recording = self.running = None
 
     def require_episodes(self, store: Store) -> None:
         """Raises if the steps that `add` was given seldom followed one another."""
@@ -137,7 +130,8 @@ class Transitions:
         )
         writer.written, writer.cuts = Written(newest, arrays["is_open"]), cuts
 
-    def _add_slowly(self, destination: Any, step: tuple[Any, ...]) -> None:
+    def add(self, destination: Any, step: tuple[Any, ...]) -> None:
+        """Takes the arguments of `Buffer.add`."""
         observation, action, reward, _, terminated, _, _, extras, _ = step
         recording, batch = self._recording, self._batch
         if recording is None or self._is_resumed:
@@ -155,10 +149,11 @@ class Transitions:
                 batch,
             )
             recording = destination.start(row, batch, self._mode)
-        self._is_stamped = bool(destination.origin and destination.origin.weights)
-        if self._is_stamped:
+        is_stamped = bool(destination.origin and destination.origin.weights)
+        if is_stamped:
             step = *step[:7], destination.origin.stamp(extras, batch), step[8]
         recording.commit(recording.writer.transition(*step))
         if recording is not self._recording:
             self.close(None)
         self._recording, self._batch, self._is_resumed = recording, batch, False
+        self.running = None if is_stamped else recording

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -25,3 +26,13 @@ def memory_limit(root: Path = Path("/")) -> int:
                 with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
                     limits.append(int((mount / folder / name).read_text()))
     return min(limits)
+
+
+@functools.cache  # once is enough, and a second time would have to zero the block
+def keep_freed_memory() -> None:
+    """For a process that will allocate many large blocks.
+
+    Freeing one large block makes glibc keep freed memory, which it would otherwise hand back to the
+    system after each burst, and then fault in again.
+    """
+    bytes(16 << 20)

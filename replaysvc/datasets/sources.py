@@ -9,11 +9,11 @@ from typing import Protocol
 import numpy as np
 
 from replaysvc.batches.joining import Apportioner
+from replaysvc.config.machine import keep_freed_memory
 from replaysvc.errors import ReplayError
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec.decode import Record
 from replaysvc.wire.rpc import retry
-from replaysvc.wire.rpc.channel import keep_freed_memory
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import Backoff, WaitReason
 from replaysvc.wire.rpc.shards import Shards

@@ -37,7 +37,6 @@ from replaysvc.steps.block import Layout
 from replaysvc.wire.generated.steps_pb2 import Cursor, Follow
 from replaysvc.wire.peers import SETTLE_SECONDS, Sender, peers_of, process_id
 from replaysvc.wire.rpc import retry
-from replaysvc.wire.rpc.channel import keep_freed_memory
 from replaysvc.wire.rpc.retry import Wait, WaitReason
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.sampler import POLL_SECONDS
@@ -121,7 +120,6 @@ class TableCopy:
             cursors = self._resume(options.resume, layout, cursors)
         else:
             self._start(layout, options.max_size, options.part or (0, 1), len(cursors))
-        keep_freed_memory()
         (rank, world), name = self._part, f"{socket.gethostname()}:{os.getpid()}"
         self._followers: list[Follower] = []
         for connection, cursor in zip(shards.connections, cursors, strict=True):

@@ -88,7 +88,8 @@ class OneEnvironment(StepWriter):
         observation, action, reward, discount, extras = values
         pack_observation, pack_action, pack_reward, pack_discount, pack_extras = self.packer.pack
         assert before is not None
-        step, outcome = before.copy(), list[Any]()
+        step = [*before]
+        outcome: list[Any] = []
         pack_action(action, step)
         pack_reward(reward, step)
         pack_discount(discount, step)
@@ -98,7 +99,9 @@ class OneEnvironment(StepWriter):
             self.packer.require_shifted(before, outcome)
         if is_last:
             return Tick(step, outcome, Events(ends=True), outcome, ENDED, steps + 1)
-        return make_tick((step, outcome, None, outcome, PLAYING, steps + 1))
+        # The cycle collector skips tuples of bytes. With lists it takes a quarter of the time.
+        after = tuple(outcome)
+        return make_tick((tuple(step), after, None, after, PLAYING, steps + 1))
 
     def transition(
         self,
@@ -119,9 +122,10 @@ class OneEnvironment(StepWriter):
             terminated = bool(packer.flags(terminated, "terminated"))
             truncated = bool(packer.flags(truncated, "truncated"))
         pack_observation, pack_action, pack_reward, _, pack_extras = packer.pack
-        step, outcome = list[Any](), list[Any]()
+        step: list[Any] = []
+        outcome: list[Any] = []
         pack_observation(observation, step)
-        is_cut = phase == PLAYING and (self.has_strings or step != expected)
+        is_cut = phase == PLAYING and (self.has_strings or tuple(step) != expected)
         is_cut = is_cut and bool(packer.differs(step, expected))  # type: ignore[arg-type]
         pack_action(action, step)
         pack_reward(reward, step)
@@ -131,7 +135,8 @@ class OneEnvironment(StepWriter):
         if packer.stacks:
             packer.require_shifted(step, outcome)
         if not (is_cut or terminated or truncated):
-            return make_tick((step, outcome, None, outcome, PLAYING, steps + 1))
+            after = tuple(outcome)
+            return make_tick((tuple(step), after, None, after, PLAYING, steps + 1))
         self.cuts += is_cut
         ends = bool(terminated or truncated)
         events = Events(True, ends, is_cut)
@@ -154,10 +159,8 @@ class ManyEnvironments(StepWriter):
         newest, packer = self.ticks[-1], self.packer
         packer.ignore(~chosen)
         packer.pack.observation(observations, packed := list[Any]())
-        packed = packer.merged(chosen, packed, newest.observation)
-        return Tick(
-            None, None, None, packed, self._with(newest.phase, chosen, PLAYING), newest.steps
-        )
+        seen = packer.merged(chosen, packed, newest.observation)
+        return Tick(None, None, None, seen, self._with(newest.phase, chosen, PLAYING), newest.steps)
 
     def abandon(self, chosen: Flags | bool = True) -> Tick:
         chosen = self._all & chosen
@@ -193,7 +196,8 @@ class ManyEnvironments(StepWriter):
         packer.ignore(mask is not None and ~moved)
         is_same = expected is not None and packer.is_plainly(observation, expected)
         if not is_same:
-            packer.pack.observation(observation, before := list[Any]())
+            before: Any = []
+            packer.pack.observation(observation, before)
             is_same = not self.has_strings and before == expected
         if is_same:
             assert expected is not None
@@ -234,7 +238,8 @@ class ManyEnvironments(StepWriter):
         if differs is not None:
             refuse(moved & differs & (phase == RESETTING), _ONLY_RESETS.format("it is another"))
         resets = same & (phase <= RESETTING)
-        self._rewards(reward, rewards := list[Any]())
+        rewards: list[Any] = []
+        self._rewards(reward, rewards)
         for array in rewards:
             if array.shape[:1] == resets.shape and np.count_nonzero(array[resets]):
                 is_earned = (np.nan_to_num(array) != 0).reshape(len(resets), -1).any(axis=1)
@@ -260,7 +265,7 @@ class ManyEnvironments(StepWriter):
         terminated = packer.flags(flags[0], "terminated")
         truncated = packer.flags(flags[1], "truncated")
         has_terminated = terminated.tobytes() != self._no_flags
-        step: Packed = before.copy()
+        step = [*before]
         packer.ignore(stepped is not True and ~stepped)
         pack_action(action, step)
         pack_reward(reward, step)
@@ -270,7 +275,8 @@ class ManyEnvironments(StepWriter):
             pack_discount(discount, step)
         pack_extras(extras, step)
         packer.ignore(moved is not None and ~moved)
-        pack_observation(observation, outcome := list[Any]())
+        outcome: Any = []
+        pack_observation(observation, outcome)
         current, events, phase, count = outcome, None, self._all_playing, self.num_envs
         if moved is not None:
             current = (

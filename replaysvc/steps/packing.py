@@ -26,7 +26,7 @@ from replaysvc.trajectories import frames
 from replaysvc.trajectories.windows import Flags
 
 # The packed leaves of a nest, in order.
-Packed: TypeAlias = list[Any]
+Packed: TypeAlias = Sequence[Any]
 
 
 class Packer:
@@ -47,7 +47,7 @@ class Packer:
         )
         self.observation_leaves = layout.last_leaves[: layout.observation_count]
         self.stacks = [
-            (column, label)
+            (column, label, leaf.frame.nbytes)
             for column, (label, leaf) in enumerate(nests.labelled_leaves(layout.row))
             if leaf.frame_stack_axis is not None and leaf.nbytes
         ]
@@ -136,8 +136,11 @@ class Packer:
     def require_shifted(self, before: Packed, after: Packed, stepped: Flags | bool = True) -> None:
         """Each frame stack must be the one before it, less its oldest frame, plus a new one."""
         rows = math.prod(self.batch)
-        for column, label in self.stacks:
+        for column, label, frame_bytes in self.stacks:
             leaf = self.observation_leaves[column]
+            is_flat = rows == 1 and leaf.frame_stack_axis == 0
+            if is_flat and after[column].startswith(memoryview(before[column])[frame_bytes:]):
+                continue
             old, new = (np.frombuffer(each[column], np.uint8) for each in (before, after))
             if stepped is not True:
                 old, new = old.reshape(rows, -1)[stepped], new.reshape(rows, -1)[stepped]
@@ -174,17 +177,17 @@ def _leaf_packer(
     dtype, shape = leaf.dtype, (*batch, *leaf.shape)
     encode = checking.encoder(leaf, label, batch, strict)
 
-    def pack_strings(value: Any, packed: Packed) -> None:
+    def pack_strings(value: Any, packed: list[Any]) -> None:
         strings = encode(value, state.is_ignored)
         if (size := sum(map(len, strings.flat))) > limits.MAX_ITEM_BYTES:
             raise SpecError(f"{label} has {size:,} bytes, and the limit is 1 GiB a step")
         state.string_bytes += size
         packed.append(strings.reshape(-1))
 
-    def pack_anything(value: Any, packed: Packed) -> None:
+    def pack_anything(value: Any, packed: list[Any]) -> None:
         packed.append(encode(value, state.is_ignored).tobytes())
 
-    def pack_finite(value: Any, packed: Packed) -> None:
+    def pack_finite(value: Any, packed: list[Any]) -> None:
         # One call finds NaN, infinity and overflow, which the general rule then judges.
         is_plain = type(value) is np.ndarray and value.dtype.kind == "f" and value.shape == shape
         if is_plain and float(np.vdot(value, value)) < largest_square:
@@ -192,13 +195,13 @@ def _leaf_packer(
         else:
             pack_anything(value, packed)
 
-    def pack_array(value: Any, packed: Packed) -> None:
+    def pack_array(value: Any, packed: list[Any]) -> None:
         if type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
             packed.append(value.tobytes())
         else:
             pack_other(value, packed)
 
-    def pack_scalar(value: Any, packed: Packed) -> None:
+    def pack_scalar(value: Any, packed: list[Any]) -> None:
         if type(value) is np.ndarray and not value.shape:
             value = value[()]
         as_python = plain_types.get(type(value))

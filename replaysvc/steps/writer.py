@@ -8,6 +8,7 @@ The work that costs the same for few steps as for many is left for the block.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,8 +23,10 @@ from replaysvc.steps.block import Block, Layout, last_steps
 from replaysvc.steps.packing import Packed, Packer, unpack
 from replaysvc.trajectories.windows import Flags, Ints
 
-# With this many ticks or bytes, a block's fixed cost no longer counts.
-_BLOCK_TICKS, _BLOCK_BYTES = 1024, 8 << 20
+# A block is as small as its fixed cost allows, since small ones stay in the processor's cache.
+_FEWEST_TICKS, _MOST_TICKS = 24, 4096
+_USUAL_BYTES, _BLOCK_BYTES = 2 << 20, 8 << 20
+_WIDE = 256
 
 
 class Events(NamedTuple):
@@ -76,7 +79,8 @@ class StepWriter:
                 f"one step of {self.num_envs:,} environments has {tick_bytes:,} bytes, and the "
                 "limit is 512 MiB: use several adders"
             )
-        self.most_ticks = min(_BLOCK_TICKS, 1 + _BLOCK_BYTES // max(1, tick_bytes))
+        usual = max(_FEWEST_TICKS, _USUAL_BYTES // max(1, tick_bytes))
+        self.most_ticks = min(usual, _MOST_TICKS, 1 + _BLOCK_BYTES // max(1, tick_bytes))
         # Episodes that ended because an observation was not the one before it.
         self.cuts = 0
         self.has_strings = len(numbers) < len(layout.declared)
@@ -119,7 +123,7 @@ class StepWriter:
             return None
         if not is_open.item():
             return None
-        for column, _ in self.packer.stacks:
+        for column, *_ in self.packer.stacks:
             leaf = self.layout.declared[column]
             frame = unpack([step[column]], leaf, 1)[0].take(0, leaf.frame_stack_axis)
             step = [*step[:column], frame.tobytes(), *step[column + 1 :]]
@@ -145,7 +149,11 @@ def _block_of(
     stretches = np.zeros(boundaries.shape, np.int32)
     stretches[0] = np.arange(envs)
     stretches.flat[at_boundary] = np.arange(envs, envs + len(at_boundary))
-    np.maximum.accumulate(stretches, out=stretches)
+    if envs < _WIDE:
+        np.maximum.accumulate(stretches, out=stretches)
+    else:  # `accumulate` goes down each column, which is far slower
+        for above, row in itertools.pairwise(stretches):
+            np.maximum(above, row, out=row)
     environment_of = np.concatenate([np.arange(envs), at_boundary % envs])
 
     # A stretch with steps is a run. Runs are ordered by environment, and then by time.
@@ -209,9 +217,13 @@ def _column(
 ) -> NDArray[Any]:
     if not ticks:
         return np.zeros((0, *leaf.frame.fixed_shape), leaf.frame.dtype)
-    values = unpack([tick[0][column] for tick in ticks], leaf.encoded, len(ticks) * envs)
-    if leaf.frame_stack_axis is not None:
-        frames: NDArray[Any] = np.moveaxis(values, leaf.frame_stack_axis + 1, 0)[0]
+    parts, axis = [tick[0][column] for tick in ticks], leaf.frame_stack_axis
+    if axis == 0 and envs == 1:
+        size = leaf.frame.nbytes
+        return unpack([memoryview(part)[:size] for part in parts], leaf.frame, len(parts))
+    values = unpack(parts, leaf.encoded, len(ticks) * envs)
+    if axis is not None:
+        frames: NDArray[Any] = np.moveaxis(values, axis + 1, 0)[0]
         return frames if places is None else frames[places]
     return values if places is None else values.take(places, axis=0)
 

@@ -20,6 +20,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.config.machine import keep_freed_memory
 from replaysvc.config.model import RESERVED_PREFIX, Table
 from replaysvc.errors import ReplayError
 from replaysvc.wire.codec import encode, schema
@@ -34,7 +35,7 @@ from replaysvc.wire.generated.reverb_pb2 import (
 from replaysvc.wire.generated.weights_pb2 import WeightsHead
 from replaysvc.wire.inflight import NO_BLOCK, Block
 from replaysvc.wire.rpc import control
-from replaysvc.wire.rpc.channel import Call, Channel, keep_freed_memory, parse_answer
+from replaysvc.wire.rpc.channel import Call, Channel, parse_answer
 
 NEWEST_ONLY = Table(
     signature=control.MESSAGE_SIGNATURE, max_size=1, sampler="max_heap", remover="min_heap"

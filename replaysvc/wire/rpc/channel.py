@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import pathlib
 import queue
 import re
@@ -161,16 +160,6 @@ class Call:
     def close(self) -> None:
         self._requests.put(b"")
         self._call.cancel()
-
-
-@functools.cache  # once is enough, and a second time would have to zero the block
-def keep_freed_memory() -> None:
-    """For a process that will take in many large responses.
-
-    Freeing one large block makes glibc keep freed memory, which it would otherwise hand back to the
-    system after each burst, and then fault in again.
-    """
-    bytes(16 << 20)
 
 
 def parse_answer(kind: type[_Message], answer: bytes) -> _Message:
