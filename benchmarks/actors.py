@@ -19,7 +19,7 @@ import replaysvc
 from benchmarks import workloads
 from benchmarks.harness import heading, row
 from benchmarks.workloads import Stopwatch, Work
-from replaysvc.adders import activity, reports
+from replaysvc.adders.watching import activity, reports
 from replaysvc.wire.actors import REPORT_SECONDS
 from replaysvc.wire.generated.watching_pb2 import Copy, Note, Report
 from replaysvc.wire.rpc import control

@@ -12,21 +12,22 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 from numpy.typing import ArrayLike, DTypeLike
 from typing_extensions import Self, Unpack
 
-from replaysvc.adders import Adder, VectorAdder, acme, insert, reports
+from replaysvc.adders import Adder, VectorAdder, acme, insert
 from replaysvc.adders.destination import ServerTables
 from replaysvc.adders.options import AdderOptions, make_plan, require_name
 from replaysvc.adders.priorities import Priority, priorities_by_table
+from replaysvc.adders.watching import reports
 from replaysvc.batches.iterator import Batches
-from replaysvc.batches.options import ReadOptions
+from replaysvc.batches.options import ReadOptions, check_options
 from replaysvc.buffer.transitions import Transitions
-from replaysvc.datasets.reading import Tables, can_sample, plan_reading, shares_of
-from replaysvc.datasets.recent import RecentItems
-from replaysvc.datasets.table_buffer import TableBuffer
-from replaysvc.datasets.table_copy import CopyOptions, read_part
+from replaysvc.datasets.peek import RecentItems
+from replaysvc.datasets.plan import Tables, can_sample, plan_reading, shares_of
+from replaysvc.datasets.step_tables.table_buffer import TableBuffer
+from replaysvc.datasets.step_tables.table_copy import CopyOptions, read_part
 from replaysvc.datasets.updates import Updates
 from replaysvc.errors import SpecError
 from replaysvc.lifecycle import is_forked
-from replaysvc.specs.arguments import checks_keywords, require_count
+from replaysvc.specs.arguments import require_count, require_known
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import Data, ReplaySample
 from replaysvc.steps.calls import AutoresetMode
@@ -52,11 +53,6 @@ _Path: TypeAlias = str | os.PathLike[str]
 _Priorities: TypeAlias = Priority | Mapping[str, Priority]
 
 _MOST_ITERATORS = 8
-# For a client's methods, whose waits are limited by the timeout that it was made with.
-_checks_keywords = functools.partial(
-    checks_keywords,
-    fixes={"timeout": "to limit the waits for a server, use connect(address, timeout=seconds)"},
-)
 
 
 class _Server(Protocol):
@@ -68,7 +64,6 @@ class _TableAdderOptions(AdderOptions, acme.KindOptions, total=False):
     pass
 
 
-@checks_keywords()
 def connect(
     address: str | Sequence[str] | _Server,
     timeout: float | None = None,
@@ -127,7 +122,6 @@ class Client:
         reports.send_now(self._shards)
         return fetch_actors(self._shards)
 
-    @_checks_keywords()
     def peek(
         self, table: str, n: int = 16, *, view: View[Data] | None = None, mask: bool = False
     ) -> Data:
@@ -146,7 +140,6 @@ class Client:
         newest: Data = RecentItems(self._shards, table, int(n), view, mask).newest()
         return newest
 
-    @_checks_keywords(_TableAdderOptions)
     def adder(
         self,
         table: str | Sequence[str],
@@ -162,10 +155,10 @@ class Client:
                 `BlockPriority`, or a mapping with one of those for each table.
             **options: See `AdderOptions`. The keywords of the kind's own constructor work too.
         """
+        require_known(options, _TableAdderOptions.__annotations__)
         priorities = priorities_by_table(table, options.pop("priority_fns", priority))
         return acme.adder_for(self._shards, priorities, options)
 
-    @_checks_keywords(AdderOptions)
     def vector_adder(
         self,
         table: str | Sequence[str],
@@ -185,7 +178,6 @@ class Client:
         plan = make_plan(self._shards, priorities_by_table(table, priority), options)
         return VectorAdder(ServerTables(plan), num_envs, autoreset_mode)
 
-    @_checks_keywords()
     def insert(
         self,
         table: str,
@@ -238,7 +230,6 @@ class Client:
         options = CopyOptions(max_size, compress, folders[0], read_part(part), folders[1])
         return TableBuffer(self._shards, found, seed, transitions, options)
 
-    @_checks_keywords(ReadOptions)
     def sample(
         self,
         table: Tables,
@@ -255,7 +246,6 @@ class Client:
         self._iterators = dict([*self._iterators.items(), (key, batches)][-_MOST_ITERATORS:])
         return next(batches)
 
-    @_checks_keywords(ReadOptions)
     def batches(
         self,
         table: Tables,
@@ -274,7 +264,6 @@ class Client:
         """
         return Batches(plan_reading(self._shards, table, batch_size, view, options))
 
-    @_checks_keywords(ReadOptions)
     def dataset(
         self,
         table: Tables,
@@ -296,7 +285,6 @@ class Client:
         reading = plan_reading(self._shards, table, batch_size, view, options)
         return dataset_on(reading, device, scale_images)
 
-    @_checks_keywords(ReadOptions)
     def distributed_dataset(
         self,
         strategy: tf.distribute.Strategy,
@@ -324,7 +312,6 @@ class Client:
             strategy, part, global_batch_size, scale_images, read_ahead=whole.reads_ahead
         )
 
-    @_checks_keywords(ReadOptions)
     def jax_batches(
         self,
         table: Tables,
@@ -346,7 +333,6 @@ class Client:
         reading = plan_reading(self._shards, table, batch_size, view, options)
         return JaxBatches(reading, sharding, image_dtype)
 
-    @_checks_keywords(ReadOptions)
     def torch_dataset(
         self,
         table: Tables,
@@ -365,10 +351,10 @@ class Client:
         """
         from replaysvc.batches.torch import TorchDataset
 
+        check_options(batch_size, options)
         plan = functools.partial(plan_reading, self._shards, table, batch_size, view, options)
         return TorchDataset(plan, device, image_dtype)
 
-    @_checks_keywords()
     def weights(self, name: str) -> Weights:
         """The place where a learner publishes a policy's weights, and actors fetch them.
 
@@ -378,7 +364,6 @@ class Client:
         require_name(name, "name")
         return self._weights.setdefault(name, Weights(self._shards, name))
 
-    @_checks_keywords()
     def can_sample(self, table: Tables, count: int = 1, *, view: View[Any] | None = None) -> bool:
         """Whether `count` samples would come without waiting for another process.
 
@@ -390,12 +375,10 @@ class Client:
         counts = {name: math.ceil(count * share - 1e-9) for name, share in shares_of(table).items()}
         return all(can_sample(self._shards, *each, view) for each in counts.items())
 
-    @_checks_keywords()
     def can_insert(self, table: str, count: int = 1) -> bool:
         """Whether the table would take `count` items on top of this process's unsent ones."""
         return limiter.can_insert(self._shards, table, count)
 
-    @_checks_keywords()
     def update_priorities(
         self, table: str | Iterable[str], keys: ArrayLike, priorities: ArrayLike
     ) -> tf.Operation | None:
@@ -408,7 +391,6 @@ class Client:
         """
         return self._updates.update(table, keys, priorities)
 
-    @_checks_keywords()
     def delete(self, table: str | Iterable[str], keys: ArrayLike) -> None:
         """Removes these items, or a step table's episodes that hold these keys."""
         tables = table if isinstance(table, str | Mapping) else list(table)
@@ -429,7 +411,6 @@ class Client:
         self._updates.overwrite(table, keys, reward, discount, extras)
         self._updates.withdraw(table)
 
-    @_checks_keywords()
     def mutate_priorities(
         self,
         table: str,
@@ -449,14 +430,12 @@ class Client:
             self.delete(table, deletes)
         self._updates.flush()
 
-    @_checks_keywords()
     def clear(self, table: str) -> None:
         """Removes every item of a table, on every shard, with what this process has read ahead."""
         reports.send_now(self._shards)  # or copies of cleared items would arrive afterwards
         self._updates.clear(table)
         self._updates.withdraw(table)
 
-    @_checks_keywords()
     def flush(self, timeout: float | None = None) -> None:
         """Returns once earlier priority updates are applied, and raises their errors.
 

@@ -18,11 +18,11 @@ from replaysvc.checks.fakes import fake_sample
 from replaysvc.config import items, loading
 from replaysvc.config.loading import ConfigSource
 from replaysvc.config.model import EndOfEpisode, Sequence, Table
-from replaysvc.datasets.batching import Batcher
-from replaysvc.datasets.episodes import table_viewer
+from replaysvc.datasets.item_tables.batching import Batcher
+from replaysvc.datasets.item_tables.episodes import table_viewer
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.arguments import checks_keywords, require_count
+from replaysvc.specs.arguments import require_count
 from replaysvc.specs.differences import nest_differences
 from replaysvc.specs.messages import likely_fix
 from replaysvc.specs.nests import Leaf, Nest
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 __all__ = ["assert_matches", "fake_batches", "fake_dataset"]
 
 
-@checks_keywords()
 def assert_matches(
     data: object,
     config: ConfigSource,
@@ -66,7 +65,6 @@ def assert_matches(
         )
 
 
-@checks_keywords()
 def fake_batches(
     config: ConfigSource,
     table: str,
@@ -84,7 +82,6 @@ def fake_batches(
     return _fakes(declared, spec, seed)
 
 
-@checks_keywords()
 def fake_dataset(
     config: ConfigSource,
     table: str,

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal
 
 from replaysvc.config import model, values
 from replaysvc.errors import SpecError
-from replaysvc.specs.arguments import checks_keywords, require_count
+from replaysvc.specs.arguments import require_count
 from replaysvc.specs.arrays import Array
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import Data, Step, Transition
@@ -20,19 +20,10 @@ from replaysvc.specs.samples import Data, Step, Transition
 __all__ = ["Hindsight", "NStep", "View", "Window"]
 
 
-_View = TypeVar("_View", bound=type)
-
-
-def _checking_keywords(view: _View) -> _View:
-    view.__init__ = checks_keywords()(view.__init__)  # type: ignore[misc]
-    return view
-
-
 class View(Generic[Data]):
     """The type of `view=`. `Data` is that of a sample's `data`."""
 
 
-@_checking_keywords
 @dataclasses.dataclass(frozen=True)
 class NStep(View[Transition]):
     """The `Transition`s that an n-step table with `short_starts: false` would hold.
@@ -52,7 +43,6 @@ class NStep(View[Transition]):
             model.NStep(steps=steps, discount=discount)
 
 
-@_checking_keywords
 @dataclasses.dataclass(frozen=True)
 class Window(View[Step]):
     """`Step`s of consecutive rows, with `mask` and `is_last` in their extras.
@@ -82,7 +72,6 @@ class Window(View[Step]):
         )
 
 
-@_checking_keywords
 @dataclasses.dataclass(frozen=True)
 class Hindsight(View[Transition]):
     """One-step `Transition`s, some with a goal that their episode went on to achieve.

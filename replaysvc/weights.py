@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.errors import ReplayError
-from replaysvc.specs.arguments import checks_keywords, require_count, require_seconds
+from replaysvc.specs.arguments import require_count, require_seconds
 from replaysvc.specs.conversion import converted_like
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec import weights as codec
@@ -85,7 +85,6 @@ class Weights:
         self._held.note_published(self._name, head)
         return head.version
 
-    @checks_keywords()
     def latest(
         self, newer_than: int | None = None, *, like: Nest = None
     ) -> tuple[int, Nest] | None:
@@ -101,7 +100,6 @@ class Weights:
         """
         return self._fetch(newer_than, like, self._wait())[1]
 
-    @checks_keywords()
     def wait(
         self, newer_than: int | None = None, timeout: float | None = None, *, like: Nest = None
     ) -> tuple[int, Nest]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import replaysvc
-from replaysvc import SpecError, adders, datasets, testing, views
+from replaysvc import SpecError, adders, datasets, views
 from tests.test_public_names import PUBLIC
 
 PINNED = Path(__file__).with_name("signatures.txt")
@@ -72,20 +72,7 @@ MISTYPED = {
         lambda **k: CLIENT.jax_batches("t", 1, **k),
         lambda **k: CLIENT.torch_dataset("t", 1, **k),
     ],
-    "pad_to": [
-        lambda **k: testing.fake_batches({}, "t", 1, **k),
-        lambda **k: replaysvc.SavedReplay.batches(None, "t", 1, **k),
-    ],
-    "timeout": [
-        lambda **k: replaysvc.connect("localhost:1", **k),
-        lambda **k: CLIENT.flush(**k),
-    ],
-    "prefetch_size": [lambda **k: datasets.make_reverb_dataset(CLIENT, **k)],
-    "first_row_only": [
-        lambda **k: datasets.one_step_transitions(None, **k),
-        lambda **k: views.Window(2, **k),
-    ],
-    "data_dir": [lambda **k: replaysvc.serve({}, **k)],
+    "pad_to": [lambda **k: replaysvc.SavedReplay.batches(None, "t", 1, **k)],
 }
 
 
@@ -102,18 +89,6 @@ def test_a_mistyped_option_gets_the_same_error_at_the_call(option, call):
 @pytest.mark.parametrize("call", MISTYPED["read_ahead"])
 def test_a_timeout_for_a_reader_is_pointed_to_connect(call):
     with pytest.raises(TypeError, match=r"no option 'timeout': .* connect\(address, timeout="):
-        call(timeout=1)
-
-
-@pytest.mark.parametrize(
-    ("call", "fix"),
-    [
-        (lambda **k: replaysvc.open_checkpoint("data", **k), "use one of path, progress"),
-        (lambda **k: replaysvc.serve({}, **k), "did you mean 'hang_timeout'"),
-    ],
-)
-def test_a_timeout_for_other_calls_is_answered_with_their_own_options(call, fix):
-    with pytest.raises(TypeError, match=f"no option 'timeout': {fix}"):
         call(timeout=1)
 
 

@@ -17,7 +17,7 @@ from replaysvc.config import items, model
 from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.arguments import checks_keywords, require_known
+from replaysvc.specs.arguments import require_known
 from replaysvc.specs.nests import Nest
 from replaysvc.trajectories.builders import PaddingFn
 from replaysvc.wire.rpc.shards import Server, Shards, shards_of
@@ -82,7 +82,6 @@ class NStepTransitionAdder(Adder):
         **options: See `AdderOptions`.
     """
 
-    @checks_keywords(AdderOptions)
     def __init__(
         self,
         client: Server,
@@ -118,7 +117,6 @@ class SequenceAdder(Adder):
         chunk_length: Ignored, as are `validate_items` and `get_signature_timeout_ms`.
     """
 
-    @checks_keywords(AdderOptions)
     def __init__(
         self,
         client: Server,
@@ -172,7 +170,6 @@ class EpisodeAdder(Adder):
             full length. Without it, episodes keep their own length.
     """
 
-    @checks_keywords(AdderOptions)
     def __init__(
         self,
         client: Server,

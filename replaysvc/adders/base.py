@@ -22,8 +22,8 @@ from replaysvc.steps.calls import ENDED
 from replaysvc.steps.packing import Packer
 
 if TYPE_CHECKING:
-    from replaysvc.adders.origins import Origin
     from replaysvc.adders.priorities import Priority
+    from replaysvc.adders.watching.origins import Origin
 
 
 class BaseAdder:

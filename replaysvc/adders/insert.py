@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders import reports
 from replaysvc.adders.chunking import items_in_each_chunk, most_items_a_chunk
-from replaysvc.adders.origins import Origin
+from replaysvc.adders.watching import reports
+from replaysvc.adders.watching.origins import Origin
 from replaysvc.columns import checking, column_for
 from replaysvc.config import chunk_sizes, items, limits
 from replaysvc.config.model import Table

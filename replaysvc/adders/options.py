@@ -12,7 +12,7 @@ from replaysvc.adders.feeds import Feed
 from replaysvc.adders.priorities import Priority
 from replaysvc.config import values
 from replaysvc.errors import SpecError
-from replaysvc.specs.arguments import require_count
+from replaysvc.specs.arguments import require_count, require_known
 from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories.builders import PaddingFn
 from replaysvc.wire.held_weights import HeldWeights
@@ -129,6 +129,7 @@ def make_plan(
     options: AdderOptions,
     padding_fn: PaddingFn | None = None,
 ) -> Plan:
+    require_known(options, AdderOptions.__annotations__)
     checked = Options(**options)
     home = shards.next_home() if checked.shard is None else checked.shard
     if home >= len(shards.connections):

@@ -12,7 +12,7 @@ from replaysvc.steps.calls import ManyEnvironments, OneEnvironment
 from replaysvc.steps.writer import Tick
 
 if TYPE_CHECKING:
-    from replaysvc.adders.origins import Origin
+    from replaysvc.adders.watching.origins import Origin
 
 
 STEP_NOT_TAKEN = ". This step was not recorded: repeat the call, or reset() the adder."

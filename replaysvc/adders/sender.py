@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 
 from replaysvc import lifecycle
-from replaysvc.adders.activity import Episodes, RecentBlocks, Waits
 from replaysvc.adders.block_priorities import BlockPriorities, Job
 from replaysvc.adders.blocks import BlockMaker
 from replaysvc.adders.crowding import Crowding
@@ -17,6 +16,7 @@ from replaysvc.adders.options import Plan, block_rows, flow_for
 from replaysvc.adders.recording import STEP_NOT_TAKEN
 from replaysvc.adders.staged import StepBuffer
 from replaysvc.adders.tails import Tails
+from replaysvc.adders.watching.activity import Episodes, RecentBlocks, Waits
 from replaysvc.errors import ReplayError, ReplayTimeout
 from replaysvc.wire import limiter
 from replaysvc.wire.peers import peers_of

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from replaysvc import lifecycle
-from replaysvc.adders import reports
-from replaysvc.adders.activity import Activity, BlockEpisodes, Tally, Waits
 from replaysvc.adders.options import Plan
 from replaysvc.adders.recording import STEP_NOT_TAKEN, AdderStats, StepRecording
+from replaysvc.adders.watching import reports
+from replaysvc.adders.watching.activity import Activity, BlockEpisodes, Tally, Waits
 from replaysvc.columns.jpeg import encoding_once
 from replaysvc.config.items import Row
 from replaysvc.errors import ReplayError, SpecError, log

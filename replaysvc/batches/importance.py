@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import sys
 
-from replaysvc.specs.arguments import checks_keywords
 from replaysvc.specs.arrays import Array
 from replaysvc.specs.samples import SampleInfo
 
 
-@checks_keywords()
 def importance_weights(info: SampleInfo, beta: float | Array, *, normalize: bool = True) -> Array:
     """(table_size * probability) ** -beta, as float32, over the batch's largest if `normalize`.
 

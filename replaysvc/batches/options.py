@@ -45,8 +45,7 @@ class ReadOptions(TypedDict, total=False):
 
 
 def check_options(batch_size: int, options: ReadOptions) -> None:
-    fix = "to limit the waits for a server, use connect(address, timeout=seconds)"
-    require_known(options, ReadOptions.__annotations__, {"timeout": fix})
+    require_known(options, ReadOptions.__annotations__)
     require_count(batch_size, "batch_size")
     for name, least in _LEAST.items():
         if options.get(name) is not None:

@@ -25,7 +25,6 @@ from replaysvc.config import items
 from replaysvc.config.model import NStep
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.arguments import checks_keywords
 from replaysvc.specs.arrays import Array
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Step, Transition, untimed_parts
@@ -62,7 +61,7 @@ def _on_sequences(
         sequences = tree.traverse(_strings_as_array, sequences)
         return arrays.run(functools.partial(function, sequences, *args, **kwargs))
 
-    return checks_keywords()(checked)
+    return checked
 
 
 def _strings_as_array(node: Any) -> Any:

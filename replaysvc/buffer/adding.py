@@ -25,7 +25,7 @@ from replaysvc.steps.block import Layout
 from replaysvc.steps.writer import Tick
 
 if TYPE_CHECKING:
-    from replaysvc.adders.origins import Origin
+    from replaysvc.adders.watching.origins import Origin
 
 _FLOAT = np.dtype("float32")
 

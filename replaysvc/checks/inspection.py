@@ -14,11 +14,11 @@ from replaysvc.batches.statistics import FieldSurvey, Summary, hides_padding
 from replaysvc.config.items import ACTOR
 from replaysvc.config.memory import format_bytes
 from replaysvc.datasets.offline.saved import SavedReplay, SavedTable
-from replaysvc.datasets.recent import NoCopies, RecentItems
+from replaysvc.datasets.peek import NoCopies, RecentItems
 from replaysvc.errors import SpecError
-from replaysvc.server.copies import MAX_ITEMS
 from replaysvc.server.logs import printable, timestamp
-from replaysvc.server.summary import duration
+from replaysvc.server.watching.peek_cache import MAX_ITEMS
+from replaysvc.server.watching.summary import duration
 from replaysvc.specs import nests
 from replaysvc.wire.actors import fetch_actors
 from replaysvc.wire.rpc.shards import Shards

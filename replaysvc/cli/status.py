@@ -17,8 +17,8 @@ from rich.table import Table
 from replaysvc.cli import options, output
 from replaysvc.config.memory import format_bytes
 from replaysvc.errors import ReplayTimeout
-from replaysvc.server import summary
 from replaysvc.server.logs import timestamp
+from replaysvc.server.watching import summary
 from replaysvc.wire.actors import ActorInfo, by_concern, count_states, fetch_actors
 from replaysvc.wire.questions import NotKept
 from replaysvc.wire.rpc.connection import ServerInfo, call_with_retries

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from replaysvc.batches.options import ReadOptions
-from replaysvc.datasets.reading import Part, Tables, plan_reading, shares_of
+from replaysvc.datasets.plan import Part, Tables, plan_reading, shares_of
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.arguments import checks_keywords
 from replaysvc.specs.nests import Leaf
 from replaysvc.specs.samples import Ragged, ReplaySample
 from replaysvc.views import View
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 _ITEMS_A_CROSSING = 64
 
 
-@checks_keywords()
 def make_reverb_dataset(
     server_address: Server,
     batch_size: int | None = None,

@@ -10,10 +10,10 @@ import numpy as np
 from replaysvc.batches.joining import Apportioner, mixed
 from replaysvc.buffer.viewers import Viewer
 from replaysvc.columns import ItemError
-from replaysvc.datasets import batching
-from replaysvc.datasets.batching import Batcher
-from replaysvc.datasets.sources import Source
-from replaysvc.datasets.table_copy import TableCopy
+from replaysvc.datasets.item_tables import batching
+from replaysvc.datasets.item_tables.batching import Batcher
+from replaysvc.datasets.item_tables.sources import Source
+from replaysvc.datasets.step_tables.table_copy import TableCopy
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.wire.codec.decode import Record
 from replaysvc.wire.rpc import retry

@@ -15,7 +15,7 @@ from replaysvc.batches.keys import as_keys, is_tracing, run_or_trace, with_prior
 from replaysvc.buffer.editing import checked_update
 from replaysvc.config import items
 from replaysvc.config.model import Prioritized
-from replaysvc.datasets.table_copy import copies_of
+from replaysvc.datasets.step_tables.table_copy import copies_of
 from replaysvc.errors import ReplayTimeout, SpecError
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.arrays import as_array

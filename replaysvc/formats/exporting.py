@@ -27,7 +27,6 @@ from replaysvc.formats.common import (
     with_named_extras,
 )
 from replaysvc.specs import nests
-from replaysvc.specs.arguments import checks_keywords
 from replaysvc.specs.messages import likely_fix
 from replaysvc.wire.rpc.retry import log
 
@@ -35,7 +34,6 @@ _CUT_START = "whose start was evicted or lost"
 _CUT_END = "whose end had not arrived or was lost"
 
 
-@checks_keywords()
 def export_dataset(
     data_dir: str | os.PathLike[str],
     dataset: str,

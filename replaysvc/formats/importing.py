@@ -22,7 +22,6 @@ from replaysvc.formats.common import LastStep, Report, Source, by_path, counted,
 from replaysvc.formats.episodes import Episodes
 from replaysvc.formats.sources import open_source
 from replaysvc.formats.starter import measured_spec
-from replaysvc.specs.arguments import checks_keywords
 from replaysvc.steps.block import Layout
 from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.rpc.retry import log
@@ -31,7 +30,6 @@ from replaysvc.wire.rpc.shards import shards_of
 _MOST_CAUSES = 20
 
 
-@checks_keywords()
 def import_dataset(
     dataset: str,
     replay: Client | Buffer,

@@ -21,7 +21,6 @@ from replaysvc.formats.padding import padded_spec
 from replaysvc.formats.sources import open_source
 from replaysvc.gym.starter import environment_text, fields_text
 from replaysvc.specs import nests
-from replaysvc.specs.arguments import checks_keywords
 
 # More than a segment, to which a step table rounds its size down.
 _SPARE_STEPS = 1000
@@ -49,7 +48,6 @@ tables:
 """
 
 
-@checks_keywords()
 def starter_file(
     dataset: str, *, split: str | None = None, progress: Progress | None = None
 ) -> str:

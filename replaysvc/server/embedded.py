@@ -23,7 +23,6 @@ from replaysvc.server import children, logs
 from replaysvc.server.install import runtime
 from replaysvc.server.reverb_tables import config_from_tables
 from replaysvc.server.settings import Settings
-from replaysvc.specs.arguments import checks_keywords
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -100,7 +99,6 @@ class RunningServer(Server):
         self._child.stop()
 
 
-@checks_keywords()
 def serve(
     config: loading.ConfigSource | Any,
     *,

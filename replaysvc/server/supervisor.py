@@ -18,15 +18,17 @@ from pathlib import Path
 from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.model import Config, Prioritized, Table
 from replaysvc.errors import ReplayError
-from replaysvc.server import admin, announcements, logs, ports, refusals, requests
+from replaysvc.server import logs, ports, refusals
+from replaysvc.server.control import announcements, requests
+from replaysvc.server.control.publisher import Reporter
 from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
-from replaysvc.server.journal import Journal
-from replaysvc.server.reporter import Reporter
-from replaysvc.server.restoring import Restored, Restorer
-from replaysvc.server.saving import SaveAbandoned, SaveFailed, Saver, is_finished
 from replaysvc.server.settings import Settings
-from replaysvc.server.state import ServerState
-from replaysvc.server.step_logs import StepLogs
+from replaysvc.server.storage.journal import Journal
+from replaysvc.server.storage.restoring import Restored, Restorer
+from replaysvc.server.storage.saving import SaveAbandoned, SaveFailed, Saver, is_finished
+from replaysvc.server.storage.step_tables import StepLogs
+from replaysvc.server.watching import admin
+from replaysvc.server.watching.state import ServerState
 
 _TICK_SECONDS = 0.05
 # After an engine has served this long, the counts of crashes and repairs in a row start again.

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import numbers
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Collection, Iterable
+from typing import Any
 
 from replaysvc.errors import SpecError
 from replaysvc.specs.messages import likely_fix
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+_TIMEOUT_FIX = "to limit the waits for a server, use connect(address, timeout=seconds)"
 
 
 class UnknownOption(SpecError, TypeError):
@@ -29,34 +26,9 @@ def require_seconds(value: Any, name: str) -> None:
         raise SpecError(f"{name} must be a number of seconds or None, not {value!r}")
 
 
-def require_known(
-    keywords: Iterable[str], known: Collection[str], fixes: Mapping[str, str] | None = None
-) -> None:
+def require_known(keywords: Iterable[str], known: Collection[str]) -> None:
+    """For `**options`, which Python does not check."""
     for name in keywords:
         if name not in known:
-            fix = fixes[name] if fixes and name in fixes else likely_fix(name, known)
+            fix = _TIMEOUT_FIX if name == "timeout" else likely_fix(name, known)
             raise UnknownOption(f"there is no option {name!r}: {fix}")
-
-
-def checks_keywords(
-    *option_types: type, fixes: Mapping[str, str] | None = None
-) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
-    """Makes a function answer a mistyped keyword with the one that was probably meant.
-
-    The function takes its own parameters, and the keys of the given TypedDicts. `fixes` says
-    what to do instead of a keyword that belongs to another call.
-    """
-
-    def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        parameters = inspect.signature(function).parameters.values()
-        known = [p.name for p in parameters if p.kind != p.VAR_KEYWORD and p.name != "self"]
-        known += [key for options in option_types for key in options.__annotations__]
-
-        @functools.wraps(function)
-        def checked(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-            require_known(keywords, known, fixes)
-            return function(*arguments, **keywords)
-
-        return checked
-
-    return decorate

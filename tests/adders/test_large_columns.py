@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import replaysvc
 from replaysvc import ReplayError, SpecError
-from replaysvc.datasets.batching import Batcher
+from replaysvc.datasets.item_tables.batching import Batcher
 from replaysvc.wire.codec.responses import ResponseReader
 from replaysvc.wire.generated.reverb_pb2 import SampleRequest, SampleResponse
 from replaysvc.wire.rpc.connection import Connection

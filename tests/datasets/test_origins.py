@@ -10,7 +10,7 @@ import pytest
 
 import replaysvc
 from replaysvc import ReplayTimeout, SpecError, testing, views
-from replaysvc.adders.origins import actor_id
+from replaysvc.adders.watching.origins import actor_id
 from tests.harness import PATIENCE, running_server
 
 SCALAR = {"shape": [], "dtype": "float32"}

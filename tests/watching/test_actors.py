@@ -15,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import replaysvc
-from replaysvc.adders import reports
-from replaysvc.server import roster
-from replaysvc.server.roster import Roster
+from replaysvc.adders.watching import reports
+from replaysvc.server.watching import roster
+from replaysvc.server.watching.roster import Roster
 from replaysvc.wire import actors
 from replaysvc.wire.generated.watching_pb2 import Copy, Note, Report
 from replaysvc.wire.rpc import control

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import replaysvc
-from replaysvc.server import history, metrics, page
-from replaysvc.server.roster import Totals
 from replaysvc.server.settings import Settings
-from replaysvc.server.state import ServerState
+from replaysvc.server.watching import history, metrics, page
+from replaysvc.server.watching.roster import Totals
+from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.generated.watching_pb2 import Report
 from replaysvc.wire.tables import declared_table
 from tests.deployment.tools import tool

@@ -11,7 +11,7 @@ import tree
 import replaysvc
 from replaysvc import ReplayError, SpecError, views
 from replaysvc.checks import inspection
-from replaysvc.server import copies
+from replaysvc.server.watching import peek_cache
 from replaysvc.wire.generated.watching_pb2 import Copy
 from replaysvc.wire.rpc.shards import shards_of
 from tests.fields import story
@@ -205,12 +205,12 @@ def test_copies_of_large_items_are_a_small_part_of_the_traffic_and_pass_a_slow_l
 
 
 def test_the_supervisor_keeps_a_bounded_number_and_drops_from_the_largest_table():
-    kept = copies.Copies(["small", "large"])
+    kept = peek_cache.Copies(["small", "large"])
     for _ in range(100):
         kept.add(Copy(table="small", request=b"x", items=256), 1)
         kept.add(Copy(table="large", request=bytes(1 << 20), items=1), 1)
-    assert sum(copy.items for copy in kept.newest("small", 10**9, 0)) == copies.MAX_ITEMS
-    assert 30 <= len(kept.newest("large", 10**9, 0)) <= copies.MAX_BYTES >> 20
+    assert sum(copy.items for copy in kept.newest("small", 10**9, 0)) == peek_cache.MAX_ITEMS
+    assert 30 <= len(kept.newest("large", 10**9, 0)) <= peek_cache.MAX_BYTES >> 20
 
 
 def test_inspect_shows_statistics_and_names_the_actor_that_sends_nans(tmp_path):

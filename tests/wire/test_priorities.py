@@ -13,7 +13,7 @@ import replaysvc
 from replaysvc import SpecError
 from replaysvc.adders import BlockPriority, NStepTransitionAdder
 from replaysvc.datasets import importance_weights
-from replaysvc.datasets.sources import Apportioner
+from replaysvc.datasets.item_tables.sources import Apportioner
 from replaysvc.wire.generated.control_pb2 import Request
 from replaysvc.wire.priorities import PRIORITY_FLOOR
 from replaysvc.wire.rpc.connection import Connection

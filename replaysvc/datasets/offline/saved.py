@@ -28,14 +28,14 @@ from replaysvc.checkpoints.recovery import Recovered, open_newest
 from replaysvc.checkpoints.spool import Contents, Spool
 from replaysvc.config import items
 from replaysvc.config.model import Table
-from replaysvc.datasets.batching import Batcher
-from replaysvc.datasets.episodes import EpisodeFormat, table_viewer
+from replaysvc.datasets.item_tables.batching import Batcher
+from replaysvc.datasets.item_tables.episodes import EpisodeFormat, table_viewer
 from replaysvc.datasets.offline import stores
 from replaysvc.datasets.offline.stores import Episode
 from replaysvc.datasets.policy_lag import fresh_versions, is_fresh, stores_no_versions
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.arguments import checks_keywords, require_count
+from replaysvc.specs.arguments import require_count, require_known
 from replaysvc.specs.messages import likely_fix
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Data, ReplaySample
@@ -107,7 +107,6 @@ class SavedTable:
     declaration: Table | None = dataclasses.field(repr=False)
 
 
-@checks_keywords()
 def open_checkpoint(
     path: str | os.PathLike[str], *, progress: Progress | None = None
 ) -> SavedReplay:
@@ -167,7 +166,6 @@ class SavedReplay:
         for loss in self.journal_losses:
             log.error("%s", loss)
 
-    @checks_keywords(PassOptions)
     def batches(
         self,
         table: str,
@@ -184,6 +182,7 @@ class SavedReplay:
             view: What a sample of a step table is. By default, a one-step `Transition`.
             **options: See `PassOptions`.
         """
+        require_known(options, PassOptions.__annotations__)
         seed, where = options.get("seed"), options.get("where")
         require_count(batch_size, "batch_size")
         require_count(0 if seed is None else seed, "seed", least=0)
@@ -201,7 +200,6 @@ class SavedReplay:
         fewest = batch_size if options.get("drop_remainder") else 1
         return (choose(sample) for sample in samples if len(sample.info.key) >= fewest)
 
-    @checks_keywords(PassOptions)
     def dataset(
         self,
         table: str,

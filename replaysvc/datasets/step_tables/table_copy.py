@@ -27,7 +27,7 @@ from replaysvc.buffer.store import Store
 from replaysvc.buffer.viewers import Viewer
 from replaysvc.config import documents, items, limits
 from replaysvc.config.model import Prioritized
-from replaysvc.datasets.follower import Follower
+from replaysvc.datasets.step_tables.follower import Follower
 from replaysvc.errors import ReplayTimeout, SpecError, log
 from replaysvc.notifier import Notifier
 from replaysvc.progress import progress_bar

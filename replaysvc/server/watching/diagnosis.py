@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from replaysvc.config.memory import format_bytes
-from replaysvc.server.history import Flow
-from replaysvc.server.roster import MAX_ADDERS
-from replaysvc.server.state import ServerState
-from replaysvc.server.summary import duration
+from replaysvc.server.watching.history import Flow
+from replaysvc.server.watching.roster import MAX_ADDERS
+from replaysvc.server.watching.state import ServerState
+from replaysvc.server.watching.summary import duration
 from replaysvc.wire.actors import MISSING_SECONDS, ActorInfo
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.rpc import retry

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from replaysvc.server.state import ServerState
+from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.rpc.channel import Call, Channel
 from replaysvc.wire.weights import WeightsTables, fetch_with_time
 

@@ -18,12 +18,12 @@ from replaysvc.checkpoints.spool import Spool
 from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.model import Config
 from replaysvc.server import logs
-from replaysvc.server.draining import Inbox, draining
 from replaysvc.server.engine_handle import Engine
-from replaysvc.server.followers import Followers
 from replaysvc.server.settings import Settings
-from replaysvc.server.state import ServerState
-from replaysvc.server.step_log import StepLog
+from replaysvc.server.storage.draining import Inbox, draining
+from replaysvc.server.storage.followers import Followers
+from replaysvc.server.storage.step_log import StepLog
+from replaysvc.server.watching.state import ServerState
 from replaysvc.steps.disk import Progress
 from replaysvc.steps.encoding import MalformedBlock
 from replaysvc.steps.log import Record

@@ -17,10 +17,10 @@ from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
 from replaysvc.server import logs, resources
 from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
-from replaysvc.server.journal import Journal
 from replaysvc.server.settings import Settings
-from replaysvc.server.state import ServerState
-from replaysvc.server.step_logs import StepLogs
+from replaysvc.server.storage.journal import Journal
+from replaysvc.server.storage.step_tables import StepLogs
+from replaysvc.server.watching.state import ServerState
 from replaysvc.steps.disk import DamagedFile
 
 # A stock client's save can delete ours while both are being written.

@@ -7,10 +7,10 @@ import threading
 import time
 
 from replaysvc.errors import ReplayError
-from replaysvc.server.copies import MAX_BYTES
-from replaysvc.server.followers import newest_records
-from replaysvc.server.state import ServerState
-from replaysvc.server.step_logs import StepLogs
+from replaysvc.server.storage.followers import newest_records
+from replaysvc.server.storage.step_tables import StepLogs
+from replaysvc.server.watching.peek_cache import MAX_BYTES
+from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.watching_pb2 import Answer, Note, Question
 from replaysvc.wire.rpc import control

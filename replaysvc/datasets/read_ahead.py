@@ -22,7 +22,7 @@ from replaysvc.wire.rpc.retry import Wait, WaitReason, log
 from replaysvc.wire.sampler import POLL_SECONDS
 
 if TYPE_CHECKING:
-    from replaysvc.datasets.reading import Reading
+    from replaysvc.datasets.plan import Reading
 
 _Converted = TypeVar("_Converted")
 

@@ -12,9 +12,10 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
-from replaysvc.server import logs, metrics, page, ports
+from replaysvc.server import logs, ports
 from replaysvc.server.settings import Settings
-from replaysvc.server.state import ServerState
+from replaysvc.server.watching import metrics, page
+from replaysvc.server.watching.state import ServerState
 
 _TEXT = "text/plain; charset=utf-8"
 _MAX_CONNECTIONS = 64

@@ -19,7 +19,7 @@ from replaysvc.buffer.viewers import Viewer, viewer_for
 from replaysvc.columns import ItemError
 from replaysvc.config import items
 from replaysvc.config.model import Table
-from replaysvc.datasets.sources import Source
+from replaysvc.datasets.item_tables.sources import Source
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.samples import INFO_SPEC, ReplaySample, SampleInfo, Step

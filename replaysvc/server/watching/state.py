@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from replaysvc.config.machine import memory_limit
 from replaysvc.config.model import Config
 from replaysvc.server import resources
-from replaysvc.server.copies import Copies
-from replaysvc.server.history import History
-from replaysvc.server.memory_estimate import MemoryEstimate
-from replaysvc.server.roster import Roster
 from replaysvc.server.settings import Settings
-from replaysvc.server.table_counters import TableCounters
+from replaysvc.server.watching.history import History
+from replaysvc.server.watching.memory_estimate import MemoryEstimate
+from replaysvc.server.watching.peek_cache import Copies
+from replaysvc.server.watching.roster import Roster
+from replaysvc.server.watching.table_counters import TableCounters
 from replaysvc.wire import declarations
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.rpc import control

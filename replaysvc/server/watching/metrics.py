@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from replaysvc.server.resources import OpenFiles
-from replaysvc.server.roster import Roster
-from replaysvc.server.state import ServerState
+from replaysvc.server.watching.roster import Roster
+from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.actors import by_concern, count_states
 from replaysvc.wire.generated.control_pb2 import Status
 

@@ -18,8 +18,8 @@ from replaysvc.checkpoints.log_files import Head, SavedLog
 from replaysvc.checkpoints.migration import balanced_samples
 from replaysvc.config import items
 from replaysvc.config.model import Config
-from replaysvc.server import log_storage
-from replaysvc.server.log_storage import LogStorage, Position, Stretch
+from replaysvc.server.storage import log_storage
+from replaysvc.server.storage.log_storage import LogStorage, Position, Stretch
 from replaysvc.steps import encoding, log
 from replaysvc.steps.block import Layout, last_steps, spans_of
 from replaysvc.steps.disk import Progress

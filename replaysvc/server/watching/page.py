@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from replaysvc.server import summary
-from replaysvc.server.diagnosis import diagnose
-from replaysvc.server.history import Point
-from replaysvc.server.state import ServerState
+from replaysvc.server.watching import summary
+from replaysvc.server.watching.diagnosis import diagnose
+from replaysvc.server.watching.history import Point
+from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.actors import REPORT_SECONDS, by_concern, count_states
 
 _FILES = {
@@ -33,7 +33,7 @@ def static_file(path: str) -> tuple[str, bytes] | None:
     if path not in _FILES:
         return None
     name, kind = _FILES[path]
-    file = importlib.resources.files("replaysvc.server") / f"static/{name}"
+    file = importlib.resources.files(__package__) / f"static/{name}"
     return f"{kind}; charset=utf-8", file.read_bytes()
 
 

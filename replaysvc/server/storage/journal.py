@@ -12,10 +12,10 @@ from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.model import Config
 from replaysvc.notifier import Notifier
 from replaysvc.server import logs
-from replaysvc.server.draining import Inbox, draining
 from replaysvc.server.engine_handle import Engine
 from replaysvc.server.settings import Settings
-from replaysvc.server.state import ServerState
+from replaysvc.server.storage.draining import Inbox, draining
+from replaysvc.server.watching.state import ServerState
 from replaysvc.steps.records import RecordWriter
 from replaysvc.wire.generated.journal_pb2 import JournalCommit
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from replaysvc.server.roster import Totals
+from replaysvc.server.watching.roster import Totals
 from replaysvc.wire.tables import TableInfo
 
 CHARTED_TABLES = 12

@@ -16,10 +16,10 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from replaysvc import lifecycle
-from replaysvc.adders.activity import Activity, RecentBlocks
-from replaysvc.adders.copying import Copier
 from replaysvc.adders.options import Plan, Servers
-from replaysvc.adders.origins import Origin
+from replaysvc.adders.watching.activity import Activity, RecentBlocks
+from replaysvc.adders.watching.origins import Origin
+from replaysvc.adders.watching.peek_samples import Copier
 from replaysvc.wire.actors import REPORT_SECONDS
 from replaysvc.wire.generated.watching_pb2 import Note, Report
 from replaysvc.wire.inflight import Block

@@ -9,9 +9,9 @@ import time
 from collections.abc import Collection, Iterable
 
 from replaysvc.errors import ReplayError
-from replaysvc.server.notes import NoteReader
-from replaysvc.server.state import ServerState
-from replaysvc.server.step_logs import StepLogs
+from replaysvc.server.control.messages import NoteReader
+from replaysvc.server.storage.step_tables import StepLogs
+from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.control_pb2 import Request
 from replaysvc.wire.rpc import control

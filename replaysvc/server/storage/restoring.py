@@ -21,9 +21,9 @@ from replaysvc.errors import ReplayError, SpecError
 from replaysvc.server import logs, resources
 from replaysvc.server.engine_handle import Engine, EngineRefused
 from replaysvc.server.install import runtime
-from replaysvc.server.saving import report_migration
 from replaysvc.server.settings import Settings
-from replaysvc.server.step_logs import StepLogs
+from replaysvc.server.storage.saving import report_migration
+from replaysvc.server.storage.step_tables import StepLogs
 from replaysvc.steps.disk import DamagedFile, exists
 from replaysvc.wire.reserved import item_tables, stored_tables
 

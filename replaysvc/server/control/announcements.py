@@ -8,9 +8,9 @@ from replaysvc.checkpoints.manifest import Manifest
 from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.model import Config
 from replaysvc.server import logs
-from replaysvc.server.restoring import Restored
 from replaysvc.server.settings import Settings
-from replaysvc.server.state import ServerState
+from replaysvc.server.storage.restoring import Restored
+from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.generated.control_pb2 import Status
 
 _KEPT_LOSSES = 32

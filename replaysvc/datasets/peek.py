@@ -13,15 +13,15 @@ from replaysvc.buffer.replaying import Replayer
 from replaysvc.buffer.store import Settings, Store
 from replaysvc.config import items
 from replaysvc.config.memory import format_bytes
-from replaysvc.datasets.batching import Batcher
-from replaysvc.datasets.episodes import EpisodeFormat, table_viewer
+from replaysvc.datasets.item_tables.batching import Batcher
+from replaysvc.datasets.item_tables.episodes import EpisodeFormat, table_viewer
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
 from replaysvc.steps.block import Layout
 from replaysvc.steps.log import records_in
 from replaysvc.views import View
-from replaysvc.wire.codec import copies
+from replaysvc.wire.codec import peek
 from replaysvc.wire.codec.decode import Decoder
 from replaysvc.wire.generated.watching_pb2 import Answer
 from replaysvc.wire.questions import ask
@@ -61,7 +61,7 @@ class RecentItems:
             return
         found = [copy for answer in ask(shards, name, count) for copy in answer.copies]
         found.sort(key=lambda copy: -copy.age_seconds)
-        self._items = [item for copy in found for item in copies.stored_items(copy)][-count:]
+        self._items = [item for copy in found for item in peek.stored_items(copy)][-count:]
         # Of the newest copy.
         self.age_seconds: float | None = found[-1].age_seconds if found else None
         if self._items:
@@ -71,7 +71,7 @@ class RecentItems:
                 self._steps = stored.stored([records], Settings(stored.max_length * len(records)))
             return
         if found:
-            sizes = map(format_bytes, (found[-1].oversize_bytes, copies.MAX_ITEM_BYTES))
+            sizes = map(format_bytes, (found[-1].oversize_bytes, peek.MAX_ITEM_BYTES))
             raise NoCopies(
                 "table {!r} has items of {}, and only those up to {} are copied: sample it, or "
                 "read a checkpoint".format(name, *sizes)

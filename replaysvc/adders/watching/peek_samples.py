@@ -7,8 +7,8 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 
-from replaysvc.adders.activity import COPIED_BYTES, COPIED_ITEMS, Noted, RecentBlocks
-from replaysvc.wire.codec.copies import copy_newest
+from replaysvc.adders.watching.activity import COPIED_BYTES, COPIED_ITEMS, Noted, RecentBlocks
+from replaysvc.wire.codec.peek import copy_newest
 from replaysvc.wire.generated.watching_pb2 import Copy
 
 # After the first `COPIED_BYTES`, a table's copies get this share of what is sent, and a trickle.

@@ -20,14 +20,14 @@ from replaysvc.buffer.transitions import Transitions
 from replaysvc.buffer.viewers import Viewer
 from replaysvc.config import items
 from replaysvc.config.model import Config, Episode, Sequence, Table
-from replaysvc.datasets.batching import Batcher
-from replaysvc.datasets.episodes import EpisodeStage, table_viewer
+from replaysvc.datasets.item_tables.batching import Batcher
+from replaysvc.datasets.item_tables.episodes import EpisodeStage, table_viewer
+from replaysvc.datasets.item_tables.sources import open_source
 from replaysvc.datasets.policy_lag import FreshStage, stores_no_versions
-from replaysvc.datasets.reader import Reader
-from replaysvc.datasets.sources import open_source
+from replaysvc.datasets.read_ahead import Reader
 from replaysvc.datasets.stages import CopyStage, Ingredient, ItemStage, Mixture, Stage
-from replaysvc.datasets.table_buffer import TableBuffer
-from replaysvc.datasets.table_copy import CopyOptions, TableCopy, copy_of
+from replaysvc.datasets.step_tables.table_buffer import TableBuffer
+from replaysvc.datasets.step_tables.table_copy import CopyOptions, TableCopy, copy_of
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.differences import require_same

@@ -11,10 +11,10 @@ from replaysvc.config.memory import format_bytes
 from replaysvc.config.model import RESERVED_PREFIX
 from replaysvc.errors import ReplayError
 from replaysvc.server import logs, resources
+from replaysvc.server.control.weights import WeightsWatcher
 from replaysvc.server.engine_handle import Engine
-from replaysvc.server.state import ServerState
-from replaysvc.server.step_logs import StepLogs
-from replaysvc.server.weights import WeightsWatcher
+from replaysvc.server.storage.step_tables import StepLogs
+from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
 from replaysvc.wire.rpc import control
 from replaysvc.wire.rpc.channel import Channel

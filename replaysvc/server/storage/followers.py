@@ -14,9 +14,9 @@ import time
 from collections.abc import Callable, Mapping
 
 from replaysvc.notifier import Notifier
-from replaysvc.server.draining import Inbox
-from replaysvc.server.log_storage import Position
-from replaysvc.server.step_log import StepLog, Written
+from replaysvc.server.storage.draining import Inbox
+from replaysvc.server.storage.log_storage import Position
+from replaysvc.server.storage.step_log import StepLog, Written
 from replaysvc.steps import log as records
 from replaysvc.wire.generated.steps_pb2 import Cursor, Delivery, Follow, LogCounts, Receipt
 from replaysvc.wire.generated.watching_pb2 import Answer

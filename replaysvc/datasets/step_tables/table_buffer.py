@@ -21,7 +21,7 @@ from replaysvc.buffer.buffer import Buffer
 from replaysvc.buffer.readers import Choice
 from replaysvc.buffer.store import Store
 from replaysvc.buffer.transitions import Transitions
-from replaysvc.datasets.table_copy import CopyOptions, TableCopy, copy_of
+from replaysvc.datasets.step_tables.table_copy import CopyOptions, TableCopy, copy_of
 from replaysvc.specs.arguments import require_count
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.steps.calls import AutoresetMode

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from replaysvc.columns import ItemError, NestDecoder, column_for
 from replaysvc.columns.buffers import Buffers
 from replaysvc.config import items
-from replaysvc.datasets.filling import Work, transposed
+from replaysvc.datasets.item_tables.filling import Work, transposed
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest

@@ -1,0 +1,1 @@
+"""What adders tell the server about themselves: counts, origins, and copies for `peek`."""

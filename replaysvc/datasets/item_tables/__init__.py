@@ -1,0 +1,1 @@
+"""Items that a server draws, from its answers to batches."""

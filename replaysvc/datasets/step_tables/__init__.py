@@ -1,0 +1,1 @@
+"""A learner's copy of a step table, which follows the server's log."""

@@ -1,0 +1,1 @@
+"""The supervisor's side of the reserved tables: its status, and what clients ask and report."""

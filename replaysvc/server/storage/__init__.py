@@ -1,0 +1,1 @@
+"""What the server keeps: the logs of step tables, the journal, and checkpoints."""

@@ -1,0 +1,1 @@
+"""What the server knows of a run, and the page and the metrics that show it."""
