@@ -12,7 +12,7 @@ ACTION = {"shape": [], "dtype": "int64"}
 
 def _stack(axis, frame=(3, 2)):
     def at(episode, t):
-        frames = [np.full(frame, 0, np.uint8) + (61 * episode + t + k) % 251 for k in range(4)]
+        frames = [np.full(frame, 0, np.uint8) + (7 * episode + t + k) % 251 for k in range(4)]
         return np.stack(frames, axis)
 
     shape = list(at(0, 0).shape)

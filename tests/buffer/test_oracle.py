@@ -98,7 +98,8 @@ def test_one_environment(folder, seed, max_size, ends, kind, chosen, storage, ex
     for step in range(60):
         if step > 8 and chance.random() < 0.04:  # the loop resets, and may not say so
             oracle.cut(0)
-            if chance.random() < 0.5:
+            # After seven steps the images are those that the next episode starts with.
+            if chance.random() < 0.5 or len(oracle.episodes[-1].steps) == 7:
                 buffer.reset()
         *arguments, extras = oracle.step(0, ending(chance, ends))
         buffer.add(*arguments, extras=extras)
