@@ -22,7 +22,7 @@ from benchmarks.workloads import Stopwatch, Work
 from replaysvc.adders.watching import activity, reports
 from replaysvc.wire.actors import REPORT_SECONDS
 from replaysvc.wire.generated.watching_pb2 import Copy, Note, Report
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
 
 WORKS = (
@@ -94,7 +94,7 @@ def send_notes(address, table, actors, stop):
             actor = actors[sent % len(actors)]
             report = Report(adder=actor, name=f"actor-{actor}", tables=[table], steps=sent)
             note = Note(reports=[report], copies=[copy])
-            control.post(channel, control.NOTE_TABLE, note.SerializeToString(), 60)
+            messages.post(channel, messages.NOTE_TABLE, note.SerializeToString(), 60)
             sent += 1
     return sent
 

@@ -35,7 +35,7 @@ from replaysvc.views import View
 from replaysvc.weights import Weights
 from replaysvc.wire import limiter
 from replaysvc.wire.actors import ActorInfo, fetch_actors
-from replaysvc.wire.checkpoint import save_checkpoint
+from replaysvc.wire.control.checkpoint import save_checkpoint
 from replaysvc.wire.peers import peers_of
 from replaysvc.wire.rpc.channel import Tls
 from replaysvc.wire.rpc.shards import Shards

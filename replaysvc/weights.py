@@ -26,8 +26,8 @@ from replaysvc.wire.rpc.connection import Connection, call_with_retries
 from replaysvc.wire.rpc.retry import Wait, WaitReason
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.rpc.tasks import Task
-from replaysvc.wire.versions import Versions, watched
-from replaysvc.wire.weights import WeightsTables, make_chunks
+from replaysvc.wire.weight_tables import WeightsTables, make_chunks
+from replaysvc.wire.weight_versions import Versions, watched
 from replaysvc.wire.writer import Writer
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.05

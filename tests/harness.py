@@ -21,7 +21,7 @@ import replaysvc
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.control_pb2 import Request
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
 from replaysvc.wire.rpc.connection import Connection
 
@@ -194,7 +194,7 @@ class ServerProcess:
 
     def request(self, request):
         with contextlib.closing(Channel(self.address)) as channel:
-            control.post(channel, control.REQUEST_TABLE, request.SerializeToString(), PATIENCE)
+            messages.post(channel, messages.REQUEST_TABLE, request.SerializeToString(), PATIENCE)
 
     def checkpoint(self):
         """The supervisor's reply."""

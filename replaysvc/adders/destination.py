@@ -7,11 +7,11 @@ from typing import Any
 
 from replaysvc import lifecycle
 from replaysvc.adders import tables
-from replaysvc.adders.items import ItemRecording
+from replaysvc.adders.item_recording import ItemRecording
 from replaysvc.adders.options import Plan
 from replaysvc.adders.priorities import STEPS_TAKE_NO_PRIORITY, Priority, require_priority
 from replaysvc.adders.recording import Recording
-from replaysvc.adders.steps import Both, StepSender
+from replaysvc.adders.sending.steps import Both, StepSender
 from replaysvc.adders.watching import reports
 from replaysvc.adders.watching.origins import Origin
 from replaysvc.config.items import Row

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.chunking import items_in_each_chunk, most_items_a_chunk
+from replaysvc.adders.sending.chunking import items_in_each_chunk, most_items_a_chunk
 from replaysvc.adders.watching import reports
 from replaysvc.adders.watching.origins import Origin
 from replaysvc.columns import checking, column_for

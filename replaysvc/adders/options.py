@@ -5,34 +5,19 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, Protocol, TypedDict
 
-from replaysvc.adders.feeds import Feed
 from replaysvc.adders.priorities import Priority
 from replaysvc.config import values
 from replaysvc.errors import SpecError
 from replaysvc.specs.arguments import require_count, require_known
-from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories.builders import PaddingFn
 from replaysvc.wire.held_weights import HeldWeights
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
 from replaysvc.wire.writer import BlockWriter, Writer
-
-# On-policy actors must not run ahead of their learner.
-_QUEUE_ITEMS = 4
-# About one round trip of a block. An actor that sent more often would do little else.
-_BURST_SECONDS = 0.002
-_RATIO_STEPS = 256
-# Upper limit on items in flight. Flow control lowers it to 1/16 when the server is busy.
-_UNLIMITED_ITEMS = 4096
-_MOST_SHRINKING = 16
-# With this many rows or bytes, a block's fixed cost no longer counts.
-_BLOCK_ROWS, _BLOCK_BYTES = 1024, 4 << 20
-# A shared chunk ends with its block, so each environment should have several rows in one.
-_FEWEST_BLOCK_ROWS = 8
 
 
 class FlowOptions(TypedDict, total=False):
@@ -135,49 +120,3 @@ def make_plan(
     if home >= len(shards.connections):
         raise SpecError(f"shard is {home}, but the client has {len(shards.connections)} servers")
     return Plan(shards, dict(priorities), checked, home, padding_fn)
-
-
-class Flow(NamedTuple):
-    # `add` waits while this many complete items are unacknowledged.
-    most_items: int
-    # A block is sent once it holds this many.
-    block_items: int
-    # If set, items leave at once, unless a block left less than this long ago.
-    burst_seconds: float | None = None
-    # If set, `most_items` follows the server's load, within these bounds.
-    bounds: tuple[int, int] | None = None
-
-    def scaled(self, factor: float) -> Flow:
-        if self.bounds is None:
-            return self
-        items = min(max(round(self.most_items * factor), self.bounds[0]), self.bounds[1])
-        return self._replace(most_items=items, block_items=items // 2)
-
-
-def flow_for(options: Options, feeds: Sequence[Feed], num_envs: int) -> Flow:
-    """The tightest that any of the tables asks for, unless the user has set a limit."""
-    items = options.max_in_flight_items
-    if items is None:
-        items = min(_default_items(feed, num_envs) for feed in feeds) * len(feeds)
-    if options.max_delay == 0:
-        return Flow(items, 1)
-    if any(feed.table.max_times_sampled for feed in feeds):
-        return Flow(items, max(1, items), min(_BURST_SECONDS, options.max_delay))
-    is_free = options.max_in_flight_items is None and items >= _UNLIMITED_ITEMS
-    bounds = (items // _MOST_SHRINKING, items) if is_free else None
-    return Flow(items, max(1, items // 2), None, bounds)
-
-
-def block_rows(options: Options, leaves: Sequence[Leaf], num_envs: int) -> int:
-    """The most rows that an environment adds before complete items are sent, however few."""
-    step_bytes = max(1, sum(leaf.nbytes for leaf in leaves)) * num_envs
-    rows = max(min(_BLOCK_ROWS // num_envs, _BLOCK_BYTES // step_bytes), _FEWEST_BLOCK_ROWS)
-    return max(2, min(rows, options.max_in_flight_bytes // 4 // step_bytes))
-
-
-def _default_items(feed: Feed, num_envs: int) -> int:
-    if feed.table.max_times_sampled:
-        return max(_QUEUE_ITEMS, num_envs)
-    if feed.table.limiter.has_ratio:
-        return max(_RATIO_STEPS // feed.period, 2 * num_envs)
-    return max(_UNLIMITED_ITEMS, 4 * num_envs)

@@ -20,7 +20,7 @@ from replaysvc.errors import ReplayTimeout
 from replaysvc.server.logs import timestamp
 from replaysvc.server.watching import summary
 from replaysvc.wire.actors import ActorInfo, by_concern, count_states, fetch_actors
-from replaysvc.wire.questions import NotKept
+from replaysvc.wire.control.questions import NotKept
 from replaysvc.wire.rpc.connection import ServerInfo, call_with_retries
 from replaysvc.wire.rpc.retry import Wait
 from replaysvc.wire.rpc.shards import Shards

@@ -23,8 +23,8 @@ from replaysvc.steps.log import records_in
 from replaysvc.views import View
 from replaysvc.wire.codec import peek
 from replaysvc.wire.codec.decode import Decoder
+from replaysvc.wire.control.questions import ask
 from replaysvc.wire.generated.watching_pb2 import Answer
-from replaysvc.wire.questions import ask
 from replaysvc.wire.rpc.shards import Shards
 
 # A step can be shown once its view is whole, so many environments' newest steps may not be.

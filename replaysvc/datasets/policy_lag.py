@@ -23,7 +23,7 @@ from replaysvc.wire.rpc.retry import WaitReason
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.sampler import POLL_SECONDS
 from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.versions import Versions
+from replaysvc.wire.weight_versions import Versions
 
 
 def fresh_versions(

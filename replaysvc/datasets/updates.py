@@ -21,6 +21,7 @@ from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.arrays import as_array
 from replaysvc.steps.log import Edit, Header, Kind, encode_edit
 from replaysvc.wire import step_log
+from replaysvc.wire.control.clear import clear_table
 from replaysvc.wire.mutator import MAX_PENDING_UPDATES, Mutation, Mutator
 from replaysvc.wire.peers import peers_of
 from replaysvc.wire.priorities import checked_priorities
@@ -63,7 +64,7 @@ class Updates:
         if (table := self._shards.table(name)).has_steps:
             self._log(table, Kind.CLEAR, b"")
         else:
-            self._shards.clear(name)
+            clear_table(self._shards, name)
 
     def withdraw(self, tables: str | Iterable[str]) -> None:
         """Has this process's readers drop what they have read ahead."""

@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
+from replaysvc.wire.control.questions import ask
 from replaysvc.wire.generated.watching_pb2 import Report
-from replaysvc.wire.questions import ask
 from replaysvc.wire.rpc.shards import Shards
 
 State: TypeAlias = Literal["adding", "waiting", "closed", "silent"]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from replaysvc.errors import ReplayError
 from replaysvc.wire.generated.reverb_pb2 import SampleRequest
 from replaysvc.wire.peers import SETTLE_SECONDS, peers_of
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Call, Channel
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import ATTEMPT_SECONDS
@@ -49,9 +49,9 @@ def spend_credit(connections: Sequence[Connection], tables: Sequence[TableInfo])
         request = SampleRequest(table=name, num_samples=count)
         request.rate_limiter_timeout.milliseconds = int(1000 * ATTEMPT_SECONDS)
         with contextlib.closing(Call(channel, "SampleStream", 2 * ATTEMPT_SECONDS)) as call:
-            drawn = count and len(control.raw_contents(call.ask(request.SerializeToString())))
+            drawn = count and len(messages.raw_contents(call.ask(request.SerializeToString())))
             while drawn < count:
-                drawn += len(control.raw_contents(call.receive()))
+                drawn += len(messages.raw_contents(call.receive()))
         return count
 
     def spend_all() -> bool:

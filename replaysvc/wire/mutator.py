@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from replaysvc import lifecycle
 from replaysvc.errors import ReplayError
 from replaysvc.notifier import Notifier
-from replaysvc.wire import max_priority
 from replaysvc.wire.codec import encode
+from replaysvc.wire.control import max_priority
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.generated.reverb_pb2 import MutateRequest
 from replaysvc.wire.rpc import retry

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from replaysvc.config.model import Prioritized
 from replaysvc.errors import SpecError
-from replaysvc.wire import max_priority
+from replaysvc.wire.control import max_priority
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.tables import TableInfo

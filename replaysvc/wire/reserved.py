@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from replaysvc.config.model import Config, Table
-from replaysvc.wire.rpc import control
-from replaysvc.wire.weights import NEWEST_ONLY, WeightsTables
+from replaysvc.wire.rpc import messages
+from replaysvc.wire.weight_tables import NEWEST_ONLY, WeightsTables
 
 # When it is full, a new message pushes out the oldest.
 _INBOX = Table(
-    signature=control.MESSAGE_SIGNATURE, max_size=4096, sampler="fifo", max_times_sampled=1
+    signature=messages.MESSAGE_SIGNATURE, max_size=4096, sampler="fifo", max_times_sampled=1
 )
 _FOR_STEPS = {
     # Writers bound what they leave in the queue, so it need not.
-    control.STEPS_TABLE: _INBOX.model_copy(update={"max_size": 1 << 30}),
-    control.LOG_STATE_TABLE: Table(signature=control.MESSAGE_SIGNATURE, max_size=1),
+    messages.STEPS_TABLE: _INBOX.model_copy(update={"max_size": 1 << 30}),
+    messages.LOG_STATE_TABLE: Table(signature=messages.MESSAGE_SIGNATURE, max_size=1),
     # With no signature, since every client fetches every table's.
     **dict.fromkeys(
-        control.MAILBOXES, _INBOX.model_copy(update={"signature": "unchecked", "max_size": 2})
+        messages.MAILBOXES, _INBOX.model_copy(update={"signature": "unchecked", "max_size": 2})
     ),
 }
 
@@ -39,10 +39,10 @@ def reserved_tables(config: Config) -> dict[str, Table]:
     weights = map(WeightsTables, config.weights)
     return {
         **{name: NEWEST_ONLY for x in weights for name in (x.body, x.head, x.claim)},
-        control.STATUS_TABLE: Table(signature=control.MESSAGE_SIGNATURE, max_size=1),
-        control.REQUEST_TABLE: _INBOX,
+        messages.STATUS_TABLE: Table(signature=messages.MESSAGE_SIGNATURE, max_size=1),
+        messages.REQUEST_TABLE: _INBOX,
         # Apart from the requests, which a crowd of actors would otherwise push out.
-        control.NOTE_TABLE: _INBOX,
-        control.ANSWER_TABLE: Table(signature=control.MESSAGE_SIGNATURE, max_size=8),
+        messages.NOTE_TABLE: _INBOX,
+        messages.ANSWER_TABLE: Table(signature=messages.MESSAGE_SIGNATURE, max_size=8),
         **(_FOR_STEPS if any(table.steps for table in config.tables.values()) else {}),
     }

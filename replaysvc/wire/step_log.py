@@ -20,7 +20,7 @@ from replaysvc.notifier import Notifier
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
 from replaysvc.wire.generated.steps_pb2 import LogState
 from replaysvc.wire.inflight import Block, InFlight
-from replaysvc.wire.rpc import control, watchdog
+from replaysvc.wire.rpc import messages, watchdog
 from replaysvc.wire.rpc.channel import Channel, Unreachable, parse_answer
 from replaysvc.wire.rpc.connection import Connection, ServerInfo, call_with_retries, identity_of
 from replaysvc.wire.rpc.retry import Wait, WaitReason
@@ -36,7 +36,7 @@ _KEPT_BYTES = 8 << 20
 def insert_request(tables: Sequence[str], *record: bytes) -> tuple[bytes, int]:
     """An entry is a line of JSON with the tables' names, and a record. Also gives its key."""
     key, entry = secrets.randbits(64), b"".join([json.dumps(tables).encode(), b"\n", *record])
-    return control.raw_request(control.STEPS_TABLE, entry, key), key
+    return messages.raw_request(messages.STEPS_TABLE, entry, key), key
 
 
 def submit(connection: Connection, table: str, writer: int, record: bytes, wait: Wait) -> None:
@@ -63,10 +63,10 @@ def wait_for_sync(
     info = parse_answer(ServerInfoResponse, channel.call("ServerInfo", b"", None))
     if identity_of(info) != server.identity:
         raise Unreachable("it restarted")  # and each engine counts from zero
-    queue = next(table for table in info.table_info if table.name == control.STEPS_TABLE)
+    queue = next(table for table in info.table_info if table.name == messages.STEPS_TABLE)
     began = time.monotonic()
     while (
-        state := control.fetch_log_state(channel)
+        state := messages.fetch_log_state(channel)
     ).synced < queue.rate_limiter_info.insert_stats.completed:
         problem = f"cannot be written ({state.error!r})" if state.error else "waits for its disk"
         explain(WaitReason(f"the server's log of steps {problem}", healthy=True))

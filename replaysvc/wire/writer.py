@@ -27,7 +27,7 @@ from replaysvc.wire.rpc.stream import Stream
 from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.step_log import Confirmer, refusal_in
 from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.versions import reserve_stamped
+from replaysvc.wire.weight_versions import reserve_stamped
 
 # A small receive window makes the server gather its acknowledgements while we are busy, instead
 # of sending a few at a time. Each message costs far more than each key in it.

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import replaysvc
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
 from tests.harness import PATIENCE, ServerProcess, eventually
 from tests.relay import Relay
@@ -174,7 +174,7 @@ def test_garbage_in_the_status_table_is_named_and_waited_out(server, garbage):
     os.kill(server.process.pid, signal.SIGSTOP)  # the supervisor would replace it at once
     time.sleep(0.1)
     with contextlib.closing(Channel(server.address)) as channel:
-        control.post(channel, control.STATUS_TABLE, garbage, PATIENCE)
+        messages.post(channel, messages.STATUS_TABLE, garbage, PATIENCE)
     with pytest.raises(replaysvc.ReplayTimeout, match="something other than a replaysvc message"):
         replaysvc.connect(server.address, 0.5).tables()
     os.kill(server.process.pid, signal.SIGCONT)

@@ -10,7 +10,7 @@ import pytest
 
 import replaysvc
 from replaysvc import ReplayError, ReplayTimeout, SpecError, views
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from tests.harness import eventually, running_server
 from tests.model import ONE_STEP, leaf
 from tests.relay import Relay, port_of
@@ -317,7 +317,7 @@ def test_a_learner_behind_a_cut_link_samples_on_stalls_nobody_and_counts_what_it
 @pytest.mark.slow
 def test_one_learner_too_many_is_told_and_gets_the_next_free_place():
     with running_server({"tables": {"steps": table()}}) as server:
-        clients = [replaysvc.connect(server, 60) for _ in range(len(control.MAILBOXES) + 1)]
+        clients = [replaysvc.connect(server, 60) for _ in range(len(messages.MAILBOXES) + 1)]
         assert {len(client.buffer("steps")) for client in clients[1:]} == {0}
         with pytest.raises(ReplayError, match="at most 64 copies"):
             len(clients[0].buffer("steps"))

@@ -20,7 +20,7 @@ from replaysvc.server.watching import roster
 from replaysvc.server.watching.roster import Roster
 from replaysvc.wire import actors
 from replaysvc.wire.generated.watching_pb2 import Copy, Note, Report
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
 from tests.harness import PATIENCE, cli, eventually, numbers, running_server
 from tests.interrupts import Interrupter
@@ -37,7 +37,7 @@ def post(address, *notes):
     with contextlib.closing(Channel(address)) as channel:
         for note in notes:
             message = note if isinstance(note, bytes) else note.SerializeToString()
-            control.post(channel, control.NOTE_TABLE, message, PATIENCE)
+            messages.post(channel, messages.NOTE_TABLE, message, PATIENCE)
 
 
 def test_an_actor_is_listed_with_its_counts_from_its_first_step_until_after_it_closes(replay):
@@ -260,7 +260,7 @@ def test_two_thousand_actors_are_listed_in_few_series_and_a_small_status():
         assert values["steps_total",] == sum(range(2000))
         assert len(values) < 500
         with contextlib.closing(Channel(server.address)) as channel:
-            assert control.fetch_status(channel).ByteSize() < 4000
+            assert messages.fetch_status(channel).ByteSize() < 4000
 
         nan = float("nan")
         odd = Report(adder=2**63, name="\x1b" * 9999, mean_return=nan, recent_episodes=1)

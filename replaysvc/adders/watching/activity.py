@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.ring import Ring
-from replaysvc.adders.staged import StepBuffer
+from replaysvc.adders.staging.rows import Ring
+from replaysvc.adders.staging.stage import StepBuffer
 from replaysvc.specs import nests
 from replaysvc.steps.block import Block as StepBlock
 from replaysvc.trajectories.windows import Flags, Ints

@@ -23,7 +23,7 @@ from replaysvc.adders.watching.peek_samples import Copier
 from replaysvc.wire.actors import REPORT_SECONDS
 from replaysvc.wire.generated.watching_pb2 import Note, Report
 from replaysvc.wire.inflight import Block
-from replaysvc.wire.rpc import control, watchdog
+from replaysvc.wire.rpc import messages, watchdog
 from replaysvc.wire.rpc.channel import Channel, Tls, Unreachable
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import log
@@ -156,7 +156,7 @@ def _post(connection: Connection, note: bytes) -> None:
     def post(channel: Channel) -> None:
         limit = connection.silence_limit + connection.drain_seconds(len(note))
         with watchdog.watching(channel, limit):
-            control.post(channel, control.NOTE_TABLE, note, None)
+            messages.post(channel, messages.NOTE_TABLE, note, None)
 
     connection.attempt(post)
 

@@ -48,7 +48,7 @@ from replaysvc.wire.codec.decode import Decoder, Record
 from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
 from replaysvc.wire.held_weights import NO_WEIGHTS
 from replaysvc.wire.rpc.retry import log
-from replaysvc.wire.weights import WeightsTables, head_in
+from replaysvc.wire.weight_tables import WeightsTables, head_in
 
 if TYPE_CHECKING:
     import tensorflow as tf

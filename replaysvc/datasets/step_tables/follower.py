@@ -12,11 +12,11 @@ from replaysvc.buffer.replaying import Replayer
 from replaysvc.errors import ReplayError, log
 from replaysvc.notifier import Notifier
 from replaysvc.steps.log import records_in
+from replaysvc.wire.control.questions import ask_one
 from replaysvc.wire.generated.reverb_pb2 import SampleRequest
 from replaysvc.wire.generated.steps_pb2 import Cursor, Delivery, Follow, LogCounts, Receipt
 from replaysvc.wire.generated.watching_pb2 import Note, Question
-from replaysvc.wire.questions import ask_one
-from replaysvc.wire.rpc import control, retry
+from replaysvc.wire.rpc import messages, retry
 from replaysvc.wire.rpc.channel import Unreachable, parse_answer
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import Backoff, WaitReason
@@ -152,8 +152,8 @@ class Follower:
                 )
                 if receipt != sent:
                     notes.send(
-                        control.message_request(
-                            control.NOTE_TABLE, Note(receipt=(sent := receipt)).SerializeToString()
+                        messages.message_request(
+                            messages.NOTE_TABLE, Note(receipt=(sent := receipt)).SerializeToString()
                         )
                     )
                 if receipt.is_closed:
@@ -166,7 +166,7 @@ class Follower:
                         timeout=_RATIO_REPORT_SECONDS if is_urgent else _REPORT_SECONDS
                     )
                 if responses:
-                    for content in filter(None, control.raw_contents(responses.pop())):
+                    for content in filter(None, messages.raw_contents(responses.pop())):
                         self._apply(parse_answer(Delivery, content), lease)
                         deliveries += 1
                         backoff.reset()

@@ -13,7 +13,7 @@ from replaysvc.server.watching.peek_cache import MAX_BYTES
 from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.watching_pb2 import Answer, Note, Question
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
 
 _CALL_SECONDS = 10.0
@@ -40,15 +40,15 @@ class NoteReader:
     def remove_old_answers(self) -> None:
         now = time.monotonic()
         if old := [k for k, at in self._answered_at.copy().items() if now - at > _ANSWER_SECONDS]:
-            control.remove(self._channel, control.ANSWER_TABLE, old, _CALL_SECONDS)
+            messages.remove(self._channel, messages.ANSWER_TABLE, old, _CALL_SECONDS)
         for key in old:
             del self._answered_at[key]
 
     def _run(self) -> None:
         while not self._closed:
             with contextlib.suppress(ReplayError):  # the reporter deals with a failing engine
-                for messages in control.follow(self._channel, control.NOTE_TABLE):
-                    for at, message in messages:
+                for batch in messages.follow(self._channel, messages.NOTE_TABLE):
+                    for at, message in batch:
                         self._handle(schema.parse(Note, message) or Note(), at)
             time.sleep(0.02)
 
@@ -61,7 +61,7 @@ class NoteReader:
         if key := note.question.id:
             answer = self._answer(note.question).SerializeToString()
             self._answered_at[key] = time.monotonic()
-            control.post(self._channel, control.ANSWER_TABLE, answer, _CALL_SECONDS, key)
+            messages.post(self._channel, messages.ANSWER_TABLE, answer, _CALL_SECONDS, key)
 
     def _answer(self, question: Question) -> Answer:
         state, table = self._state, question.table

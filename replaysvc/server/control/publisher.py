@@ -16,7 +16,7 @@ from replaysvc.server.engine_handle import Engine
 from replaysvc.server.storage.step_tables import StepLogs
 from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
 from replaysvc.wire.tables import decode_table, with_counts
 
@@ -83,7 +83,7 @@ class Reporter:
                 f"the server holds {format_bytes(memory)} of the {format_bytes(limit)} that it "
                 "may: lower a table's max_size, or the system will kill the engine",
             )
-        control.post(self._channel, control.STATUS_TABLE, message, _CALL_SECONDS)
+        messages.post(self._channel, messages.STATUS_TABLE, message, _CALL_SECONDS)
 
     def _fetch_table_info(self) -> None:
         info = ServerInfoResponse.FromString(self._channel.call("ServerInfo", b"", _CALL_SECONDS))

@@ -14,7 +14,7 @@ from replaysvc.server.storage.step_tables import StepLogs
 from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.control_pb2 import Request
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
 
 _FETCH_SECONDS = 4.0
@@ -50,7 +50,7 @@ class RequestReader:
         while not self._closed:
             try:
                 self._notes.remove_old_answers()
-                message = control.fetch(self._channel, control.REQUEST_TABLE, _FETCH_SECONDS)
+                message = messages.fetch(self._channel, messages.REQUEST_TABLE, _FETCH_SECONDS)
             except ReplayError:  # nearly always: nobody asked for anything
                 time.sleep(0.01)
                 continue

@@ -6,7 +6,7 @@ import contextlib
 
 from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.rpc.channel import Call, Channel
-from replaysvc.wire.weights import WeightsTables, fetch_with_time
+from replaysvc.wire.weight_tables import WeightsTables, fetch_with_time
 
 
 class WeightsWatcher:

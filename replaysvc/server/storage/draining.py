@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from replaysvc.server.engine_handle import Engine
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
 
 # Past this many responses, entries wait in the engine. One holds about 1 MiB, or a single entry.
@@ -38,7 +38,7 @@ def draining(engine: Engine, table: str, *jobs: Callable[[Inbox], None]) -> Iter
     inbox = Inbox(engine)
 
     def receive(inbox: Inbox) -> None:
-        for entries in control.drain(inbox.channel, table):
+        for entries in messages.drain(inbox.channel, table):
             inbox.responses.put(entries)
 
     def run(job: Callable[[Inbox], None]) -> None:

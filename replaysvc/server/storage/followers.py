@@ -20,7 +20,7 @@ from replaysvc.server.storage.step_log import StepLog, Written
 from replaysvc.steps import log as records
 from replaysvc.wire.generated.steps_pb2 import Cursor, Delivery, Follow, LogCounts, Receipt
 from replaysvc.wire.generated.watching_pb2 import Answer
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Call
 from replaysvc.wire.tables import with_counts
 
@@ -75,7 +75,7 @@ class Followers:
         self._logs, self._publish = logs, publish
         self._lock = threading.RLock()
         self._followers: dict[int, _Follower] = {}  # by lease
-        self._free = collections.deque(control.MAILBOXES)  # the longest unused first
+        self._free = collections.deque(messages.MAILBOXES)  # the longest unused first
         self._unflushed: list[str] = []
         self._samples: dict[int, int] = {}  # by `Follow.follower`
         self._changed, self._has_changed, self._has_new_counts = Notifier(), False, False
@@ -100,7 +100,7 @@ class Followers:
                 return Answer(
                     id=lease,
                     error=(
-                        f"it serves at most {len(control.MAILBOXES)} copies of step tables at once"
+                        f"it serves at most {len(messages.MAILBOXES)} copies of step tables at once"
                     ),
                 )
             request.world = max(1, request.world)
@@ -145,10 +145,10 @@ class Followers:
                     self._publish()
                 for follower in sorted(self._followers.copy().values(), key=lambda x: x.granted_at):
                     while self._unflushed:  # an earlier follower's request may still wait there
-                        call.ask(control.raw_request(self._unflushed.pop(), b""))
+                        call.ask(messages.raw_request(self._unflushed.pop(), b""))
                     if follower.is_ready and (delivery := self._next_delivery(follower)):
                         call.ask(
-                            control.raw_request(follower.mailbox, delivery.SerializeToString())
+                            messages.raw_request(follower.mailbox, delivery.SerializeToString())
                         )
         finally:
             with self._lock:

@@ -30,7 +30,7 @@ from replaysvc.steps.log import Record
 from replaysvc.steps.records import write_file
 from replaysvc.wire.actors import MISSING_SECONDS
 from replaysvc.wire.generated.steps_pb2 import LogState
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Call
 
 _COMMIT_BYTES = 8 << 20
@@ -88,7 +88,7 @@ class StepLogs:
         if not self.tables:
             return contextlib.nullcontext()
         self._synced, self._call = 0, None
-        return draining(engine, control.STEPS_TABLE, self._keep_committing, self.followers.serve)
+        return draining(engine, messages.STEPS_TABLE, self._keep_committing, self.followers.serve)
 
     def _migrated(self, source: Checkpoint, name: str) -> dict[str, log_files.SavedLog]:
         """The segments of release 0.2 as one file, which the log then takes over as any other."""
@@ -183,7 +183,7 @@ class StepLogs:
                 state.tables[name].CopyFrom(self.followers.counts(name))
             if self._call:
                 self._call.ask(
-                    control.message_request(control.LOG_STATE_TABLE, state.SerializeToString())
+                    messages.message_request(messages.LOG_STATE_TABLE, state.SerializeToString())
                 )
 
 

@@ -18,7 +18,7 @@ from replaysvc.server.watching.roster import Roster
 from replaysvc.server.watching.table_counters import TableCounters
 from replaysvc.wire import declarations
 from replaysvc.wire.generated.control_pb2 import Status
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.tables import TableInfo
 
 
@@ -40,7 +40,7 @@ class ServerState:
         self.changed = threading.Event()
         self._lock = threading.Lock()
         self._status = Status(
-            version=control.STATUS_VERSION,
+            version=messages.STATUS_VERSION,
             memory_limit_bytes=memory_limit(),
         )
         declarations.publish(config.to_document()["tables"], self._status)

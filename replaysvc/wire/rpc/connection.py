@@ -19,7 +19,7 @@ from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.control_pb2 import Request, Status
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.generated.steps_pb2 import LogState
-from replaysvc.wire.rpc import control, journal, retry, tls, watchdog
+from replaysvc.wire.rpc import journal, messages, retry, tls, watchdog
 from replaysvc.wire.rpc.channel import NO_ANSWER, Channel, Tls, Unreachable, parse_answer
 from replaysvc.wire.rpc.retry import Backoff, Wait, WaitReason
 from replaysvc.wire.rpc.tasks import Task
@@ -157,7 +157,7 @@ class Connection:
 
         def post(channel: Channel) -> None:
             with watchdog.watching(channel, self.silence_limit):
-                control.post(channel, control.REQUEST_TABLE, request.SerializeToString(), None)
+                messages.post(channel, messages.REQUEST_TABLE, request.SerializeToString(), None)
 
         self.attempt(post)
 
@@ -205,10 +205,10 @@ class Connection:
                 else:
                     asked_at = time.monotonic()
                     status = (
-                        control.fetch_status(channel) if control.STATUS_TABLE in names else None
+                        messages.fetch_status(channel) if messages.STATUS_TABLE in names else None
                     )
                 logs = (
-                    control.fetch_log_state(channel) if control.LOG_STATE_TABLE in names else None
+                    messages.fetch_log_state(channel) if messages.LOG_STATE_TABLE in names else None
                 )
         except Unreachable:
             self._silent_since = min(self._silent_since, began) if channel.went_silent else math.inf
@@ -244,7 +244,7 @@ def describe(
     asked_at: float,
     logs: LogState | None,
 ) -> ServerInfo:
-    if status and (status.version > control.STATUS_VERSION or not status.declarations):
+    if status and (status.version > messages.STATUS_VERSION or not status.declarations):
         raise ReplayError(
             f"{address} cannot be used: {declarations.mismatch(status.release or '0.1')}"
         )

@@ -20,7 +20,7 @@ from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Call, Channel, parse_answer
 from replaysvc.wire.rpc.retry import WaitReason
 
@@ -29,9 +29,9 @@ SYNCED_TABLE = f"{RESERVED_PREFIX}_synced"
 # Writers bound what they leave in the queue, so it need not.
 TABLES = {
     ENTRY_TABLE: Table(
-        signature=control.MESSAGE_SIGNATURE, max_size=1 << 30, sampler="fifo", max_times_sampled=1
+        signature=messages.MESSAGE_SIGNATURE, max_size=1 << 30, sampler="fifo", max_times_sampled=1
     ),
-    SYNCED_TABLE: Table(signature=control.MESSAGE_SIGNATURE, max_size=1),
+    SYNCED_TABLE: Table(signature=messages.MESSAGE_SIGNATURE, max_size=1),
 }
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.1
 _EXPLAIN_SECONDS = 0.25
@@ -62,7 +62,7 @@ def post(channel: Channel, entries: Iterable[JournalEntry]) -> None:
 
         waiting = 0
         for entry in entries:
-            call.send(control.message_request(ENTRY_TABLE, entry.SerializeToString()))
+            call.send(messages.message_request(ENTRY_TABLE, entry.SerializeToString()))
             waiting += 1
             if waiting >= _ENTRIES_IN_FLIGHT:
                 waiting -= taken()
@@ -87,7 +87,7 @@ def append(
     while synced < position:
         now = time.monotonic()
         if now - explained_at > _EXPLAIN_SECONDS:
-            explained_at, problem = now, _problem_in(control.fetch_status(channel))
+            explained_at, problem = now, _problem_in(messages.fetch_status(channel))
             explain(WaitReason(f"the server's journal {problem}", healthy=True))
         pause(min(max(_FIRST_PAUSE_SECONDS, (now - began) / 3), _LONGEST_PAUSE_SECONDS))
         synced = fetch_counts().synced

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
@@ -17,16 +16,11 @@ from replaysvc.config import items
 from replaysvc.errors import SpecError
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.differences import nest_differences
-from replaysvc.wire import max_priority
-from replaysvc.wire.generated.control_pb2 import Request
-from replaysvc.wire.generated.journal_pb2 import JournalEntry
-from replaysvc.wire.generated.reverb_pb2 import ResetRequest
 from replaysvc.wire.held_weights import HeldWeights
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import NO_ANSWER, Tls, Unreachable
 from replaysvc.wire.rpc.connection import Connection, ServerInfo, call_with_retries
 from replaysvc.wire.rpc.retry import Wait, log
-from replaysvc.wire.rpc.supervisor import ask_supervisor
 from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.tables import TableInfo
 
@@ -83,22 +77,6 @@ class Shards:
                     f"{server.address} than at {first.address}: shards need the same replay.yaml"
                 )
         return first.table(name)
-
-    def clear(self, name: str) -> None:
-        self.table(name)
-        request = ResetRequest(table=name)
-
-        def clear(connection: Connection) -> None:
-            if not connection.make_lasting(JournalEntry(clear=request)):
-                connection.call("Reset", request.SerializeToString())
-
-        for connection in self.connections:
-            wait = Wait(f"no answer to clearing {name!r} from {connection.address}", self.timeout)
-            # Closed on the way out, so that a call that was given up cannot clear the table later.
-            with contextlib.closing(connection.another()) as own:
-                call_with_retries(functools.partial(clear, own), wait, [own])
-            max_priority.forget(connection, name)
-            ask_supervisor(connection, Request(cleared_table=name), wait)
 
     def next_home(self) -> int:
         """Deals shards to writers in turn, from a start that differs between processes."""

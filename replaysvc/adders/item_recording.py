@@ -10,12 +10,12 @@ import numpy as np
 
 from replaysvc import lifecycle
 from replaysvc.adders import tables
-from replaysvc.adders.feeds import Feed
 from replaysvc.adders.options import Plan
 from replaysvc.adders.priorities import Prioritizer
 from replaysvc.adders.recording import AdderStats
-from replaysvc.adders.sender import Sender
-from replaysvc.adders.staged import NewRows, StepBuffer
+from replaysvc.adders.sending.item_makers import Feed
+from replaysvc.adders.sending.items import Sender
+from replaysvc.adders.staging.stage import NewRows, StepBuffer
 from replaysvc.adders.watching import reports
 from replaysvc.adders.watching.activity import Activity
 from replaysvc.columns.checking import cast

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaysvc.adders.block_priorities import Job
-from replaysvc.adders.chunking import BlockEncoder
-from replaysvc.adders.feeds import Feed, Items
-from replaysvc.adders.ring import Ring
-from replaysvc.adders.staged import Cursor, StepBuffer, completed_steps
+from replaysvc.adders.sending.block_priorities import Job
+from replaysvc.adders.sending.chunking import BlockEncoder
+from replaysvc.adders.sending.item_makers import Feed, Items
+from replaysvc.adders.staging.rows import Ring
+from replaysvc.adders.staging.stage import Cursor, StepBuffer, completed_steps
 from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.inflight import NO_BLOCK

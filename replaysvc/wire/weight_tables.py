@@ -34,11 +34,11 @@ from replaysvc.wire.generated.reverb_pb2 import (
 )
 from replaysvc.wire.generated.weights_pb2 import WeightsHead
 from replaysvc.wire.inflight import NO_BLOCK, Block
-from replaysvc.wire.rpc import control
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Call, Channel, parse_answer
 
 NEWEST_ONLY = Table(
-    signature=control.MESSAGE_SIGNATURE, max_size=1, sampler="max_heap", remover="min_heap"
+    signature=messages.MESSAGE_SIGNATURE, max_size=1, sampler="max_heap", remover="min_heap"
 )
 # Small enough to stay in the processor's cache while gRPC and protobuf copy it.
 _CHUNK_BYTES = 1 << 20
@@ -155,7 +155,7 @@ def _chunk(content: bytes) -> Chunk:
     chunk = request.chunks.add(chunk_key=secrets.randbits(64), data_tensors_len=1)
     chunk.sequence_range.end = size - 1
     chunk.data.tensors.add(
-        dtype=schema.dtype_code(control.MESSAGE_SIGNATURE.dtype),
+        dtype=schema.dtype_code(messages.MESSAGE_SIGNATURE.dtype),
         tensor_shape=schema.encode_shape([size]).SerializeToString(),
         tensor_content=encode.literal_prefix(size) + content,
     )

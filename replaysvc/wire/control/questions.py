@@ -8,7 +8,7 @@ import time
 from replaysvc.errors import ReplayError
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.watching_pb2 import Answer, Note, Question
-from replaysvc.wire.rpc import control, watchdog
+from replaysvc.wire.rpc import messages, watchdog
 from replaysvc.wire.rpc.channel import Channel, Unreachable
 from replaysvc.wire.rpc.connection import Connection, call_with_retries
 from replaysvc.wire.rpc.retry import Wait
@@ -52,11 +52,11 @@ def ask_one(connection: Connection, question: Question) -> Answer:
     def exchange(channel: Channel) -> Answer:
         with watchdog.watching(channel, connection.silence_limit):
             note = Note(question=question).SerializeToString()
-            control.post(channel, control.NOTE_TABLE, note, None)
+            messages.post(channel, messages.NOTE_TABLE, note, None)
             for _ in range(_DRAWS):
-                answer = schema.parse(Answer, control.fetch(channel, control.ANSWER_TABLE, None))
+                answer = schema.parse(Answer, messages.fetch(channel, messages.ANSWER_TABLE, None))
                 if answer and answer.id == question.id:
-                    control.remove(channel, control.ANSWER_TABLE, [question.id], None)
+                    messages.remove(channel, messages.ANSWER_TABLE, [question.id], None)
                     return answer
                 time.sleep(_PAUSE_SECONDS)
         raise Unreachable("it is answering others")

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.stores import Rules, row_stores
+from replaysvc.adders.staging.copying import Rules, row_stores
 from replaysvc.config.items import Row
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc.adders.ring import ENV_SHIFT, FIRST_INDEX, Ring
+from replaysvc.adders.staging.rows import ENV_SHIFT, FIRST_INDEX, Ring
 from replaysvc.config import limits
 from replaysvc.config.items import Row
 from replaysvc.steps.calls import ENDED

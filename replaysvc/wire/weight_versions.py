@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.messages import likely_fix
-from replaysvc.wire import weights
+from replaysvc.wire import weight_tables
 from replaysvc.wire.generated.weights_pb2 import WeightsHead
 from replaysvc.wire.held_weights import NO_WEIGHTS
 from replaysvc.wire.rpc import retry, watchdog
@@ -21,7 +21,7 @@ from replaysvc.wire.rpc.retry import Backoff, Wait
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.weights import WeightsTables
+from replaysvc.wire.weight_tables import WeightsTables
 
 _Result = TypeVar("_Result")
 
@@ -90,8 +90,10 @@ class Versions:
 
     def _ask(self, connection: Connection) -> Found:
         def ask(call: Call) -> Found:
-            head = weights.fetch(call, self._tables.head)
-            claim = weights.fetch(call, self._tables.claim) if self._with_claims else NO_WEIGHTS
+            head = weight_tables.fetch(call, self._tables.head)
+            claim = (
+                weight_tables.fetch(call, self._tables.claim) if self._with_claims else NO_WEIGHTS
+            )
             self._calls[connection] = call
             return Found(head, claim)
 

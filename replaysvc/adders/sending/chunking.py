@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.feeds import Feed, Items
-from replaysvc.adders.ring import ENV_SHIFT, Ring
-from replaysvc.adders.shared_columns import SharedColumn
+from replaysvc.adders.sending.item_makers import Feed, Items
+from replaysvc.adders.sending.shared_columns import SharedColumn
+from replaysvc.adders.staging.rows import ENV_SHIFT, Ring
 from replaysvc.config import chunk_sizes
 from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories.builders import Field

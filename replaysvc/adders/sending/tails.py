@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.adders.blocks import BlockMaker
-from replaysvc.adders.feeds import Feed, Items
-from replaysvc.adders.staged import Cursor, StepBuffer
+from replaysvc.adders.sending.blocks import BlockMaker
+from replaysvc.adders.sending.item_makers import Feed, Items
+from replaysvc.adders.staging.stage import Cursor, StepBuffer
 from replaysvc.errors import log
 
 

@@ -8,14 +8,14 @@ import time
 from collections.abc import Callable
 
 from replaysvc import lifecycle
-from replaysvc.adders.block_priorities import BlockPriorities, Job
-from replaysvc.adders.blocks import BlockMaker
-from replaysvc.adders.crowding import Crowding
-from replaysvc.adders.feeds import Feed
-from replaysvc.adders.options import Plan, block_rows, flow_for
+from replaysvc.adders.options import Plan
 from replaysvc.adders.recording import STEP_NOT_TAKEN
-from replaysvc.adders.staged import StepBuffer
-from replaysvc.adders.tails import Tails
+from replaysvc.adders.sending.block_priorities import BlockPriorities, Job
+from replaysvc.adders.sending.blocks import BlockMaker
+from replaysvc.adders.sending.flow_control import Crowding, block_rows, flow_for
+from replaysvc.adders.sending.item_makers import Feed
+from replaysvc.adders.sending.tails import Tails
+from replaysvc.adders.staging.stage import StepBuffer
 from replaysvc.adders.watching.activity import Episodes, RecentBlocks, Waits
 from replaysvc.errors import ReplayError, ReplayTimeout
 from replaysvc.wire import limiter

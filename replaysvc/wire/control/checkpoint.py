@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 
 from replaysvc.errors import ReplayError
+from replaysvc.wire.control.requests import ask_supervisor
 from replaysvc.wire.generated.control_pb2 import Request
 from replaysvc.wire.generated.reverb_pb2 import CheckpointResponse
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import Unreachable, parse_answer
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import Wait, WaitReason
-from replaysvc.wire.rpc.supervisor import ask_supervisor
 from replaysvc.wire.rpc.tasks import Task
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaysvc.adders.priorities import Prioritizer
-from replaysvc.adders.ring import ENV_SHIFT, Ring
-from replaysvc.adders.staged import Cursor
+from replaysvc.adders.staging.rows import ENV_SHIFT, Ring
+from replaysvc.adders.staging.stage import Cursor
 from replaysvc.trajectories.builders import Builder
 from replaysvc.trajectories.windows import Flags, Ints, Windowing, episodes, numbered
 from replaysvc.wire.tables import TableInfo
