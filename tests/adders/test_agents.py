@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import replaysvc
-from replaysvc.adders import options
+from replaysvc.adders.sending import flow_control
 from tests import model
 from tests.harness import eventually, running_server
 from tests.model import Episode, drain, expected_items, few_examples, leaf, queue
@@ -45,7 +45,7 @@ def replay():
 
 @pytest.fixture(autouse=True)
 def small_rings(monkeypatch):
-    monkeypatch.setattr(options, "_BLOCK_ROWS", 1)
+    monkeypatch.setattr(flow_control, "_BLOCK_ROWS", 1)
 
 
 def episode_with_text(rng, actions):

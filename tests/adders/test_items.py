@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import replaysvc
-from replaysvc.adders import options
+from replaysvc.adders.sending import flow_control
 from replaysvc.config.model import Sequence
 from replaysvc.trajectories import windows
 from tests import model
@@ -76,7 +76,7 @@ def replay():
 @pytest.fixture(autouse=True)
 def small_rings(monkeypatch):
     """So that short episodes wrap and grow the history, as long runs do."""
-    monkeypatch.setattr(options, "_BLOCK_ROWS", 1)
+    monkeypatch.setattr(flow_control, "_BLOCK_ROWS", 1)
 
 
 def make_episodes(seed, lengths, observation):

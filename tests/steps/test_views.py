@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import replaysvc
 from replaysvc import SpecError, views
-from replaysvc.adders import options
+from replaysvc.adders.sending import flow_control
 from tests.adders.test_items import vector_steps
 from tests.harness import running_server
 from tests.model import Episode, assert_same_items, drain, few_examples, leaf, queue
@@ -68,7 +68,7 @@ def replay():
 @pytest.fixture(autouse=True)
 def small_rings(monkeypatch):
     """So that short episodes wrap and grow the ring, as long runs do."""
-    monkeypatch.setattr(options, "_BLOCK_ROWS", 1)
+    monkeypatch.setattr(flow_control, "_BLOCK_ROWS", 1)
 
 
 def make_episodes(observation, lengths):
