@@ -15,7 +15,7 @@ from typing_extensions import Self, Unpack
 from replaysvc.adders import Adder, VectorAdder, acme, insert
 from replaysvc.adders.destination import ServerTables
 from replaysvc.adders.options import AdderOptions, make_plan, require_name
-from replaysvc.adders.priorities import Priority, priorities_by_table
+from replaysvc.adders.staging.priorities import Priority, priorities_by_table
 from replaysvc.adders.watching import reports
 from replaysvc.batches.iterator import Batches
 from replaysvc.batches.options import ReadOptions, check_options

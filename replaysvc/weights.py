@@ -20,7 +20,7 @@ from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec import weights as codec
 from replaysvc.wire.generated.weights_pb2 import WeightsHead
 from replaysvc.wire.held_weights import last_lost, newest
-from replaysvc.wire.inflight import Block
+from replaysvc.wire.inflight import EncodedBlock
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.connection import Connection, call_with_retries
 from replaysvc.wire.rpc.retry import Wait, WaitReason
@@ -171,7 +171,7 @@ class Weights:
     def _as_stored(self, shard: Connection, head: WeightsHead) -> WeightsHead:
         return _numbered(head, head.version - 1) if self._absent.get(shard) == head else head
 
-    def _upload(self, blocks: Iterable[Block], connections: list[Connection]) -> None:
+    def _upload(self, blocks: Iterable[EncodedBlock], connections: list[Connection]) -> None:
         """Returns once one shard has the blocks, and each of the others has them or is missing."""
         with contextlib.ExitStack() as stack:
             tasks = {}
@@ -210,7 +210,7 @@ def _numbered(head: WeightsHead, version: int) -> WeightsHead:
     return other
 
 
-def _send(writer: Writer, blocks: Iterable[Block], timeout: float | None) -> None:
+def _send(writer: Writer, blocks: Iterable[EncodedBlock], timeout: float | None) -> None:
     in_flight = writer.in_flight
     for block in blocks:
         writer.send(block)

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     )
     from replaysvc.adders.adder import Adder
     from replaysvc.adders.options import AdderOptions
-    from replaysvc.adders.priorities import BlockPriority
     from replaysvc.adders.recording import AdderStats
+    from replaysvc.adders.staging.priorities import BlockPriority
     from replaysvc.adders.vector import VectorAdder
     from replaysvc.specs.samples import Step
 

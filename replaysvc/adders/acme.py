@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from replaysvc.adders.adder import Adder
 from replaysvc.adders.destination import ServerTables
 from replaysvc.adders.options import AdderOptions, FlowOptions, Plan, make_plan
-from replaysvc.adders.priorities import STEPS_TAKE_NO_PRIORITY, Priority
+from replaysvc.adders.staging.priorities import STEPS_TAKE_NO_PRIORITY, Priority
 from replaysvc.adders.tables import target_for
 from replaysvc.config import items, model
 from replaysvc.config.items import Row

@@ -22,7 +22,7 @@ from replaysvc.steps.calls import ENDED
 from replaysvc.steps.packing import Packer
 
 if TYPE_CHECKING:
-    from replaysvc.adders.priorities import Priority
+    from replaysvc.adders.staging.priorities import Priority
     from replaysvc.adders.watching.origins import Origin
 
 

@@ -9,9 +9,9 @@ from replaysvc import lifecycle
 from replaysvc.adders import tables
 from replaysvc.adders.item_recording import ItemRecording
 from replaysvc.adders.options import Plan
-from replaysvc.adders.priorities import STEPS_TAKE_NO_PRIORITY, Priority, require_priority
 from replaysvc.adders.recording import Recording
 from replaysvc.adders.sending.steps import Both, StepSender
+from replaysvc.adders.staging.priorities import STEPS_TAKE_NO_PRIORITY, Priority, require_priority
 from replaysvc.adders.watching import reports
 from replaysvc.adders.watching.origins import Origin
 from replaysvc.config.items import Row

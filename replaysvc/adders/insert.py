@@ -24,7 +24,7 @@ from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.codec import encode
 from replaysvc.wire.codec.encode import Inline, Items, stored_bytes
 from replaysvc.wire.codec.keys import Keys
-from replaysvc.wire.inflight import NO_BLOCK, Block
+from replaysvc.wire.inflight import NO_BLOCK, EncodedBlock
 from replaysvc.wire.priorities import checked_priorities, largest_priority
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.writer import Writer
@@ -60,8 +60,8 @@ def insert(shards: Shards, name: str, batch: Nest, priorities: Any, lengths: Any
     checked = checked_priorities(np.broadcast_to(given, (count,)), table)
     if not count:
         return
-    keys, block, home = Keys(), NO_BLOCK, shards.next_home()
-    with contextlib.closing(Writer(shards, [table], home)) as writer:
+    keys, block, shard = Keys(), NO_BLOCK, shards.next_shard()
+    with contextlib.closing(Writer(shards, [table], shard)) as writer:
         in_flight = writer.in_flight
         for part in parts:
             block = _block(name, [_part_of(c, part) for c in columns], checked[part], keys, block)
@@ -71,7 +71,7 @@ def insert(shards: Shards, name: str, batch: Nest, priorities: Any, lengths: Any
                 lambda: in_flight.acknowledged == in_flight.total_items, shards.timeout, advice
             )
     # Only now, so that on a slow link the copy does not hold the items up.
-    reports.note_inserted(shards, home, block)
+    reports.note_inserted(shards, shard, block)
 
 
 def _blocks_of(columns: list[Inline]) -> Iterator[slice]:
@@ -89,8 +89,12 @@ def _blocks_of(columns: list[Inline]) -> Iterator[slice]:
 
 
 def _block(
-    table: str, columns: list[Inline], priorities: NDArray[np.float64], keys: Keys, previous: Block
-) -> Block:
+    table: str,
+    columns: list[Inline],
+    priorities: NDArray[np.float64],
+    keys: Keys,
+    previous: EncodedBlock,
+) -> EncodedBlock:
     count = len(priorities)
     sizes = items_in_each_chunk(np.zeros(count, bool), most_items_a_chunk(columns))
     chunk_keys = keys.many(len(sizes))

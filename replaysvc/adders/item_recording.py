@@ -11,11 +11,11 @@ import numpy as np
 from replaysvc import lifecycle
 from replaysvc.adders import tables
 from replaysvc.adders.options import Plan
-from replaysvc.adders.priorities import Prioritizer
 from replaysvc.adders.recording import AdderStats
-from replaysvc.adders.sending.item_makers import Feed
 from replaysvc.adders.sending.items import Sender
-from replaysvc.adders.staging.stage import NewRows, StepBuffer
+from replaysvc.adders.staging.item_makers import ItemMaker
+from replaysvc.adders.staging.priorities import Prioritizer
+from replaysvc.adders.staging.stage import NewRows, Stage
 from replaysvc.adders.watching import reports
 from replaysvc.adders.watching.activity import Activity
 from replaysvc.columns.checking import cast
@@ -39,7 +39,7 @@ class ItemRecording:
         self, plan: Plan, targets: list[tables.Target], row: Row, batch: tuple[int, ...], mode: str
     ) -> None:
         self._mode = mode
-        self._feeds = [_feed(plan, target, row) for target in targets]
+        self._makers = [_maker(plan, target, row) for target in targets]
         self.label = f"table {', '.join(repr(target.table.name) for target in targets)}"
         self.short_episodes = self.abandoned_episodes = 0
         kinds = {target.table.name: target.kind for target in targets}
@@ -51,12 +51,12 @@ class ItemRecording:
             for name, kind in kinds.items()
             if isinstance(kind, Sequence) and kind.end_of_episode == "write"
         }
-        self._has_item_functions = any(feed.prioritizer.item_function for feed in self._feeds)
-        self._can_cache = not any(feed.crosses_episodes for feed in self._feeds)
+        self._has_item_functions = any(maker.prioritizer.item_function for maker in self._makers)
+        self._can_cache = not any(maker.crosses_episodes for maker in self._makers)
         # By `t`, what `count` gave in mid-episode. Asking again would be a fifth of an `add`.
         self.cached_counts: dict[int, int] = {}
-        self.buffer = StepBuffer(row, batch, plan.options.strict)
-        self.sender = Sender(self.buffer, self._feeds, plan)
+        self.stage = Stage(row, batch, plan.options.strict)
+        self.sender = Sender(self.stage, self._makers, plan)
 
     @property
     def is_closed(self) -> bool:
@@ -64,41 +64,41 @@ class ItemRecording:
 
     @property
     def phase(self) -> Any:
-        return self.buffer.cursor.t
+        return self.stage.cursor.t
 
     def begin(self, observation: Nest, chosen: Any) -> None:
-        buffer, cursor = self.buffer, self.buffer.cursor
-        if cursor.clock >= buffer.reserved_until:
+        stage, cursor = self.stage, self.stage.cursor
+        if cursor.clock >= stage.reserved_until:
             self.sender.make_room()
         t: Any
-        if buffer.ring.batch:
+        if stage.ring.batch:
             newest, t = cursor.newest + chosen, np.where(chosen, 0, cursor.t)
-            rows = np.where(chosen, buffer.ring.rows(newest), buffer.ring.scrap_row)
+            rows = np.where(chosen, stage.ring.rows(newest), stage.ring.scrap_row)
         else:
-            newest, t, rows = cursor.newest + 1, 0, buffer.ring.rows(cursor.newest + 1)
+            newest, t, rows = cursor.newest + 1, 0, stage.ring.rows(cursor.newest + 1)
         try:
-            buffer.stage_first(observation, rows)
+            stage.stage_first(observation, rows)
         except SpecError as error:
             raise SpecError(f"{self.label}: {error}") from None
         self.commit(NewRows(newest, rows, newest, t))
 
     def add(self, values: tuple[Any, ...], is_last: bool) -> None:
-        buffer = self.buffer
-        cursor = buffer.cursor
+        stage = self.stage
+        cursor = stage.cursor
         index, t = cursor.newest + 1, cursor.t + 1
         if t >= self.max_rows:
             self._give_up(True)
             raise self.too_long()
-        if cursor.clock >= buffer.reserved_until:
+        if cursor.clock >= stage.reserved_until:
             self.sender.make_room()
-        ring = buffer.ring
+        ring = stage.ring
         wrap = ring.capacity - 1
         row, next_row = (index - 1) & wrap, index & wrap
         try:
-            buffer.stage(values, row, next_row, t, is_last)
+            stage.stage(values, row, next_row, t, is_last)
             if ring.stacks:
                 ring.require_shifted_stacks(row, next_row)
-            if buffer.text_room < 0:
+            if stage.text_room < 0:
                 self._require_room_for_text(index)
         except SpecError as error:
             raise SpecError(f"{self.label}: {error}") from None
@@ -114,7 +114,7 @@ class ItemRecording:
     def add_vector(
         self, values: tuple[Any, ...], flags: tuple[Any, Any], info: Any, mask: Any
     ) -> None:
-        buffer, cursor = self.buffer, self.buffer.cursor
+        stage, cursor = self.stage, self.stage.cursor
         moved = True if mask is None else self._flags(mask, "mask")
         playing = cursor.t >= 0 if mask is None else (cursor.t >= 0) & moved
         if (steps := np.count_nonzero(playing)) < len(playing):
@@ -122,14 +122,14 @@ class ItemRecording:
         terminated = self._flags(flags[0], "terminated")
         last = (terminated | self._flags(flags[1], "truncated")) & playing
         if values[3] is None:
-            values = *values[:3], _discounts(buffer.ring.spec.discount, terminated), values[4]
+            values = *values[:3], _discounts(stage.ring.spec.discount, terminated), values[4]
         indices, t = cursor.newest + moved, (cursor.t + 1) * playing
         if np.count_nonzero(too_long := t >= self.max_rows):
             self._give_up(too_long)
             refuse(too_long, str(self.too_long()))
-        if cursor.clock >= buffer.reserved_until:
+        if cursor.clock >= stage.reserved_until:
             self.sender.make_room()
-        ring, has_ends = buffer.ring, np.count_nonzero(last)
+        ring, has_ends = stage.ring, np.count_nonzero(last)
         rows, next_rows = ring.rows(cursor.newest), ring.rows(indices)
         if steps < len(t):  # a step that only resets has no action or reward
             rows[~playing] = ring.scrap_row
@@ -137,13 +137,13 @@ class ItemRecording:
             next_rows[~moved], t = ring.scrap_row, np.where(moved, t, cursor.t)
         new = NewRows(indices, next_rows, indices, t, int(steps))
         try:
-            buffer.stage(values, rows, next_rows, t, last)
+            stage.stage(values, rows, next_rows, t, last)
             if has_ends and self._mode == "same_step":
-                _stage_restarts(buffer, info, indices, last)
+                _stage_restarts(stage, info, indices, last)
                 new = new._replace(newest=indices + last, most_rows=2)
             if ring.stacks:
                 ring.require_shifted_stacks(rows[playing], next_rows[playing])
-            if buffer.text_room < 0:
+            if stage.text_room < 0:
                 self._require_room_for_text(indices)
         except SpecError as error:
             raise SpecError(f"{self.label}: {error}") from None
@@ -170,7 +170,7 @@ class ItemRecording:
     def stats(self) -> AdderStats:
         sender = self.sender
         return AdderStats(
-            steps=self.buffer.cursor.steps,
+            steps=self.stage.cursor.steps,
             items_sent=sender.blocks.progress.job.block.total_items,
             items_acknowledged=sender.writer.in_flight.acknowledged,
             items_dropped=sender.dropped,
@@ -184,25 +184,25 @@ class ItemRecording:
     def activity(self) -> Activity:
         sender = self.sender
         has_stopped = sender.has_stopped  # first, so that a last report has the last counts
-        steps, tally = self.buffer.cursor.steps, sender.episodes.tally()
+        steps, tally = self.stage.cursor.steps, sender.episodes.tally()
         # An adder whose table has changed under it has items that no longer fit.
         blocks = None if sender.writer.failure else sender.recent_blocks
         return Activity(steps, tally, sender.waits.so_far(), has_stopped, blocks)
 
     def _flags(self, values: Any, label: str) -> Flags:
-        batch = self.buffer.ring.batch
+        batch = self.stage.ring.batch
         if type(values) is np.ndarray and values.dtype == bool and values.shape == batch:
             return values
         return cast(values, np.dtype(bool), batch, label)
 
     def _require_room_for_text(self, newest: Any) -> None:
         """No declaration bounds an item's text. Takes the step indices of staged rows."""
-        ring, newest = self.buffer.ring, np.atleast_1d(newest)
-        t, run = ring.t[ring.rows(newest)], newest - self.buffer.cursor.run_start
+        ring, newest = self.stage.ring, np.atleast_1d(newest)
+        t, run = ring.t[ring.rows(newest)], newest - self.stage.cursor.run_start
         earlier = np.zeros_like(newest)
-        for feed in self._feeds:
+        for maker in self._makers:
             earlier = np.maximum(
-                earlier, np.minimum(run if feed.crosses_episodes else t, feed.reach - 1)
+                earlier, np.minimum(run if maker.crosses_episodes else t, maker.reach - 1)
             )
         sizes = ring.text_bytes(newest, earlier)
         if sizes.max() > limits.MAX_ITEM_BYTES:
@@ -211,11 +211,11 @@ class ItemRecording:
                 f"with this step, {rows} rows hold {sizes.max():,} bytes of text, and the limit "
                 "for an item is 1 GiB: shorten the texts or the items"
             )
-        self.buffer.text_room = limits.MAX_ITEM_BYTES - int(sizes.max())
+        self.stage.text_room = limits.MAX_ITEM_BYTES - int(sizes.max())
 
     def count(self, t: Any, run: Any, last: Any) -> Any:
         """How many items new rows complete, over all the tables."""
-        return sum(feed.count(t, run, last) for feed in self._feeds)
+        return sum(maker.count(t, run, last) for maker in self._makers)
 
     def count_one(self, t: int, run: int, last: bool) -> int:
         count = int(self.count(t, run, last))
@@ -229,7 +229,7 @@ class ItemRecording:
         is_kept = new.items > 0 and sender.admit()
         if is_kept and self._has_item_functions:
             self._prioritize(np.atleast_1d(new.indices))
-        self.buffer.commit(new, is_kept)
+        self.stage.commit(new, is_kept)
         if sender.is_closed:  # by another thread, whose last flush may have missed this step
             sender.require_open()
         if is_kept:
@@ -237,11 +237,11 @@ class ItemRecording:
 
     def _prioritize(self, steps: Ints) -> None:
         """Runs the priority functions of single items, on the items that staged rows complete."""
-        ring, run_start = self.buffer.ring, self.buffer.cursor.run_start
+        ring, run_start = self.stage.ring, self.stage.cursor.run_start
         encoded = np.atleast_1d(self.sender.blocks.progress.cursor.newest)
-        for feed in self._feeds:
-            if feed.prioritizer.item_function:
-                feed.prioritize(ring, feed.items(ring, steps, run_start), encoded)
+        for maker in self._makers:
+            if maker.prioritizer.item_function:
+                maker.prioritize(ring, maker.items(ring, steps, run_start), encoded)
 
     def note_episode_ends(self, t: Any) -> None:
         """Takes the positions of last rows in their episodes."""
@@ -256,10 +256,10 @@ class ItemRecording:
         self._give_up(chosen)
 
     def _give_up(self, chosen: Flags | bool) -> None:
-        if np.any(chosen & (self.buffer.cursor.t >= 0)):
+        if np.any(chosen & (self.stage.cursor.t >= 0)):
             self.sender.send()
         self.sender.episodes.give_up(chosen)
-        self.abandoned_episodes += self.buffer.end_episodes(chosen)
+        self.abandoned_episodes += self.stage.end_episodes(chosen)
 
     def close(self, timeout: float | None) -> None:
         sender = self.sender
@@ -285,25 +285,27 @@ class ItemRecording:
         )
 
 
-def _feed(plan: Plan, target: tables.Target, row: Row) -> Feed:
+def _maker(plan: Plan, target: tables.Target, row: Row) -> ItemMaker:
     table, kind = target
     largest = functools.partial(largest_priority, plan.shards.connections, table.name)
     prioritizer = Prioritizer(plan.priorities[table.name], table, largest)
     assert not isinstance(kind, Steps)
-    return Feed(table, windowing_of(kind), builder_for(row, kind, plan.padding_fn), prioritizer)
+    return ItemMaker(
+        table, windowing_of(kind), builder_for(row, kind, plan.padding_fn), prioritizer
+    )
 
 
 def _stage_restarts(
-    buffer: StepBuffer, info: Mapping[str, Any] | None, indices: Ints, last: Flags
+    stage: Stage, info: Mapping[str, Any] | None, indices: Ints, last: Flags
 ) -> None:
     """Under same_step, the observation of an environment that ended starts its next episode."""
     if not info or "final_obs" not in info:
         raise SpecError("an episode ended, so under same_step `info` must hold 'final_obs'")
-    ring = buffer.ring
+    ring = stage.ring
     rows, next_rows = ring.rows(indices[last]), ring.rows(indices[last] + 1)
     for column in ring.columns:
         column[next_rows] = column[rows]
-    buffer.stage_start(next_rows)
+    stage.stage_start(next_rows)
     for env, row in zip(np.flatnonzero(last).tolist(), rows.tolist(), strict=True):
         ring.store_one.observation(info["final_obs"][env], row)
 

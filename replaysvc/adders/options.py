@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, Protocol, TypedDict
 
-from replaysvc.adders.priorities import Priority
+from replaysvc.adders.staging.priorities import Priority
 from replaysvc.config import values
 from replaysvc.errors import SpecError
 from replaysvc.specs.arguments import require_count, require_known
@@ -103,7 +103,7 @@ class Plan(NamedTuple):
     shards: Servers
     priorities: Mapping[str, Priority]  # by table
     options: Options
-    home: int  # the shard that it writes to while that one is up
+    shard: int  # the one that it writes to, unless that is down
     padding_fn: PaddingFn | None = None
     writer_class: Callable[..., BlockWriter] = Writer
 
@@ -116,7 +116,7 @@ def make_plan(
 ) -> Plan:
     require_known(options, AdderOptions.__annotations__)
     checked = Options(**options)
-    home = shards.next_home() if checked.shard is None else checked.shard
-    if home >= len(shards.connections):
-        raise SpecError(f"shard is {home}, but the client has {len(shards.connections)} servers")
-    return Plan(shards, dict(priorities), checked, home, padding_fn)
+    shard = shards.next_shard() if checked.shard is None else checked.shard
+    if shard >= len(shards.connections):
+        raise SpecError(f"shard is {shard}, but the client has {len(shards.connections)} servers")
+    return Plan(shards, dict(priorities), checked, shard, padding_fn)

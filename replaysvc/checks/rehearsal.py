@@ -13,7 +13,7 @@ from replaysvc.config.model import Table
 from replaysvc.errors import ReplayError
 from replaysvc.notifier import Notifier
 from replaysvc.wire.held_weights import HeldWeights
-from replaysvc.wire.inflight import Block, InFlight
+from replaysvc.wire.inflight import EncodedBlock, InFlight
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.tables import TableInfo, declared_table
 
@@ -48,7 +48,7 @@ class _Discarder:
         self.maybe_lost, self.timer_at, self.is_limited = 0, math.inf, False
         self.log_state: tuple[int, Any] = (0, None)
 
-    def send(self, block: Block) -> None:
+    def send(self, block: EncodedBlock) -> None:
         self.in_flight.add(block)
         for _ in self.in_flight.unsent_requests():
             self.in_flight.acknowledge(key for keys in block.keys.values() for key in keys)
@@ -59,4 +59,4 @@ class _Discarder:
     def _do_nothing(self, *arguments: Any, **keywords: Any) -> None:
         pass
 
-    hurry = set_timer = cancel_timer = raise_failure = wait_until = close = _do_nothing
+    request_sync = set_timer = cancel_timer = raise_failure = wait_until = close = _do_nothing

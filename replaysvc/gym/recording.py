@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from replaysvc.adders.options import AdderOptions
-    from replaysvc.adders.priorities import Priority
+    from replaysvc.adders.staging.priorities import Priority
     from replaysvc.client import Client
     from replaysvc.gym.wrappers import Action, Observation, Recorder, VectorRecorder
 

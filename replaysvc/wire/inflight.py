@@ -15,7 +15,7 @@ from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.rpc.connection import ServerInfo
 
 
-class Block(NamedTuple):
+class EncodedBlock(NamedTuple):
     """Items that travel in one request."""
 
     request: bytes
@@ -37,14 +37,14 @@ class Block(NamedTuple):
         chunks: Mapping[int, bytes] | None = None,
         keep: frozenset[int] = frozenset(),
         steps: int = 0,
-    ) -> Block:
+    ) -> EncodedBlock:
         chunks = chunks or {}
         items, size = sum(map(len, keys.values())), len(request) + sum(map(len, chunks.values()))
         totals = self.total_items + items, self.total_bytes + size, steps, self.total_steps + steps
-        return Block(request, keys, chunks, keep, *totals)
+        return EncodedBlock(request, keys, chunks, keep, *totals)
 
 
-NO_BLOCK = Block(b"", {}, {}, frozenset(), 0, 0)
+NO_BLOCK = EncodedBlock(b"", {}, {}, frozenset(), 0, 0)
 
 
 class InFlight:
@@ -59,8 +59,8 @@ class InFlight:
         # The totals of the newest block that is acknowledged along with all before it.
         self.done_items = self.done_bytes = self.done_steps = 0
         # The blocks that are taken and wait for the journal, and those after them.
-        self.unsynced: collections.deque[Block] = collections.deque()
-        self._blocks: collections.deque[Block] = collections.deque()
+        self.unsynced: collections.deque[EncodedBlock] = collections.deque()
+        self._blocks: collections.deque[EncodedBlock] = collections.deque()
         self._last_taken = NO_BLOCK  # only its totals
         self._has_journal = False
         # Of the blocks, counted from the oldest: how many the current stream has had, and any has.
@@ -86,7 +86,7 @@ class InFlight:
     def has_unsent(self) -> bool:
         return self._on_stream < len(self._blocks)
 
-    def add(self, block: Block) -> None:
+    def add(self, block: EncodedBlock) -> None:
         """Ignores a block that was added before. It is one append, so it cannot be half done."""
         if block.total_items > self.total_items:
             self._blocks.append(block)
@@ -114,19 +114,21 @@ class InFlight:
         self._unacknowledged.difference_update(keys)
         self.taken += before - len(self._unacknowledged)
         while self._ever_sent and self._is_done(block := self._blocks[0]):
-            self._last_taken = Block(b"", {}, {}, frozenset(), block.total_items, block.total_bytes)
+            self._last_taken = EncodedBlock(
+                b"", {}, {}, frozenset(), block.total_items, block.total_bytes
+            )
             self.unsynced.append(self._blocks.popleft())
             self._ever_sent, self._on_stream = self._ever_sent - 1, max(0, self._on_stream - 1)
         if not self._has_journal:
             self.note_synced(self._last_taken)
             self.acknowledged = max(self.acknowledged, self.taken)
 
-    def oldest_unsynced(self, most_bytes: int) -> list[Block]:
+    def oldest_unsynced(self, most_bytes: int) -> list[EncodedBlock]:
         """At least one block, if there is any. It needs no lock."""
         blocks, limit = list(self.unsynced), self.done_bytes + most_bytes
         return blocks[:1] + [block for block in blocks[1:] if block.total_bytes <= limit]
 
-    def note_synced(self, newest: Block) -> None:
+    def note_synced(self, newest: EncodedBlock) -> None:
         """Acknowledges the blocks that are taken, up to this one."""
         while self.unsynced and self.unsynced[0].total_items <= newest.total_items:
             block = self.unsynced.popleft()
@@ -155,7 +157,7 @@ class InFlight:
         return sum(map(self._waiting, sent)) + sum(map(len, unsent))
 
     @property
-    def _newest(self) -> Block:
+    def _newest(self) -> EncodedBlock:
         try:
             return self._blocks[-1]
         except IndexError:
@@ -164,7 +166,7 @@ class InFlight:
     def _waiting(self, keys: Iterable[int]) -> int:
         return len(self._unacknowledged.intersection(keys))
 
-    def _is_done(self, block: Block) -> bool:
+    def _is_done(self, block: EncodedBlock) -> bool:
         return all(self._unacknowledged.isdisjoint(reversed(keys)) for keys in block.keys.values())
 
 
@@ -173,7 +175,7 @@ _MAX_MARKS = 4096
 _STATUS_AGE_SECONDS = 1.5
 
 
-class Receipts:
+class AckHistory:
     """When one server acknowledged how many items, to tell what its crash may have cost."""
 
     def __init__(self, server: ServerInfo) -> None:

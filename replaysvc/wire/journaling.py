@@ -13,7 +13,7 @@ from replaysvc.errors import ReplayError
 from replaysvc.notifier import Notifier
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.generated.reverb_pb2 import MutateRequest
-from replaysvc.wire.inflight import Block, InFlight
+from replaysvc.wire.inflight import EncodedBlock, InFlight
 from replaysvc.wire.rpc import journal, watchdog
 from replaysvc.wire.rpc.channel import Channel
 from replaysvc.wire.rpc.connection import Connection, fetch_journal_counts
@@ -40,7 +40,7 @@ class Journaler:
         stream: Stream,
         writer: int,
         in_flight: InFlight,
-        on_synced: Callable[[Block], None],
+        on_synced: Callable[[EncodedBlock], None],
     ) -> None:
         # Why the entry on its way is taking long, if it is.
         self.wait_reason: WaitReason | None = None
@@ -59,7 +59,7 @@ class Journaler:
         if self._is_behind():
             self._is_due.notify()
 
-    def hurry(self) -> None:
+    def request_sync(self) -> None:
         """Lets no blocks gather until those so far are synced."""
         self._awaited = self._in_flight.total_items
         self._is_due.notify()
@@ -82,7 +82,7 @@ class Journaler:
         )
         return is_large or in_flight.done_items < self._awaited
 
-    def _sync(self, blocks: Sequence[Block]) -> None:
+    def _sync(self, blocks: Sequence[EncodedBlock]) -> None:
         if not blocks or self._stream.is_closed:
             return
         while len(self._marks) > 1 and self._marks[1][0] <= self._in_flight.done_items:

@@ -19,7 +19,7 @@ from replaysvc.errors import ReplayError, SpecError
 from replaysvc.notifier import Notifier
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
 from replaysvc.wire.generated.steps_pb2 import LogState
-from replaysvc.wire.inflight import Block, InFlight
+from replaysvc.wire.inflight import EncodedBlock, InFlight
 from replaysvc.wire.rpc import messages, watchdog
 from replaysvc.wire.rpc.channel import Channel, Unreachable, parse_answer
 from replaysvc.wire.rpc.connection import Connection, ServerInfo, call_with_retries, identity_of
@@ -90,7 +90,7 @@ class Confirmer:
         self,
         stream: Stream,
         in_flight: InFlight,
-        on_state: Callable[[LogState, Block | None], None],
+        on_state: Callable[[LogState, EncodedBlock | None], None],
     ) -> None:
         self.wait_reason: WaitReason | None = None
         self.is_asking = False  # meanwhile the writer looks whether the link is cut
@@ -102,7 +102,7 @@ class Confirmer:
         if self._is_behind():
             self._is_due.notify()
 
-    def hurry(self) -> None:
+    def request_sync(self) -> None:
         """Asks now, even with no new block, since the tables' counts may have changed."""
         self._is_awaited = True
         self._is_due.notify()

@@ -33,7 +33,7 @@ from replaysvc.wire.generated.reverb_pb2 import (
     Trajectory,
 )
 from replaysvc.wire.generated.weights_pb2 import WeightsHead
-from replaysvc.wire.inflight import NO_BLOCK, Block
+from replaysvc.wire.inflight import NO_BLOCK, EncodedBlock
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Call, Channel, parse_answer
 
@@ -91,7 +91,7 @@ class WeightsTables:
                 last.claim = claim
                 _post(channel, self.claim, last, None)
 
-    def blocks(self, chunks: list[Chunk], head: WeightsHead) -> tuple[Block, Block]:
+    def blocks(self, chunks: list[Chunk], head: WeightsHead) -> tuple[EncodedBlock, EncodedBlock]:
         """The body's and the head's."""
         body = _block(self.body, chunks, head.version, NO_BLOCK)
         return body, _block(self.head, [_chunk(head.SerializeToString())], head.version, body)
@@ -170,7 +170,7 @@ def _item(table: str, chunks: list[Chunk], version: int, key: int) -> bytes:
     return request.SerializeToString()
 
 
-def _block(table: str, chunks: list[Chunk], version: int, previous: Block) -> Block:
+def _block(table: str, chunks: list[Chunk], version: int, previous: EncodedBlock) -> EncodedBlock:
     key = secrets.randbits(64)
     encoded = {chunk_key: content for chunk_key, _, content in chunks}
     return previous.followed_by(_item(table, chunks, version, key), {table: [key]}, encoded)

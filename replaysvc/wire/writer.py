@@ -16,7 +16,7 @@ from replaysvc.errors import ReplayError
 from replaysvc.notifier import Notifier
 from replaysvc.wire.generated.reverb_pb2 import InsertResponse
 from replaysvc.wire.generated.steps_pb2 import LogState
-from replaysvc.wire.inflight import Block, InFlight, Receipts, has_all_taken
+from replaysvc.wire.inflight import AckHistory, EncodedBlock, InFlight, has_all_taken
 from replaysvc.wire.journaling import Journaler
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import Unreachable, parse_answer
@@ -52,10 +52,10 @@ class BlockWriter(Protocol):
     is_limited: bool
     log_state: tuple[int, LogState | None]
 
-    def send(self, block: Block) -> None: ...
+    def send(self, block: EncodedBlock) -> None: ...
     def set_timer(self, seconds: float) -> None: ...
     def cancel_timer(self) -> None: ...
-    def hurry(self) -> None: ...
+    def request_sync(self) -> None: ...
 
     def raise_failure(self) -> None: ...
     def waiting_for(self, table: str) -> int: ...
@@ -79,7 +79,7 @@ class Writer:
         self,
         shards: Shards,
         tables: Sequence[TableInfo],
-        home: int = 0,
+        shard: int = 0,
         on_timer: Callable[[], None] = lambda: None,
         follow_status: bool = False,
         label: str = "",
@@ -97,7 +97,7 @@ class Writer:
         self.log_state: tuple[int, LogState | None] = (0, None)
         self._has_steps = any(table.has_steps for table in tables)
         self._shards, self._tables = shards, tables
-        self._home = self._shard = home
+        self._preferred = self._shard = shard
         self._on_timer, self._follow_status = on_timer, follow_status
         self._name = f"{label or ', '.join(repr(table.name) for table in tables)} at {shards.name}"
         # Guards `in_flight` and `_stream`. Reentrant, since a signal handler may flush.
@@ -108,7 +108,7 @@ class Writer:
         self._server: ServerInfo | None = None
         self._journaler: Journaler | Confirmer | None = None
         self._id = writer_id or secrets.randbits(64)
-        self._receipts: dict[Connection, Receipts] = {}
+        self._histories: dict[Connection, AckHistory] = {}
         # Fetches in the background, so that a silent shard delays neither timers nor sending.
         self._fetches: dict[Connection, Task[ServerInfo]] = {}
         self._backoffs = [Backoff() for _ in shards.connections]
@@ -118,7 +118,7 @@ class Writer:
         self._closed = False
         threading.Thread(target=self._run, name="replaysvc-writer", daemon=True).start()
 
-    def send(self, block: Block) -> None:
+    def send(self, block: EncodedBlock) -> None:
         """Never waits. A block that was sent before is not sent twice."""
         with self._lock:
             if not self._is_busy:
@@ -147,17 +147,17 @@ class Writer:
         self._backoffs[self._shard].retry_at = -math.inf
         self._wake_by(self._probe_at)
 
-        def is_done_or_hurry() -> bool:
+        def is_done_or_sync() -> bool:
             if is_done():
                 return True
             # Only the journal is left to wait for, so it should not wait for more blocks.
             if self.in_flight.taken == self.in_flight.total_items:
-                self.hurry()
+                self.request_sync()
             return False
 
         while True:
             before = self.in_flight.acknowledged
-            if self.progress.wait_for(is_done_or_hurry, min(0.1, max(0.0, wait.remaining))):
+            if self.progress.wait_for(is_done_or_sync, min(0.1, max(0.0, wait.remaining))):
                 return
             self.raise_failure()
             if self._closed:
@@ -168,10 +168,10 @@ class Writer:
                 reason = WaitReason("items go in slowly", healthy=True)
             wait.check_deadline(reason, advice)
 
-    def hurry(self) -> None:
+    def request_sync(self) -> None:
         """Asks the server at once whether the blocks so far are safe."""
         if self._journaler:
-            self._journaler.hurry()
+            self._journaler.request_sync()
 
     def raise_failure(self) -> None:
         if failure := self.failure:
@@ -224,12 +224,12 @@ class Writer:
         if self._journaler:
             self._journaler.wake()
 
-    def _note_synced(self, connection: Connection, newest: Block) -> None:
+    def _note_synced(self, connection: Connection, newest: EncodedBlock) -> None:
         with self._progressing(connection):
             self.in_flight.note_synced(newest)
 
     def _note_log_state(
-        self, connection: Connection, state: LogState, newest: Block | None
+        self, connection: Connection, state: LogState, newest: EncodedBlock | None
     ) -> None:
         self.failure = self.failure or refusal_in(state, self._id)
         with self._progressing(connection):
@@ -242,7 +242,7 @@ class Writer:
         with self._lock:
             before = self._acknowledged
             yield
-            self._receipts[connection].add(self._acknowledged - before)
+            self._histories[connection].add(self._acknowledged - before)
             self.is_limited = False
             self._wait_reason, self._down_since = retry.NO_ANSWER_YET, math.inf
             self._expect_progress()
@@ -318,11 +318,13 @@ class Writer:
             self._down_since = math.inf
 
     def _check_servers(self, stream: Stream) -> None:
-        """Follows the status, watches shards that hold items of ours, and goes home if it can."""
-        home, current = self._shards.connections[self._home], stream.connection
-        watched = {each for each, receipts in self._receipts.items() if not receipts.is_empty}
-        watched = (watched | {home}) - {current} | ({current} if self._follow_status else set())
-        is_home_up = False
+        """Follows the status, watches shards that hold items of ours, and returns to its own."""
+        preferred, current = self._shards.connections[self._preferred], stream.connection
+        watched = {each for each, history in self._histories.items() if not history.is_empty}
+        watched = (watched | {preferred}) - {current} | (
+            {current} if self._follow_status else set()
+        )
+        is_back = False
         for connection in watched:
             if connection not in self._fetches:
                 fetch = functools.partial(connection.fetch_info, fresh_status=connection is current)
@@ -332,16 +334,16 @@ class Writer:
                     server = self._fetches.pop(connection).result()
                     if connection is not current:
                         self._account_for_restart(connection, server)
-                        is_home_up |= connection is home
-        if is_home_up:
+                        is_back |= connection is preferred
+        if is_back:
             # Moving with items in flight would store them twice, so new blocks are held back.
             self._use(None)
-            self.hurry()
+            self.request_sync()
             if not self.progress.wait_for(self.in_flight.is_stream_idle, _PROBE_SECONDS):
                 self._use(stream)
                 return
             stream.close()
-            self._shard = self._home
+            self._shard = self._preferred
 
     def _connect(self, shard: int) -> None:
         connection = self._shards.connections[shard]
@@ -401,7 +403,7 @@ class Writer:
 
     def _account_for_restart(self, connection: Connection, server: ServerInfo) -> None:
         with self._lock:
-            lost = self._receipts.setdefault(connection, Receipts(server)).count_lost(server)
+            lost = self._histories.setdefault(connection, AckHistory(server)).count_lost(server)
         if lost:
             self.maybe_lost += lost
             log.warning(

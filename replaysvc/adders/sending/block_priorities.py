@@ -15,11 +15,11 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 
-from replaysvc.adders.priorities import Prioritizer
+from replaysvc.adders.staging.priorities import Prioritizer
 from replaysvc.notifier import Notifier
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec import encode
-from replaysvc.wire.inflight import Block
+from replaysvc.wire.inflight import EncodedBlock
 from replaysvc.wire.rpc.retry import WaitReason, log
 from replaysvc.wire.writer import BlockWriter
 
@@ -31,10 +31,10 @@ _TAKE_OVER_SECONDS = 1.0
 
 
 @dataclasses.dataclass(eq=False)
-class Job:
+class PendingBlock:
     """A block, and those of its items that still lack their priorities."""
 
-    block: Block
+    block: EncodedBlock
     items: Mapping[Prioritizer, Nest]
     # Holds the one thread that has claimed the job, under the key 0.
     claim: dict[int, int] = dataclasses.field(default_factory=dict)
@@ -46,7 +46,7 @@ class BlockPriorities:
     def __init__(self, writer: BlockWriter, prioritizers: Sequence[Prioritizer]) -> None:
         self.error: Exception | None = None
         self._writer = writer
-        self._jobs: collections.deque[Job] = collections.deque()
+        self._jobs: collections.deque[PendingBlock] = collections.deque()
         self._changed = Notifier()
         self._is_closed = False
         self._may_reach, self._waiting_since = 0, math.inf
@@ -54,7 +54,7 @@ class BlockPriorities:
         if self._has_thread:
             threading.Thread(target=self._run, name="replaysvc-block-priority", daemon=True).start()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: PendingBlock) -> None:
         """Does nothing if the job was submitted before."""
         if not self._has_thread:
             self._writer.send(job.block)
@@ -123,13 +123,13 @@ class BlockPriorities:
                 for job in filter(self._claims, list(self._jobs)[:1]):
                     self._finish(job)
 
-    def _claims(self, job: Job) -> bool:
+    def _claims(self, job: PendingBlock) -> bool:
         return job.claim.setdefault(0, threading.get_ident()) == threading.get_ident()
 
-    def _is_done(self, job: Job) -> bool:
+    def _is_done(self, job: PendingBlock) -> bool:
         return job.block.total_items <= self._writer.in_flight.total_items
 
-    def _finish(self, job: Job) -> None:
+    def _finish(self, job: PendingBlock) -> None:
         if not self._is_done(job):
             priorities = {}
             for prioritizer, items in job.items.items():

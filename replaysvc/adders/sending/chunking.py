@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.sending.item_makers import Feed, Items
 from replaysvc.adders.sending.shared_columns import SharedColumn
-from replaysvc.adders.staging.rows import ENV_SHIFT, Ring
+from replaysvc.adders.staging.item_makers import ItemMaker, Items
+from replaysvc.adders.staging.rows import ENV_SHIFT, StagingRing
 from replaysvc.config import chunk_sizes
 from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories.builders import Field
@@ -24,7 +24,7 @@ from replaysvc.trajectories.windows import Flags, Ints
 from replaysvc.wire.codec import encode, encode_fast
 from replaysvc.wire.codec.encode import Inline, Shared
 from replaysvc.wire.codec.keys import Keys
-from replaysvc.wire.inflight import Block
+from replaysvc.wire.inflight import EncodedBlock
 
 # The server's check of a stream's live chunks is quadratic in their number.
 _MAX_LIVE_CHUNKS = 4096
@@ -33,51 +33,55 @@ _MAX_LIVE_CHUNKS = 4096
 class BlockEncoder:
     """Remembers shared chunks from one block to the next. A new encoder would make them again."""
 
-    def __init__(self, ring: Ring, feeds: Sequence[Feed], salt: int, delta: bool) -> None:
+    def __init__(
+        self, ring: StagingRing, makers: Sequence[ItemMaker], salt: int, delta: bool
+    ) -> None:
         # An episode's id is the step index of its first row, mixed with the salt.
         self._salt, self._delta, self._keys = salt, delta, Keys()
         self._shared: list[SharedColumn] = []
-        self._shared_of: dict[Feed, dict[int, SharedColumn]] = {feed: {} for feed in feeds}
+        self._shared_of: dict[ItemMaker, dict[int, SharedColumn]] = {maker: {} for maker in makers}
         latest: dict[int, SharedColumn] = {}
         # Transitions first: they want the smallest chunks, which sequences can share.
-        for feed in sorted(feeds, key=lambda feed: feed.period):
-            for column, which in feed.builder.fields:
+        for maker in sorted(makers, key=lambda maker: maker.period):
+            for column, which in maker.builder.fields:
                 if column is None or column < 0:
                     continue
                 leaf, known = ring.leaves[column], latest.get(column)
-                if not (rows := _shared_chunk_rows(leaf, feed, which == "all")):
+                if not (rows := _shared_chunk_rows(leaf, maker, which == "all")):
                     continue
-                live_rows = feed.reach * ring.num_envs
+                live_rows = maker.reach * ring.num_envs
                 if not known or known.chunk_rows < min(rows, live_rows / _MAX_LIVE_CHUNKS):
                     latest[column] = SharedColumn(column, leaf, rows, self._keys, salt, delta)
                     self._shared.append(latest[column])
-                self._shared_of[feed][column] = latest[column]
+                self._shared_of[maker][column] = latest[column]
 
     def next_block(
         self,
-        ring: Ring,
-        items: Mapping[Feed, tuple[Items, NDArray[np.float64]]],
+        ring: StagingRing,
+        items: Mapping[ItemMaker, tuple[Items, NDArray[np.float64]]],
         oldest_needed: Ints,
-        previous: Block,
-    ) -> Block:
+        previous: EncodedBlock,
+    ) -> EncodedBlock:
         """Takes items and their priorities. Later blocks hold no row before `oldest_needed`."""
         pieces, keys = [], {}
-        for feed, (spans, priorities) in items.items():
-            encodable = self._lay_out(ring, feed, spans, priorities)
+        for maker, (spans, priorities) in items.items():
+            encodable = self._lay_out(ring, maker, spans, priorities)
             pieces += encode_fast.encode_items(encodable, self._delta)
-            keys[feed.table.name] = encodable.keys.tolist()
+            keys[maker.table.name] = encodable.keys.tolist()
         chunks = {key: data for each in self._shared for key, data in each.finish_block().items()}
         keep = frozenset(key for each in self._shared for key in each.release(ring, oldest_needed))
         return previous.followed_by(b"".join(pieces), keys, chunks, keep)
 
-    def _lay_out(self, ring: Ring, feed: Feed, items: Items, priorities: Any) -> encode.Items:
-        builder, shared = feed.builder, self._shared_of[feed]
-        leaves = feed.leaves(ring, items, skip=shared)
+    def _lay_out(
+        self, ring: StagingRing, maker: ItemMaker, items: Items, priorities: Any
+    ) -> encode.Items:
+        builder, shared = maker.builder, self._shared_of[maker]
+        leaves = maker.leaves(ring, items, skip=shared)
         lengths = items.lead + items.length if builder.width is None else None
         columns: list[Inline | Shared] = []
         for field, leaf in zip(builder.fields, leaves, strict=True):
             if leaf is None:
-                columns.append(self._point_into(ring, feed, field, items))
+                columns.append(self._point_into(ring, maker, field, items))
             elif field.rows == "all":
                 columns.append(Inline(leaf, False, lengths))
             else:
@@ -85,11 +89,15 @@ class BlockEncoder:
         sizes = items_in_each_chunk(items.ends_episode, most_items_a_chunk(columns))
         episodes = self._episode_ids(ring, items.start[np.cumsum(sizes) - 1])
         keys, chunk_keys = self._keys.many(len(items.start)), self._keys.many(len(sizes))
-        return encode.Items(feed.table.name, keys, priorities, columns, sizes, chunk_keys, episodes)
+        return encode.Items(
+            maker.table.name, keys, priorities, columns, sizes, chunk_keys, episodes
+        )
 
-    def _point_into(self, ring: Ring, feed: Feed, field: Field, items: Items) -> Shared:
+    def _point_into(
+        self, ring: StagingRing, maker: ItemMaker, field: Field, items: Items
+    ) -> Shared:
         assert field.column is not None
-        builder, shared = feed.builder, self._shared_of[feed][field.column]
+        builder, shared = maker.builder, self._shared_of[maker][field.column]
         ends = items.start + items.length
         starts = ends if field.rows == "next" else items.start
         stops = ends if field.rows == "all" else starts + 1
@@ -115,14 +123,14 @@ class BlockEncoder:
                 slices[i] += shared.padding(int(after[i]), value, episode)
         return Shared(slices, squeeze=field.rows != "all" and not shared.is_stack)
 
-    def _episode_ids(self, ring: Ring, indices: Ints) -> NDArray[np.uint64]:
+    def _episode_ids(self, ring: StagingRing, indices: Ints) -> NDArray[np.uint64]:
         first_rows: Ints = indices - ring.t[ring.rows(indices)]
         return first_rows.astype(np.uint64) ^ np.uint64(self._salt)
 
 
-def _shared_chunk_rows(leaf: Leaf, feed: Feed, has_time: bool) -> int:
+def _shared_chunk_rows(leaf: Leaf, maker: ItemMaker, has_time: bool) -> int:
     """The rows in each of a column's shared chunks, or 0 to keep the column inline."""
-    reach, period = feed.reach, feed.period
+    reach, period = maker.reach, maker.period
     is_large, size = chunk_sizes.is_large(leaf), max(1, leaf.frame.nbytes)
     if not has_time:
         most = min(chunk_sizes.TRANSITION_CHUNK_ROWS, chunk_sizes.TRANSITION_CHUNK_BYTES // size)

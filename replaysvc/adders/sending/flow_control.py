@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from replaysvc.adders.options import Options
-from replaysvc.adders.sending.item_makers import Feed
+from replaysvc.adders.staging.item_makers import ItemMaker
 from replaysvc.errors import ReplayError
 from replaysvc.specs.nests import Leaf
 from replaysvc.wire.inflight import InFlight
@@ -28,7 +28,7 @@ _BLOCK_ROWS, _BLOCK_BYTES = 1024, 4 << 20
 # A shared chunk ends with its block, so each environment should have several rows in one.
 _FEWEST_BLOCK_ROWS = 8
 # About a tenth of the most that Reverb takes.
-_CROWDED_ITEMS_A_SECOND = 10_000
+_OVERLOAD_ITEMS_A_SECOND = 10_000
 _ASK_SECONDS = 0.5
 
 
@@ -49,14 +49,14 @@ class Flow(NamedTuple):
         return self._replace(most_items=items, block_items=items // 2)
 
 
-def flow_for(options: Options, feeds: Sequence[Feed], num_envs: int) -> Flow:
+def flow_for(options: Options, makers: Sequence[ItemMaker], num_envs: int) -> Flow:
     """The tightest that any of the tables asks for, unless the user has set a limit."""
     items = options.max_in_flight_items
     if items is None:
-        items = min(_default_items(feed, num_envs) for feed in feeds) * len(feeds)
+        items = min(_default_items(maker, num_envs) for maker in makers) * len(makers)
     if options.max_delay == 0:
         return Flow(items, 1)
-    if any(feed.table.max_times_sampled for feed in feeds):
+    if any(maker.table.max_times_sampled for maker in makers):
         return Flow(items, max(1, items), min(_BURST_SECONDS, options.max_delay))
     is_free = options.max_in_flight_items is None and items >= _UNLIMITED_ITEMS
     bounds = (items // _MOST_SHRINKING, items) if is_free else None
@@ -70,11 +70,11 @@ def block_rows(options: Options, leaves: Sequence[Leaf], num_envs: int) -> int:
     return max(2, min(rows, options.max_in_flight_bytes // 4 // step_bytes))
 
 
-def _default_items(feed: Feed, num_envs: int) -> int:
-    if feed.table.max_times_sampled:
+def _default_items(maker: ItemMaker, num_envs: int) -> int:
+    if maker.table.max_times_sampled:
         return max(_QUEUE_ITEMS, num_envs)
-    if feed.table.limiter.has_ratio:
-        return max(_RATIO_STEPS // feed.period, 2 * num_envs)
+    if maker.table.limiter.has_ratio:
+        return max(_RATIO_STEPS // maker.period, 2 * num_envs)
     return max(_UNLIMITED_ITEMS, 4 * num_envs)
 
 
@@ -84,30 +84,30 @@ class _Counts(NamedTuple):
     samples: int
 
 
-class Crowding:
+class ServerLoad:
     """An adder's wait does not tell: its own large block or a slow link makes it wait too."""
 
     def __init__(self, connection: Connection, tables: Sequence[str], own: InFlight) -> None:
         self._connection, self._tables, self._own = connection, tables, own
         self._counts: _Counts | None = None
         self._asking: Task[None] | None = None
-        self._is_crowded = False
+        self._is_overloaded = False
 
-    def is_crowded(self) -> bool:
+    def is_overloaded(self) -> bool:
         """By the last two answers. It asks again in the background, and never waits."""
         is_due = not self._counts or time.monotonic() > self._counts.time + _ASK_SECONDS
         if is_due and (not self._asking or self._asking.wait(0)):
             self._asking = Task(self._ask)
-        return self._is_crowded
+        return self._is_overloaded
 
     def _ask(self) -> None:
-        is_crowded = False
+        is_overloaded = False
         with contextlib.suppress(ReplayError):
             tables = list(map(self._connection.fetch_info().table, self._tables))
             inserts, samples = sum(x.inserts for x in tables), sum(x.samples for x in tables)
             old, new = self._counts, _Counts(time.monotonic(), inserts - self._own.taken, samples)
             if old and new.samples > old.samples:
                 rate = (new.others_inserts - old.others_inserts) / (new.time - old.time)
-                is_crowded = rate > _CROWDED_ITEMS_A_SECOND
+                is_overloaded = rate > _OVERLOAD_ITEMS_A_SECOND
             self._counts = new
-        self._is_crowded = is_crowded
+        self._is_overloaded = is_overloaded

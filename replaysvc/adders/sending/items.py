@@ -10,12 +10,12 @@ from collections.abc import Callable
 from replaysvc import lifecycle
 from replaysvc.adders.options import Plan
 from replaysvc.adders.recording import STEP_NOT_TAKEN
-from replaysvc.adders.sending.block_priorities import BlockPriorities, Job
+from replaysvc.adders.sending.block_priorities import BlockPriorities, PendingBlock
 from replaysvc.adders.sending.blocks import BlockMaker
-from replaysvc.adders.sending.flow_control import Crowding, block_rows, flow_for
-from replaysvc.adders.sending.item_makers import Feed
+from replaysvc.adders.sending.flow_control import ServerLoad, block_rows, flow_for
 from replaysvc.adders.sending.tails import Tails
-from replaysvc.adders.staging.stage import StepBuffer
+from replaysvc.adders.staging.item_makers import ItemMaker
+from replaysvc.adders.staging.stage import Stage
 from replaysvc.adders.watching.activity import Episodes, RecentBlocks, Waits
 from replaysvc.errors import ReplayError, ReplayTimeout
 from replaysvc.wire import limiter
@@ -37,7 +37,7 @@ _MOST_UNSYNCED_ITEMS = 32_768
 _LOOK_SECONDS = 0.1
 
 
-def _submit(priorities: BlockPriorities, recent_blocks: RecentBlocks, job: Job) -> None:
+def _submit(priorities: BlockPriorities, recent_blocks: RecentBlocks, job: PendingBlock) -> None:
     priorities.submit(job)
     recent_blocks.note(job.block)
 
@@ -47,37 +47,39 @@ class Sender:
 
     steps = 0
 
-    def __init__(self, buffer: StepBuffer, feeds: list[Feed], plan: Plan) -> None:
-        tables = [feed.table for feed in feeds]
-        self.flow = flow_for(plan.options, feeds, buffer.num_envs)
+    def __init__(self, stage: Stage, makers: list[ItemMaker], plan: Plan) -> None:
+        tables = [maker.table for maker in makers]
+        self.flow = flow_for(plan.options, makers, stage.num_envs)
         self.is_closed = self._has_stopped = False
         self.waits, self.thread = Waits(), 0
-        self.episodes, self.recent_blocks = Episodes(buffer), RecentBlocks()
-        self._buffer, self._options, self._shards = buffer, plan.options, plan.shards
+        self.episodes, self.recent_blocks = Episodes(stage), RecentBlocks()
+        self._stage, self._options, self._shards = stage, plan.options, plan.shards
         self._table_names = sorted(table.name for table in tables)
-        self._block_rows = block_rows(plan.options, buffer.ring.leaves, buffer.num_envs)
+        self._block_rows = block_rows(plan.options, stage.ring.leaves, stage.num_envs)
         self._undelivered, self._tables = 0, tables
         # How many items had been taken when the last one was dropped.
         self._dropped_at = -1
-        follows_max = any(feed.prioritizer.follows_max for feed in feeds)
-        self.writer = plan.writer_class(plan.shards, tables, plan.home, self.send, follows_max)
-        self._crowding = (
-            Crowding(plan.shards.connections[plan.home], self._table_names, self.writer.in_flight)
+        follows_max = any(maker.prioritizer.follows_max for maker in makers)
+        self.writer = plan.writer_class(plan.shards, tables, plan.shard, self.send, follows_max)
+        self._load = (
+            ServerLoad(
+                plan.shards.connections[plan.shard], self._table_names, self.writer.in_flight
+            )
             if self.flow.bounds and plan.shards.connections
             else None
         )
-        self._priorities = BlockPriorities(self.writer, [feed.prioritizer for feed in feeds])
+        self._priorities = BlockPriorities(self.writer, [maker.prioritizer for maker in makers])
         # Not a method of this object, which would then be freed only by the cycle collector.
         submit = functools.partial(_submit, self._priorities, self.recent_blocks)
-        self.blocks = BlockMaker(buffer, feeds, plan.options.delta_encoded, submit)
-        self.tails = Tails(buffer, feeds, self.blocks)
+        self.blocks = BlockMaker(stage, makers, plan.options.delta_encoded, submit)
+        self.tails = Tails(stage, makers, self.blocks)
         for table in tables:
             peers_of(table.name).senders.add(self)
         lifecycle.shut_down_at_exit(self)
 
     @property
     def dropped(self) -> int:
-        return self._buffer.cursor.dropped + self._undelivered
+        return self._stage.cursor.dropped + self._undelivered
 
     @property
     def identities(self) -> set[int]:
@@ -91,7 +93,7 @@ class Sender:
         """Sends what is complete, so that the ring may overwrite all but what later items need."""
         self.send()
         self.episodes.count()
-        self._buffer.reserve(self.blocks.rows_to_keep(), self._block_rows)
+        self._stage.reserve(self.blocks.rows_to_keep(), self._block_rows)
 
     def admit(self) -> bool:
         """Waits for room for a step's items. False if they are to be dropped instead."""
@@ -218,7 +220,7 @@ class Sender:
         return True
 
     def _unsent_items(self) -> int:
-        return self._buffer.cursor.items - self.blocks.progress.cursor.items
+        return self._stage.cursor.items - self.blocks.progress.cursor.items
 
     def _unacknowledged(self) -> int:
         return self.blocks.complete_items - self.writer.in_flight.acknowledged
@@ -241,7 +243,7 @@ class Sender:
         queued = waited - 2 * max(delays, default=0)
         if queued > _BACKLOG_SECONDS:
             self.flow = self.flow.scaled(0.5)
-        if queued > 0 and self._crowding and self._crowding.is_crowded():
+        if queued > 0 and self._load and self._load.is_overloaded():
             with self.waits.timing():
                 time.sleep(min(_PAUSES * queued, _LONGEST_PAUSE_SECONDS))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.staging.rows import ENV_SHIFT, Ring
+from replaysvc.adders.staging.rows import ENV_SHIFT, StagingRing
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories import frames
@@ -49,7 +49,7 @@ class SharedColumn:
     def is_stack(self) -> bool:
         return self._leaf.frame_stack_axis is not None
 
-    def slices(self, ring: Ring, start: int, stop: int, limit: int) -> list[Slice]:
+    def slices(self, ring: StagingRing, start: int, stop: int, limit: int) -> list[Slice]:
         """Points at the rows from `start` to `stop`. A new chunk may run on to `limit`."""
         chunks, skipped = self._chunks[start >> ENV_SHIFT], 0
         if self._older_frames:
@@ -96,7 +96,7 @@ class SharedColumn:
         in_parts(compress, len(new), sum(rows.nbytes for _, _, rows in new))
         return {key: self._encoded[key] for key in used}
 
-    def release(self, ring: Ring, oldest_needed: Ints) -> list[int]:
+    def release(self, ring: StagingRing, oldest_needed: Ints) -> list[int]:
         """Forgets the chunks that no later item can need, and returns the keys of the rest."""
         older = np.clip(ring.t[ring.rows(oldest_needed)], 0, self._older_frames)
         first = (oldest_needed - older).tolist()
@@ -106,7 +106,7 @@ class SharedColumn:
         self._encoded = {key: self._encoded[key] for key in kept}
         return kept
 
-    def _new_chunk(self, ring: Ring, start: int, limit: int) -> _Chunk:
+    def _new_chunk(self, ring: StagingRing, start: int, limit: int) -> _Chunk:
         """Ends with its episode at the latest, since Reverb counts episodes by their chunks."""
         first, count = ring.rows(start), min(limit - start, self.chunk_rows)
         t = ring.t.item(first)

@@ -26,7 +26,7 @@ from replaysvc.steps.log import Header, Kind
 from replaysvc.steps.writer import Events, Tick
 from replaysvc.wire import step_log
 from replaysvc.wire.generated.steps_pb2 import LogCounts
-from replaysvc.wire.inflight import NO_BLOCK, Block
+from replaysvc.wire.inflight import NO_BLOCK, EncodedBlock
 from replaysvc.wire.peers import peers_of, process_id
 from replaysvc.wire.rpc.retry import WaitReason, why_no_inserts
 from replaysvc.wire.tables import TableInfo, with_counts
@@ -56,9 +56,9 @@ class StepSender(StepRecording):
         # `commit` takes steps up to this count with no look at the server.
         self._allowed: float = 0
         # The newest block, and what completes it, so that an interrupted `send` can be finished.
-        self._newest: tuple[Block, Callable[[], None]] = (NO_BLOCK, lambda: None)
+        self._newest: tuple[EncodedBlock, Callable[[], None]] = (NO_BLOCK, lambda: None)
         self._lock = threading.RLock()  # reentrant, since a signal handler may close the adder
-        self._out = plan.writer_class(plan.shards, tables, plan.home, self.send, writer_id=self.id)
+        self._out = plan.writer_class(plan.shards, tables, plan.shard, self.send, writer_id=self.id)
         for name in self._names:
             peers_of(name).senders.add(self)
         lifecycle.shut_down_at_exit(self)
@@ -119,7 +119,7 @@ class StepSender(StepRecording):
                     self._has_room, self._shards.timeout, STEP_NOT_TAKEN, self._why
                 )
             return tick
-        self._out.hurry()
+        self._out.request_sync()
         with self._waits.timing():
             if self._out.progress.wait_for(self._has_room, _GRACE_SECONDS * (self._allowed >= 0)):
                 return tick
@@ -157,7 +157,7 @@ class StepSender(StepRecording):
 
     def send_now(self) -> None:
         self.send()
-        self._out.hurry()
+        self._out.request_sync()
 
     def on_the_way(self, table: str) -> int:
         steps: int = self.writer.ticks[-1].steps - self._out.in_flight.done_steps

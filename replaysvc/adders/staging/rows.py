@@ -27,7 +27,7 @@ ENV_SHIFT = 46
 FIRST_INDEX = 1 << 32
 
 
-class Ring:
+class StagingRing:
     """`capacity` rows for each environment, then a row of zeros, and one for ignored values.
 
     The environments' rows of one moment lie together, so that one call writes one piece of memory.
@@ -52,7 +52,7 @@ class Ring:
         # Each row's position in its episode, and whether it ends the episode.
         self.t = np.full(rows, -1, np.int64)
         self.is_last = np.zeros(rows, bool)
-        # The buffer's clock when a row completed items that are to be sent; 0 if it did not.
+        # The stage's clock when a row completed items that are to be sent; 0 if it did not.
         self.completed_at = np.zeros(rows, np.int64)
         # The same three to write to. A memoryview takes one value twice as fast as an array.
         marks = self.t, self.is_last, self.completed_at
@@ -69,10 +69,12 @@ class Ring:
         ]
         self._after_observation = self.columns[len(nests.leaves(spec.observation)) :]
 
-    def grown(self, rows: int, newest: Ints) -> Ring:
+    def grown(self, rows: int, newest: Ints) -> StagingRing:
         """A copy with room for this many rows an environment."""
         capacity = 1 << math.ceil(math.log2(rows))
-        ring = Ring(self.spec, self.batch, self._rules.strict, capacity, self._rules.on_strings)
+        ring = StagingRing(
+            self.spec, self.batch, self._rules.strict, capacity, self._rules.on_strings
+        )
         kept = (newest[:, None] - np.arange(self.capacity)).ravel()
         old_rows, new_rows = self.rows(kept), ring.rows(kept)
         for old, new in zip(self._arrays(), ring._arrays(), strict=True):

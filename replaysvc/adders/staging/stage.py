@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc.adders.staging.rows import ENV_SHIFT, FIRST_INDEX, Ring
+from replaysvc.adders.staging.rows import ENV_SHIFT, FIRST_INDEX, StagingRing
 from replaysvc.config import limits
 from replaysvc.config.items import Row
 from replaysvc.steps.calls import ENDED
@@ -49,13 +49,13 @@ class NewRows(NamedTuple):
     most_rows: int = 1  # of any one environment. Under same_step autoreset, 2
 
 
-class StepBuffer:
+class Stage:
     """One thread at a time may stage and commit. Others read `cursor` first, and then `ring`."""
 
     def __init__(self, spec: Row, batch: tuple[int, ...], strict: bool) -> None:
         # Held weakly, or only the cycle collector could free the ring.
-        on_strings = functools.partial(StepBuffer._count_strings, weakref.proxy(self))
-        self.ring = Ring(spec, batch, strict, on_strings=on_strings)
+        on_strings = functools.partial(Stage._count_strings, weakref.proxy(self))
+        self.ring = StagingRing(spec, batch, strict, on_strings=on_strings)
         self.num_envs = math.prod(batch)
         self.cursor = Cursor(FIRST_INDEX - 1, ENDED, FIRST_INDEX)
         if batch:
@@ -107,7 +107,7 @@ class StepBuffer:
         is_last[rows] = False  # an interrupted `end_episodes` may have set it
 
     def commit(self, new: NewRows, is_kept: bool) -> None:
-        """Makes the staged rows part of the buffer. Their items are to be sent, or dropped."""
+        """Makes the staged rows part of the stage. Their items are to be sent, or dropped."""
         _, _, run_start, clock, steps, kept, dropped = self.cursor
         _, rows, newest, t, new_steps, items, most_rows = new
         clock += most_rows
@@ -133,7 +133,7 @@ class StepBuffer:
         return int(np.count_nonzero(has_steps))
 
 
-def completed_steps(ring: Ring, since: Cursor, until: Cursor) -> Ints:
+def completed_steps(ring: StagingRing, since: Cursor, until: Cursor) -> Ints:
     """The step indices of the rows between two cursors that completed items, oldest first."""
     offsets = np.arange(1, until.clock - since.clock + 1)
     if not ring.batch:

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.staging.rows import Ring
-from replaysvc.adders.staging.stage import StepBuffer
+from replaysvc.adders.staging.rows import StagingRing
+from replaysvc.adders.staging.stage import Stage
 from replaysvc.specs import nests
 from replaysvc.steps.block import Block as StepBlock
 from replaysvc.trajectories.windows import Flags, Ints
 from replaysvc.wire.actors import RECENT_EPISODES
-from replaysvc.wire.inflight import NO_BLOCK, Block
+from replaysvc.wire.inflight import NO_BLOCK, EncodedBlock
 
 # What one report copies of a table, at most.
 COPIED_ITEMS, COPIED_BYTES = 256, 256 << 10
@@ -50,7 +50,7 @@ class Episodes:
     of its `add`. A vector is counted in each `add`, which is cheaper than untangling its blocks.
     """
 
-    def __init__(self, buffer: StepBuffer) -> None:
+    def __init__(self, buffer: Stage) -> None:
         self._buffer, ring = buffer, buffer.ring
         self._columns: list[int] = nests.leaves(ring.spec.numbered().reward)
         kinds = [(ring.leaves[x].shape, ring.leaves[x].dtype.kind in "biuf") for x in self._columns]
@@ -98,7 +98,7 @@ class Episodes:
             tally = tally.with_ended(returns, ring.t[rows[1:][ends]].tolist())
         return _Counted(newest, sums.item(-1) - marks[-1], tally)
 
-    def _rewards(self, ring: Ring, rows: Ints) -> NDArray[Any]:
+    def _rewards(self, ring: StagingRing, rows: Ints) -> NDArray[Any]:
         """One number for each row."""
         if self._is_number:
             return ring.columns[self._columns[0]][rows]
@@ -109,7 +109,7 @@ class Episodes:
 
 
 class Noted(NamedTuple):
-    block: Block
+    block: EncodedBlock
     at: float  # by `time.monotonic`
     # Of this block and all before it.
     items: int
@@ -123,7 +123,7 @@ class RecentBlocks:
         self.by_table: dict[str, collections.deque[Noted]] = {}
         self._newest, self._counted_bytes = Noted(NO_BLOCK, 0.0, 0, 0), 0
 
-    def note(self, block: Block) -> None:
+    def note(self, block: EncodedBlock) -> None:
         """Ignores a block that it has just had."""
         last, _, items, size = self._newest
         if block.keys is last.keys:

@@ -22,7 +22,7 @@ from replaysvc.adders.watching.origins import Origin
 from replaysvc.adders.watching.peek_samples import Copier
 from replaysvc.wire.actors import REPORT_SECONDS
 from replaysvc.wire.generated.watching_pb2 import Note, Report
-from replaysvc.wire.inflight import Block
+from replaysvc.wire.inflight import EncodedBlock
 from replaysvc.wire.rpc import messages, watchdog
 from replaysvc.wire.rpc.channel import Channel, Tls, Unreachable
 from replaysvc.wire.rpc.connection import Connection
@@ -169,12 +169,12 @@ _timer: dict[int, int] = {}
 
 def watch(plan: Plan, origin: Origin, adder: Reported, key: int) -> None:
     """Reports on an adder, under this random key, until it has stopped."""
-    if link := _link(plan.shards, plan.home):
+    if link := _link(plan.shards, plan.shard):
         link.adders.add(_Watched(origin, list(plan.priorities), adder, key))
         send_soon()
 
 
-def note_inserted(servers: Servers, home: int, block: Block) -> None:
+def note_inserted(servers: Servers, home: int, block: EncodedBlock) -> None:
     """Offers a block that no adder made to be copied."""
     if link := _link(servers, home):
         link.inserted.note(block)

@@ -78,7 +78,7 @@ class Shards:
                 )
         return first.table(name)
 
-    def next_home(self) -> int:
+    def next_shard(self) -> int:
         """Deals shards to writers in turn, from a start that differs between processes."""
         start = zlib.crc32(socket.gethostname().encode()) + os.getpid()
         return (start + next(_writers_made)) % len(self.connections)

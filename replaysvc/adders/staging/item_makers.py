@@ -1,4 +1,4 @@
-"""How the steps in a buffer become the items of one table."""
+"""How the steps in a stage become the items of one table."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc.adders.priorities import Prioritizer
-from replaysvc.adders.staging.rows import ENV_SHIFT, Ring
+from replaysvc.adders.staging.priorities import Prioritizer
+from replaysvc.adders.staging.rows import ENV_SHIFT, StagingRing
 from replaysvc.adders.staging.stage import Cursor
 from replaysvc.trajectories.builders import Builder
 from replaysvc.trajectories.windows import Flags, Ints, Windowing, episodes, numbered
@@ -25,7 +25,7 @@ class Items(NamedTuple):
     lead: Any = 0  # the rows of padding before `start`
 
 
-class Feed:
+class ItemMaker:
     """For a table of transitions, sequences or episodes, each of which some step completes."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Feed:
         """How many items new rows complete. `run` is their position since the last reset."""
         return self._count(run if self.crosses_episodes else t, last)
 
-    def prioritize(self, ring: Ring, items: Items, encoded: Ints) -> None:
+    def prioritize(self, ring: StagingRing, items: Items, encoded: Ints) -> None:
         """Runs the function of one item. `encoded` is each environment's newest row in a block."""
         if self.prioritizer.item_function and len(items.step):
             each = self.builder.each(ring, items.start, items.length, items.lead)
@@ -56,7 +56,7 @@ class Feed:
             return self._has_tail(cursor.newest - cursor.run_start + (cursor.t < 0))
         return (cursor.t > 0) & self._has_tail(cursor.t)
 
-    def tail_items(self, ring: Ring, steps: Ints, run_start: Any) -> Items:
+    def tail_items(self, ring: StagingRing, steps: Ints, run_start: Any) -> Items:
         """The items that these rows add by being marked as last."""
         items, t = self.items(ring, steps, run_start), ring.t.take(ring.rows(steps))
         run = steps - np.atleast_1d(run_start)[steps >> ENV_SHIFT]
@@ -64,7 +64,7 @@ class Feed:
         is_new = nth >= self.count(t, run, np.zeros(len(steps), bool))[owner]
         return Items._make(each if each is None else each[is_new] for each in items)
 
-    def items(self, ring: Ring, steps: Ints, run_start: Any) -> Items:
+    def items(self, ring: StagingRing, steps: Ints, run_start: Any) -> Items:
         """The items that the rows with these step indices completed."""
         rows = ring.rows(steps)
         t, last = ring.t.take(rows), ring.is_last.take(rows)
@@ -77,7 +77,7 @@ class Feed:
         first = (steps - t)[step] + start + lead
         return Items(steps[step], first, length - lead, ends_episode, lead=lead)
 
-    def leaves(self, ring: Ring, items: Items, skip: Collection[int]) -> list[Any]:
+    def leaves(self, ring: StagingRing, items: Items, skip: Collection[int]) -> list[Any]:
         leaves: list[Any] = self.builder.leaves(ring, items.start, items.length, skip, items.lead)
         return leaves
 
