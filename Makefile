@@ -22,7 +22,7 @@ test: .venv/dev.stamp
 test-slow: .venv/dev.stamp .venv-newest/newest.stamp
 	REPLAYSVC_TEST_EXAMPLES=240 $(BIN)/pytest -q -m "slow or hypothesis" --timeout 900
 	.venv-newest/bin/pytest -q -m "slow and not reverb" tests/server/test_install.py $(addprefix tests/,datasets gym)
-	$(NEWEST_TESTS) $(addprefix tests/,adders buffer datasets fields gym steps watching wire) \
+	$(NEWEST_TESTS) $(addprefix tests/,adders buffer columns datasets gym steps watching wire) \
 		tests/test_weights.py $(addprefix tests/server/test_,embedded.py journal.py)
 
 # On the newest libraries, without dm-reverb: servers run on the engine that is installed here.

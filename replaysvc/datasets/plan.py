@@ -25,7 +25,7 @@ from replaysvc.datasets.item_tables.episodes import EpisodeStage, table_viewer
 from replaysvc.datasets.item_tables.sources import open_source
 from replaysvc.datasets.policy_lag import FreshStage, stores_no_versions
 from replaysvc.datasets.read_ahead import Reader
-from replaysvc.datasets.stages import CopyStage, Ingredient, ItemStage, Mixture, Stage
+from replaysvc.datasets.stages import CopyStage, ItemStage, MixedTable, Mixture, Stage
 from replaysvc.datasets.step_tables.table_buffer import TableBuffer
 from replaysvc.datasets.step_tables.table_copy import CopyOptions, TableCopy, copy_of
 from replaysvc.errors import SpecError
@@ -132,7 +132,7 @@ class Reading(NamedTuple):
             )
 
     def open_stage(self) -> Stage:
-        stages: list[Ingredient] = []
+        stages: list[MixedTable] = []
         seed, reuse = self.options.get("seed"), self.options.get("reuse")
         for table, share, batcher, viewer, choose_extras, max_lag, copy in self.parts:
             stage: Stage
@@ -149,7 +149,7 @@ class Reading(NamedTuple):
                 stage = ItemStage(source, batcher, self.can_group)
             if max_lag is not None:
                 stage = FreshStage(stage, self.shards, table, max_lag, width)
-            stages.append(Ingredient(table, share, stage, choose_extras))
+            stages.append(MixedTable(table, share, stage, choose_extras))
         return stages[0].stage if len(stages) == 1 else Mixture(stages)
 
     def finish(self, sample: ReplaySample) -> ReplaySample:

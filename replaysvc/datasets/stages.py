@@ -109,7 +109,7 @@ class CopyStage:
         return 0
 
 
-class Ingredient(NamedTuple):
+class MixedTable(NamedTuple):
     table: TableInfo
     share: float  # of each batch; together they make 1
     stage: Stage
@@ -120,7 +120,7 @@ class Ingredient(NamedTuple):
 class Mixture:
     """Fixed shares of several tables in every batch."""
 
-    def __init__(self, parts: Sequence[Ingredient]) -> None:
+    def __init__(self, parts: Sequence[MixedTable]) -> None:
         self.wait_reason = retry.NO_ANSWER_YET
         # Items that sampling consumes are taken last, when the rest of the batch is at hand.
         self._parts = sorted(parts, key=lambda part: part.table.max_times_sampled > 0)

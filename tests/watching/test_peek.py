@@ -14,7 +14,7 @@ from replaysvc.checks import inspection
 from replaysvc.server.watching import peek_cache
 from replaysvc.wire.generated.watching_pb2 import Copy
 from replaysvc.wire.rpc.shards import shards_of
-from tests.fields import story
+from tests.columns import story
 from tests.harness import cli, eventually, numbers, running_server
 from tests.model import NUMBERED, ONE_STEP, Episode, expected_items, fill, leaf, queue, transitions
 from tests.relay import Relay, port_of

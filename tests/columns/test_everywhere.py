@@ -6,8 +6,8 @@ import tree
 
 import replaysvc
 from replaysvc import Ragged, adders, datasets, testing, views
-from tests.fields import story
-from tests.fields.story import assert_true_to_numbers
+from tests.columns import story
+from tests.columns.story import assert_true_to_numbers
 from tests.harness import running_server
 
 KINDS = {

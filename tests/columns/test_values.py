@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import replaysvc
 from replaysvc import Ragged, SpecError, views
 from replaysvc.config import limits
-from tests.fields import story
+from tests.columns import story
 from tests.harness import running_server
 from tests.model import few_examples, leaf, queue
 

@@ -16,7 +16,7 @@ from replaysvc.checks.environment import check_environment
 from replaysvc.config import changes, memory
 from replaysvc.gym.starter import starter_file
 from replaysvc.gym.timesteps import DmEnvironment
-from tests.fields import story
+from tests.columns import story
 from tests.harness import cli, running_server
 from tests.model import leaf
 
