@@ -60,16 +60,7 @@ class Store:
         """The first call fixes the type of a step."""
         with self.lock:
             if self.ring is None:
-                max_size, exponent, compress, path = self.settings
-                keep_freed_memory()
-                storage = choose_storage(layout, max_size, compress, path)
-                try:
-                    self.ring = Ring(layout, max_size, storage, exponent is not None)
-                except MemoryError:
-                    raise SpecError(
-                        f"max_size is {max_size:,}, and the system refuses the memory for that: "
-                        "lower it, or use compress=True or path= a folder on a large disk"
-                    ) from None
+                self.ring = self._new_ring(layout)
             return self.ring
 
     def commit(self, writer: StepWriter, tick: Tick) -> None:
@@ -95,8 +86,8 @@ class Store:
     def clear(self) -> None:
         with self.lock:
             if self.ring is not None:
-                layout, self.ring, self._selectors = self.ring.layout, None, {}
-                self.start(layout)
+                # In one assignment, since other threads read the ring's layout with no lock.
+                self.ring, self._selectors = self._new_ring(self.ring.layout), {}
 
     def settle(self) -> Ring | None:
         """Brings the ring up to date. The caller holds the lock."""
@@ -165,6 +156,18 @@ class Store:
             assert ring.priorities is not None
             ring.max_priority = max(ring.max_priority, float(values.max(initial=0)))
             ring.priorities[rows] = values
+
+    def _new_ring(self, layout: Layout) -> Ring:
+        max_size, exponent, compress, path = self.settings
+        keep_freed_memory()
+        storage = choose_storage(layout, max_size, compress, path)
+        try:
+            return Ring(layout, max_size, storage, exponent is not None)
+        except MemoryError:
+            raise SpecError(
+                f"max_size is {max_size:,}, and the system refuses the memory for that: "
+                "lower it, or use compress=True or path= a folder on a large disk"
+            ) from None
 
     def _selector(self, ring: Ring, needs: Needs) -> Uniform:
         # Taken out while it changes, so that one which is interrupted is made again.
