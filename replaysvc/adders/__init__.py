@@ -39,7 +39,7 @@ __getattr__ = on_first_use(
         "Adder": "adders.adder:Adder",
         "AdderOptions": "adders.options:AdderOptions",
         "AdderStats": "adders.recording:AdderStats",
-        "BlockPriority": "adders.priorities:BlockPriority",
+        "BlockPriority": "adders.staging.priorities:BlockPriority",
         "DEFAULT_PRIORITY_TABLE": "adders.acme:DEFAULT_PRIORITY_TABLE",
         "EndBehavior": "adders.acme:EndBehavior",
         "EpisodeAdder": "adders.acme:EpisodeAdder",
