@@ -132,7 +132,7 @@ class StepLog:
         first = stretches[0].first if stretches else Header(0, inserts=extent.oldest)
         # As many began among the evicted steps of the oldest stretch as among any others.
         share = extent.size / max(1, extent.inserts - first.inserts)
-        episodes = max(bool(extent.size), round((extent.episodes - first.episodes) * share))
+        episodes = max(min(1, extent.size), round((extent.episodes - first.episodes) * share))
         return LogCounts(
             size=extent.size,
             inserts=extent.inserts,
