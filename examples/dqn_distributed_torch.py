@@ -25,7 +25,7 @@ def run_actor(address, seed):
         act(gymnasium.make("CartPole-v1"), replay.buffer("steps"), network, seed)
     ):
         if step % SHARE_EVERY == 0 and (
-            newer := replay.weights("policy").latest(version, network.state_dict())
+            newer := replay.weights("policy").latest(version, like=network.state_dict())
         ):
             version = newer[0]
             network.load_state_dict(newer[1])
