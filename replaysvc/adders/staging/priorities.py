@@ -29,7 +29,12 @@ STEPS_TAKE_NO_PRIORITY = (
 class BlockPriority:
     """A priority function that takes a block of items at once, and returns one number for each.
 
-    It runs on a background thread as the block is sent, or in `flush` and `close`.
+    It runs on a background thread as the block is sent, or in `flush` and `close`. If it fails,
+    the items go in as under "max", and the adder's next call raises the error.
+
+    It may take a lock that the actor holds around `add`, which waits 0.1 s for it and then runs up
+    to 256 more items ahead. A `flush` that has waited a second runs it again on its own thread, so
+    flush under that lock only if it is an `RLock`.
 
     Attributes:
         function: Takes the items as one nest of arrays, like a batch's `data`.
