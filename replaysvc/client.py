@@ -431,7 +431,11 @@ class Client:
         self._updates.flush()
 
     def clear(self, table: str) -> None:
-        """Removes every item of a table, on every shard, with what this process has read ahead."""
+        """Removes every item of a table, on every shard, and resets its limiter.
+
+        This process's iterators forget what they have read ahead, except from a queue, and except
+        what tf.data holds for a `prefetch` or a device.
+        """
         reports.send_now(self._shards)  # or copies of cleared items would arrive afterwards
         self._updates.clear(table)
         self._updates.withdraw(table)

@@ -21,13 +21,14 @@ class ReadOptions(TypedDict, total=False):
         reuse: For a view of an episode table, the most samples that one fetch gives, in as many
             batches. 1 makes batches independent of each other. By default up to 32.
         read_ahead: How many batches are drawn before they are asked for. By default 0 from a
-            queue, 1 under a ratio limiter, and else 2, or more for a fast learner.
+            queue, a step table or a buffer, and 1 under a ratio limiter. Otherwise what the learner
+            took in the last 20 ms: at least 2, and at most 24, within 1,536 items and 16 MiB.
         pad_to: The length that items of open length are padded to. By default, the batch's longest.
         mask: Adds `extras["mask"]` to items of open length that store none.
         pad_lists: Pads lists to their `max_length`, for static shapes, and not to the longest.
         expect: Raises `SpecError` at once unless the table has this spec. It takes a nest of specs,
             a `Config`, one of its tables or the path of a replay.yaml.
-        extras: The names of the extras to deliver. By default, all.
+        extras: The names of the extras to deliver, beside `mask` and `is_last`. By default, all.
         max_policy_lag: Leaves out samples with a step more than this many versions behind the
             newest weights, from tables that have an `origin`. By default nothing is then read
             ahead, so that the bound holds when a batch is taken.

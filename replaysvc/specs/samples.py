@@ -69,11 +69,11 @@ class SampleInfo(NamedTuple):
     """How each item of a sample was chosen.
 
     Attributes:
-        key: Names the item for `update_priorities` and `delete`.
-        probability: The chance that one draw gave this item.
-        table_size: How many items there were to choose from.
-        priority: The item's, at the time.
-        times_sampled: How often it has been drawn, this time included.
+        key: Names the item for `update_priorities` and `delete`. uint64.
+        probability: The chance that one draw gave this item. float64.
+        table_size: How many items there were to choose from. int64.
+        priority: The item's, at the time. float64.
+        times_sampled: How often it has been drawn, this time included. int32. 0 from a step table.
     """
 
     key: Any
