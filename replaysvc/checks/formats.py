@@ -23,6 +23,11 @@ def as_text(report: Report) -> str:
 
 
 def as_json(report: Report) -> str:
+    """`version`, `file`, `passed`, `tables`, and `checks`, each with its `findings`.
+
+    A finding has `severity`, `table`, `field`, `expected` (this file's side), `found` (the other
+    side), `breaks`, `file`, `line` and `message`.
+    """
     tables = report.config.tables if report.config else {}
     document = {
         "version": JSON_VERSION,
