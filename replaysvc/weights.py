@@ -53,7 +53,10 @@ class Weights:
         """Stores a new version on every shard that answers.
 
         Args:
-            values: A nest of arrays from any framework, of up to 1 GiB. It is copied.
+            values: Mappings, lists, tuples, named tuples and dataclasses, over any framework's
+                arrays, JAX's random keys, numbers and None. Not float8, sparse, lazy or meta
+                tensors. At most 1 GiB, 100,000 parts and 32 levels. It is copied, and publishing
+                takes about three times its size in memory.
 
         Returns:
             The version: 1, 2, 3 and so on.
@@ -103,7 +106,7 @@ class Weights:
     def wait(
         self, newer_than: int | None = None, timeout: float | None = None, *, like: Nest = None
     ) -> tuple[int, Nest]:
-        """As `latest`, but waits until there is something new.
+        """As `latest`, but waits until there is something new. It asks at least every 50 ms.
 
         Args:
             newer_than: The version that the caller has.
