@@ -1,4 +1,7 @@
-"""manifest.json: what one of our checkpoints holds, and the hashes to verify its files by."""
+"""manifest.json: what one of our checkpoints holds, and the hashes to verify its files by.
+
+Its keys are the fields of `Manifest`, and `checksum`, which is the SHA-256 of the others.
+"""
 
 from __future__ import annotations
 

@@ -5,7 +5,8 @@
     journal/                       what came after the checkpoints, and the logs of step tables
     .replaysvc/                    the lock, how the last run ended, and work in progress
 
-Nothing else in the directory is touched.
+Nothing else in the directory is touched. A generation holds Reverb's own tables.tfrecord,
+items.tfrecord, chunks.tfrecord and DONE, the step tables' steps-*.log, and manifest.json.
 """
 
 from __future__ import annotations
