@@ -2,6 +2,11 @@
 
 uv gets nothing else of their settings: a project's constraints or cut-off date would rule out the
 engine's wheels. pip's files are read here, since an environment need not have pip.
+
+From uv.toml, [tool.uv] and UV_ variables come indexes, credentials, TLS, proxies and Python's
+download. From pip.conf and PIP_ variables come index-url, extra-index-url, find-links, no-index,
+trusted-host, cert, client-cert and proxy. The authorities are uv's, those in pip's cert,
+REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE, and the system's.
 """
 
 from __future__ import annotations
