@@ -114,7 +114,8 @@ class SequenceAdder(Adder):
         mask: Adds `mask` and `is_last` to extras.
         first_row_only: Keys of extras that are kept for a window's first row only.
         pad_start: Rows of padding before each episode, for a burn-in. It turns on `mask`.
-        chunk_length: Ignored, as are `validate_items` and `get_signature_timeout_ms`.
+        chunk_length: Ignored, as in Acme. So are `validate_items` and `get_signature_timeout_ms`:
+            checking is always on, and the client's `timeout` bounds every wait.
     """
 
     def __init__(
