@@ -1,5 +1,6 @@
 # Closes the server of compose.yaml: it listens on loopback, behind a proxy that requires mutual TLS.
 #   docker/tls/make-certificates docker/certificates server localhost
+#   docker/tls/make-certificates docker/certificates client actor
 #   docker compose -f docker/compose.yaml -f docker/compose.tls.yaml up --build
 
 services:
