@@ -36,7 +36,7 @@ def train(steps, seed, actors):
     torch.set_num_threads(1)
     with (
         replaysvc.serve(Path(__file__).with_suffix(".yaml")) as server,
-        replaysvc.connect(server) as replay,
+        replaysvc.connect(server, timeout=120) as replay,
     ):
         buffer, network = replay.buffer("steps", seed=seed), make_network()
         spawn = multiprocessing.get_context("spawn").Process

@@ -20,12 +20,16 @@ RUNS = {
     "recurrent_torch.py": (5, 0.9),
     "sac_torch.py": (300, -400),
     "dqn_torch.py": (300, 150),
-    "dqn_distributed_torch.py": (5, 150),
+    "dqn_distributed_torch.py": (200, 150),
     "hindsight_torch.py": (5, 0.5),
     "prioritized_dqn_sb3.py": (300, 100),
     "apex_torch.py": (5, 150),
 }
-IN_CI = ("dqn_tensorflow.py", "actor_critic_jax.py", "apex_torch.py")  # one of each framework
+IN_CI = (
+    "dqn_tensorflow.py",
+    "actor_critic_jax.py",
+    "dqn_distributed_torch.py",
+)  # one of each framework
 
 
 @pytest.fixture(autouse=True)

@@ -206,7 +206,7 @@ def adder_for(shards: Shards, priorities: Mapping[str, Priority], options: Any) 
     tables = [shards.table(name) for name in priorities]
     kind, *others = (target_for(table, None).kind for table in tables)
     for table in tables:
-        if table.has_steps and priorities[table.name] is not None:
+        if table.has_steps and priorities[table.name] not in (None, "max"):
             raise SpecError(STEPS_TAKE_NO_PRIORITY.format(table.name))
     if isinstance(kind, model.Steps) or any(other != kind for other in others):
         require_known(options, AdderOptions.__annotations__)

@@ -62,7 +62,7 @@ class ServerTables:
         plan, targets = self._plan, self._targets
         for target in targets:
             tables.require_fit(target, row, plan.padding_fn is not None)
-            if target.table.has_steps and plan.priorities[target.table.name] is not None:
+            if target.table.has_steps and plan.priorities[target.table.name] not in (None, "max"):
                 raise SpecError(STEPS_TAKE_NO_PRIORITY.format(target.table.name))
         of_steps = [target.table for target in targets if target.table.has_steps]
         of_items = [target for target in targets if not target.table.has_steps]

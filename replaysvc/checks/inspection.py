@@ -182,7 +182,8 @@ def as_text(document: dict[str, Any]) -> str:
         lines += [
             "",
             f"table {name!r}: {table['items']:,} of {table['max_size']:,} {table['unit']}, "
-            f"{format_bytes(table['bytes'])}, {table['episodes']:,} episodes",
+            f"{format_bytes(table['bytes'])}, {table['episodes']:,} "
+            f"episode{'s' * (table['episodes'] != 1)}",
         ]
         if table["items"]:
             lines += _field_lines(table)

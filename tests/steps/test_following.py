@@ -184,7 +184,7 @@ def test_the_same_seed_and_steps_give_the_same_batches(replay, connect):
 
 
 def test_priorities_belong_to_the_learners_copy(replay, connect):
-    store(replay, "prioritized", [100])
+    store(replay, "prioritized", [100], priority="max")
     other = connect().buffer("prioritized")
     (episode,) = replay.buffer("prioritized").episodes()
     replay.update_priorities("prioritized", episode.keys[:100], [0.0] * 98 + [1.0, 3.0])

@@ -252,6 +252,7 @@ def test_with_no_data_directory_steps_outlast_an_engine(server):
     store(server, [10])
     server.crash_engine()
     assert served(server) == list(range(10))
+    assert server.events("data_lost")[0]["message"].endswith("except for the step tables")
 
 
 def block_bytes(writer, **changes):

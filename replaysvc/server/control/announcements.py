@@ -66,12 +66,13 @@ def announce_start(restored: Restored, store: DataDirectory, state: ServerState)
         status.ClearField("losses")
         status.losses.extend(losses)
     if start == Status.UNCLEAN:
-        _log_loss(loss, taken_at, restored.used_journal)
+        has_logs = any(table.has_steps for table in state.tables.values())  # they outlast engines
+        _log_loss(loss, taken_at, restored.used_journal, has_logs)
     elif checkpoint is None:
         logs.info("first_start", "first start: the tables are empty")
 
 
-def _log_loss(loss: Status.Loss, taken_at: float, used_journal: bool) -> None:
+def _log_loss(loss: Status.Loss, taken_at: float, used_journal: bool, has_logs: bool) -> None:
     since = f"the checkpoint of {logs.timestamp(taken_at)}" if taken_at else "the first start"
     if loss.recovered:
         logs.warning(
@@ -90,7 +91,8 @@ def _log_loss(loss: Status.Loss, taken_at: float, used_journal: bool) -> None:
         if taken_at
         else "there is no checkpoint, so all that the server held is lost"
     )
-    lost += ", except for what the journal still has" if used_journal else ""
+    kept = ["what the journal still has"] * used_journal + ["the step tables"] * has_logs
+    lost += f", except for {' and '.join(kept)}" if kept else ""
     logs.warning("data_lost", f"unclean start: {lost}", after=taken_at, until=loss.until)
 
 
