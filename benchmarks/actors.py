@@ -19,7 +19,8 @@ import replaysvc
 from benchmarks import workloads
 from benchmarks.harness import heading, row
 from benchmarks.workloads import Stopwatch, Work
-from replaysvc.adders.watching import activity, reports
+from replaysvc.adders.watching import activity
+from replaysvc.watching import peek_samples, reports
 from replaysvc.wire.actors import REPORT_SECONDS
 from replaysvc.wire.generated.watching_pb2 import Copy, Note, Report
 from replaysvc.wire.rpc import messages
@@ -41,9 +42,9 @@ COUNTING = ("count", "give_up", "add_vector_step", "end_in_vector")
 @contextlib.contextmanager
 def without_reports():
     with (
-        mock.patch.object(reports, "watch", lambda *_: None),
+        mock.patch.object(reports, "watch_adder", lambda *_: None),
         mock.patch.multiple(activity.Episodes, **dict.fromkeys(COUNTING, lambda *_: None)),
-        mock.patch.object(activity.RecentBlocks, "note", lambda *_: None),
+        mock.patch.object(peek_samples.RecentBlocks, "add", lambda *_: None),
     ):
         yield
 
@@ -92,8 +93,8 @@ def send_notes(address, table, actors, stop):
     with contextlib.closing(Channel(address)) as channel:
         while not stop.wait(began + sent * REPORT_SECONDS / len(actors) - time.monotonic()):
             actor = actors[sent % len(actors)]
-            report = Report(adder=actor, name=f"actor-{actor}", tables=[table], steps=sent)
-            note = Note(reports=[report], copies=[copy])
+            report = Report(id=actor, name=f"actor-{actor}", tables=[table], count=sent)
+            note = Note(adders=[report], copies=[copy])
             messages.post(channel, messages.NOTE_TABLE, note.SerializeToString(), 60)
             sent += 1
     return sent

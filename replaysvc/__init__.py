@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from replaysvc.server.reverb_tables import config_from_tables
     from replaysvc.specs.samples import Ragged, ReplaySample, SampleInfo, Step, Transition
     from replaysvc.weights import Weights
-    from replaysvc.wire.actors import ActorInfo
+    from replaysvc.wire.actors import ActorInfo, LearnerInfo
     from replaysvc.wire.tables import TableInfo
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "Buffer",
     "Client",
     "Config",
+    "LearnerInfo",
     "Ragged",
     "ReplayError",
     "ReplaySample",
@@ -60,6 +61,7 @@ _PLACES = {
     "Buffer": "buffer.buffer:Buffer",
     "Client": "client:Client",
     "Config": "config.model:Config",
+    "LearnerInfo": "wire.actors:LearnerInfo",
     "Ragged": "specs.samples:Ragged",
     "ReplaySample": "specs.samples:ReplaySample",
     "RunningServer": "server.embedded:RunningServer",

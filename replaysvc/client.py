@@ -16,7 +16,6 @@ from replaysvc.adders import Adder, VectorAdder, acme, insert
 from replaysvc.adders.destination import ServerTables
 from replaysvc.adders.options import AdderOptions, make_plan, require_name
 from replaysvc.adders.staging.priorities import Priority, priorities_by_table
-from replaysvc.adders.watching import reports
 from replaysvc.batches.iterator import Batches
 from replaysvc.batches.options import ReadOptions, check_options
 from replaysvc.buffer.transitions import Transitions
@@ -32,9 +31,10 @@ from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import Data, ReplaySample
 from replaysvc.steps.calls import AutoresetMode
 from replaysvc.views import View
+from replaysvc.watching import reports
 from replaysvc.weights import Weights
 from replaysvc.wire import limiter
-from replaysvc.wire.actors import ActorInfo, fetch_actors
+from replaysvc.wire.actors import ActorInfo, LearnerInfo, fetch_actors, fetch_learners
 from replaysvc.wire.control.checkpoint import save_checkpoint
 from replaysvc.wire.peers import peers_of
 from replaysvc.wire.rpc.channel import Tls
@@ -119,8 +119,13 @@ class Client:
 
     def actors(self) -> dict[str, ActorInfo]:
         """Who adds to the servers, by name. What other processes say is up to two seconds old."""
-        reports.send_now(self._shards)
+        reports.send_now(self._shards.connections)
         return fetch_actors(self._shards)
+
+    def learners(self) -> dict[str, LearnerInfo]:
+        """Who samples from the servers, by name. As fresh as `actors`."""
+        reports.send_now(self._shards.connections)
+        return fetch_learners(self._shards)
 
     def peek(
         self, table: str, n: int = 16, *, view: View[Data] | None = None, mask: bool = False
@@ -136,7 +141,7 @@ class Client:
             view: As for `batches`, as is `mask`.
         """
         require_count(n, "n")
-        reports.send_now(self._shards)
+        reports.send_now(self._shards.connections)
         newest: Data = RecentItems(self._shards, table, int(n), view, mask).newest()
         return newest
 
@@ -208,6 +213,7 @@ class Client:
         compress: bool | None = None,
         path: _Path | None = None,
         resume: _Path | None = None,
+        name: str | None = None,
     ) -> TableBuffer:
         """A `Buffer` that the server keeps filled with a step table. What it adds goes there.
 
@@ -219,6 +225,7 @@ class Client:
             part: (rank, world). It gets the environments of one of `world` learners.
             max_size: Of the copy. By default the table's, over all shards, divided by `world`.
             resume: The folder of an earlier `save`. Only what came since is fetched.
+            name: Its actor's if it adds, and its learner's if it samples. By default, "host:pid".
         """
         require_count(0 if seed is None else seed, "seed", least=0)
         transitions, found = Transitions(num_envs, autoreset_mode), self._shards.table(table)
@@ -228,7 +235,7 @@ class Client:
             )
         folders = [None if x is None else Path(x).expanduser().absolute() for x in (path, resume)]
         options = CopyOptions(max_size, compress, folders[0], read_part(part), folders[1])
-        return TableBuffer(self._shards, found, seed, transitions, options)
+        return TableBuffer(self._shards, found, seed, transitions, options, name)
 
     def sample(
         self,
@@ -436,7 +443,7 @@ class Client:
         This process's iterators forget what they have read ahead, except from a queue, and except
         what tf.data holds for a `prefetch` or a device.
         """
-        reports.send_now(self._shards)  # or copies of cleared items would arrive afterwards
+        reports.send_now(self._shards.connections)  # or copies of cleared items would come later
         self._updates.clear(table)
         self._updates.withdraw(table)
 

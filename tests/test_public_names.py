@@ -8,7 +8,8 @@ import pytest
 
 PUBLIC = {
     "replaysvc": """
-        ActorInfo Client Config ReplayError ReplaySample ReplayTimeout SampleInfo SpecError Step
+        ActorInfo LearnerInfo
+        Client Config ReplayError ReplaySample ReplayTimeout SampleInfo SpecError Step
         Transition adders config_from_tables connect datasets dump_config load_config
         open_checkpoint serve SavedReplay SavedTable Server TableInfo views RunningServer Weights
         Ragged Buffer mix

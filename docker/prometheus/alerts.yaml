@@ -32,6 +32,17 @@ groups:
           summary: "{{ $labels.instance }} started without all of its data {{ humanizeDuration $value }} ago"
           description: What came after the checkpoint that it restored is gone.
 
+      # Only a warning, since the count includes items that living adders have sent again.
+      - alert: ReplayDataMaybeLost
+        expr: |
+          max_over_time(
+            (replaysvc_unjournaled_items and time() - replaysvc_last_recovery_time_seconds < 600)[50m:15s]
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} crashed with up to {{ $value }} items that its journal lacked"
+          description: Those of stock Reverb writers, and of actors that died too, are gone.
+
       - alert: ReplayMemoryNearLimit
         expr: replaysvc_memory_bytes / replaysvc_memory_limit_bytes > 0.9
         for: 2m
@@ -47,7 +58,7 @@ groups:
           summary: "{{ $labels.table }} on {{ $labels.instance }} has allowed no {{ $labels.operation }} for {{ humanizeDuration $value }}"
           description: Inserts wait for a learner, and samples for actors. A long warm-up looks the same.
 
-      # An actor is forgotten after an hour of silence, or as soon as one of its name reports.
+      # An actor or a learner is forgotten after an hour of silence, or as soon as one of its name reports.
       - alert: ReplayActorSilent
         expr: replaysvc_actors{state="silent"} > 0
         for: 2m
@@ -56,12 +67,20 @@ groups:
           summary: "{{ $value }} actor(s) of {{ $labels.instance }} went silent without closing"
           description: They were killed, cut off or are stuck. `replaysvc status` names them.
 
+      - alert: ReplayLearnerSilent
+        expr: replaysvc_learners{state="silent"} > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} learner(s) of {{ $labels.instance }} went silent without closing"
+          description: They were killed, frozen or cut off. `replaysvc status` names them.
+
       - alert: ReplayJournalFailing
         expr: replaysvc_journal_failing == 1
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot write its journal"
+          summary: "{{ $labels.instance }} cannot write its journal or a step table's log"
           description: Writers are held back. `replaysvc status` gives the error; look at the free disk space.
 
       - alert: ReplayJournalLagging

@@ -12,12 +12,13 @@ from replaysvc.adders.options import Plan
 from replaysvc.adders.recording import Recording
 from replaysvc.adders.sending.steps import Both, StepSender
 from replaysvc.adders.staging.priorities import STEPS_TAKE_NO_PRIORITY, Priority, require_priority
-from replaysvc.adders.watching import reports
+from replaysvc.adders.watching.activity import AdderMeter
 from replaysvc.adders.watching.origins import Origin
 from replaysvc.config.items import Row
 from replaysvc.config.model import Kind
 from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Nest
+from replaysvc.watching import reports
 
 
 class ServerTables:
@@ -70,7 +71,9 @@ class ServerTables:
         steps = StepSender(plan, of_steps, row, batch, mode) if of_steps else None
         recording = Both(items, steps) if items and steps else items or steps
         assert recording
-        reports.watch(plan, self.origin, recording, steps.id if steps else secrets.randbits(64))
+        key = steps.id if steps else secrets.randbits(64)
+        meter = AdderMeter(recording, key, self.origin, list(plan.priorities))
+        reports.watch_adder(plan.shards.connections, plan.shard, meter)
         return recording
 
     def __getstate__(self) -> dict[str, Any]:

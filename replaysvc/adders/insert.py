@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.adders.sending.chunking import items_in_each_chunk, most_items_a_chunk
-from replaysvc.adders.watching import reports
 from replaysvc.adders.watching.origins import Origin
 from replaysvc.columns import checking, column_for
 from replaysvc.config import chunk_sizes, items, limits
@@ -21,6 +20,7 @@ from replaysvc.specs.arrays import as_array
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Step, Transition, untimed_parts
 from replaysvc.trajectories.windows import Ints
+from replaysvc.watching import reports
 from replaysvc.wire.codec import encode
 from replaysvc.wire.codec.encode import Inline, Items, stored_bytes
 from replaysvc.wire.codec.keys import Keys
@@ -71,7 +71,7 @@ def insert(shards: Shards, name: str, batch: Nest, priorities: Any, lengths: Any
                 lambda: in_flight.acknowledged == in_flight.total_items, shards.timeout, advice
             )
     # Only now, so that on a slow link the copy does not hold the items up.
-    reports.note_inserted(shards, shard, block)
+    reports.offer_copies(shards.connections, shard, block)
 
 
 def _blocks_of(columns: list[Inline]) -> Iterator[slice]:

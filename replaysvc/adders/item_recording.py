@@ -16,7 +16,6 @@ from replaysvc.adders.sending.items import Sender
 from replaysvc.adders.staging.item_makers import ItemMaker
 from replaysvc.adders.staging.priorities import Prioritizer
 from replaysvc.adders.staging.stage import NewRows, Stage
-from replaysvc.adders.watching import reports
 from replaysvc.adders.watching.activity import Activity
 from replaysvc.columns.checking import cast
 from replaysvc.config import limits
@@ -28,6 +27,7 @@ from replaysvc.specs.nests import Nest
 from replaysvc.steps.calls import ENDED, PHASE_AFTER_AN_END, refuse
 from replaysvc.trajectories.builders import builder_for
 from replaysvc.trajectories.windows import Flags, Ints, windowing_of
+from replaysvc.watching import reports
 from replaysvc.wire.priorities import largest_priority
 from replaysvc.wire.rpc.retry import log
 
@@ -184,10 +184,10 @@ class ItemRecording:
     def activity(self) -> Activity:
         sender = self.sender
         has_stopped = sender.has_stopped  # first, so that a last report has the last counts
-        steps, tally = self.stage.cursor.steps, sender.episodes.tally()
+        steps, totals = self.stage.cursor.steps, sender.episodes.totals()
         # An adder whose table has changed under it has items that no longer fit.
         blocks = None if sender.writer.failure else sender.recent_blocks
-        return Activity(steps, tally, sender.waits.so_far(), has_stopped, blocks)
+        return Activity(steps, totals, sender.waits.so_far(), has_stopped, blocks)
 
     def _flags(self, values: Any, label: str) -> Flags:
         batch = self.stage.ring.batch

@@ -32,6 +32,7 @@ class ReadOptions(TypedDict, total=False):
         max_policy_lag: Leaves out samples with a step more than this many versions behind the
             newest weights, from tables that have an `origin`. By default nothing is then read
             ahead, so that the bound holds when a batch is taken.
+        name: For a client's reader: the learner's, in `Client.learners`. By default, "host:pid".
     """
 
     seed: int | None
@@ -43,6 +44,7 @@ class ReadOptions(TypedDict, total=False):
     expect: Config | Table | str | os.PathLike[str] | Nest
     extras: Iterable[str] | None
     max_policy_lag: int | None
+    name: str | None
 
 
 def check_options(batch_size: int, options: ReadOptions) -> None:

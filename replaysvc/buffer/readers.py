@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _NOT_FOR_BUFFERS = {
     "pad_to": "pad_to is for items of open length, and a view's have a fixed one",
     "max_policy_lag": "max_policy_lag needs a server's weights: use the client's `batches`",
+    "name": "name is for a client's readers, and for its `buffer` as a whole",
 }
 
 
@@ -122,6 +123,7 @@ class BufferReading(NamedTuple):
     reads_ahead: bool
     consumes: bool = False
     group_size: int = 1
+    on_close: Callable[[], object] = bool
 
     @property
     def spec(self) -> ReplaySample:
@@ -162,6 +164,7 @@ class _Draws:
 
     def shut_down(self, timeout: float) -> None:
         self._is_closed = True
+        self._reading.on_close()
 
 
 def reading_of(

@@ -6,7 +6,7 @@ import contextlib
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import typer
@@ -19,16 +19,24 @@ from replaysvc.config.memory import format_bytes
 from replaysvc.errors import ReplayTimeout
 from replaysvc.server.logs import timestamp
 from replaysvc.server.watching import summary
-from replaysvc.wire.actors import ActorInfo, by_concern, count_states, fetch_actors
-from replaysvc.wire.control.questions import NotKept
+from replaysvc.wire.actors import (
+    ActorInfo,
+    LearnerInfo,
+    Member,
+    actors_of,
+    by_concern,
+    count_states,
+    learners_of,
+)
+from replaysvc.wire.control.questions import NotKept, ask
 from replaysvc.wire.rpc.connection import ServerInfo, call_with_retries
 from replaysvc.wire.rpc.retry import Wait
 from replaysvc.wire.rpc.shards import Shards
 
 _JSON_VERSION = 1
 _WATCH_SECONDS = 1.0
-_MOST_ACTORS = 20
-_STATE_STYLES = {"silent": "red", "waiting": "yellow"}
+_MOST_LISTED = 20
+_STATE_STYLES = {"silent": "red", "waiting": "yellow", "idle": "yellow"}
 
 
 def command(
@@ -40,12 +48,12 @@ def command(
     cert: options.Cert = None,
     key: options.Key = None,
 ) -> None:
-    """Show a server's tables, actors, weights and checkpoints. Works on stock Reverb too."""
+    """Show a server's tables, actors, learners and checkpoints. Works on stock Reverb too."""
     if re.match(r"[^:]+:\d+\s*,", address):
         raise typer.BadParameter("status shows one server: run it for each shard")
     shards = Shards([address], timeout, options.tls(ca, cert, key))
     terminal = output.console()
-    reports = _watch(shards, timeout) if watch else [_look(shards, timeout)[1]]
+    reports = _watch(shards, timeout) if watch else [_fetch_report(shards, timeout)[1]]
     with contextlib.suppress(KeyboardInterrupt):
         if as_json:
             for report in reports:
@@ -61,7 +69,7 @@ def command(
                 terminal.print(_render(report))
 
 
-def _look(shards: Shards, timeout: float) -> tuple[ServerInfo, dict[str, Any]]:
+def _fetch_report(shards: Shards, timeout: float) -> tuple[ServerInfo, dict[str, Any]]:
     """The server, and the report on it."""
     (connection,) = shards.connections
     wait = Wait(f"no status from {connection.address}", timeout)
@@ -74,9 +82,13 @@ def _look(shards: Shards, timeout: float) -> tuple[ServerInfo, dict[str, Any]]:
         "server": view.status and summary.of_server(view.status),
         "tables": {name: summary.of_table(each, view.status) for name, each in view.tables.items()},
         "actors": None,
+        "learners": None,
     }
     try:
-        report["actors"] = {name: summary.of_actor(x) for name, x in fetch_actors(shards).items()}
+        (answer,) = ask(shards)
+        actors, learners = actors_of(answer.adders), learners_of(answer.readers)
+        report["actors"] = {name: summary.of_member(x) for name, x in actors.items()}
+        report["learners"] = {name: summary.of_member(x) for name, x in learners.items()}
     except NotKept:
         pass
     except ReplayTimeout as error:  # the engine may serve while its supervisor is stuck
@@ -89,7 +101,7 @@ def _watch(shards: Shards, timeout: float) -> Iterator[dict[str, Any]]:
     earlier, earlier_at = None, 0.0
     while True:
         try:
-            view, report = _look(shards, timeout)
+            view, report = _fetch_report(shards, timeout)
         except ReplayTimeout as error:
             if earlier is None:
                 raise
@@ -125,33 +137,59 @@ def _render(report: dict[str, Any]) -> RenderableType:
         limiter = output.text(_limiter_state(table), "yellow" if table["blocked"] else "")
         grid.add_row(output.text(name), table["sampler"], *numbers, limiter)
     lines = (output.text(*line) for line in _server_lines(report["address"], report["server"]))
-    return Group(*lines, "", grid, *_actor_parts(report))
+    return Group(*lines, "", grid, *_member_parts(report))
 
 
-def _actor_parts(report: dict[str, Any]) -> Iterator[RenderableType]:
+def _member_parts(report: dict[str, Any]) -> Iterator[RenderableType]:
     if "actors_error" in report:
-        yield from ("", output.text(f"actors: {report['actors_error']}", "red"))
-    if not report["actors"]:
-        return
-    actors = by_concern(ActorInfo(**each) for each in report["actors"].values())
-    counts = ", ".join(f"{n:,} {state}" for state, n in count_states(actors).items() if n)
+        yield from ("", output.text(f"actors and learners: {report['actors_error']}", "red"))
+    if actors := report["actors"]:
+        yield from _listing("actor", [ActorInfo(**x) for x in actors.values()], _actor_cells)
+    if learners := report["learners"]:
+        members = [LearnerInfo(**x) for x in learners.values()]
+        yield from _listing("learner", members, _learner_cells)
+
+
+def _actor_cells(actor: ActorInfo) -> dict[str, str]:
+    return {
+        "steps": f"{actor.steps:,}",
+        "steps/s": summary.rate(actor.steps_per_second),
+        "episodes": f"{actor.episodes:,}",
+        "return": "-" if actor.mean_return is None else f"{actor.mean_return:,.5g}",
+        "length": "-" if actor.mean_length is None else f"{actor.mean_length:,.5g}",
+        "version": str(actor.policy_version),
+    }
+
+
+def _learner_cells(learner: LearnerInfo) -> dict[str, str]:
+    return {
+        "tables": ", ".join(learner.tables),
+        "samples": f"{learner.samples:,}",
+        "samples/s": summary.rate(learner.samples_per_second),
+        "waiting": f"{learner.waiting_share:.0%}",
+        "behind": "-" if learner.steps_behind is None else f"{learner.steps_behind:,}",
+    }
+
+
+def _listing(
+    role: str, members: list[Member], cells_of: Callable[[Member], dict[str, str]]
+) -> Iterator[RenderableType]:
     grid = Table(box=None, pad_edge=False, header_style="bold")
-    grid.add_column("actor", overflow="fold")
+    grid.add_column(role, overflow="fold")
     grid.add_column("state")
-    for heading in ("steps", "steps/s", "episodes", "return", "length", "version", "last seen"):
-        grid.add_column(heading, justify="right", no_wrap=True)
-    for actor in actors[:_MOST_ACTORS]:
+    for heading in (*cells_of(members[0]), "last seen"):
+        grid.add_column(heading, justify="right", no_wrap=heading != "tables", overflow="fold")
+    for member in by_concern(members)[:_MOST_LISTED]:
         grid.add_row(
-            output.text(actor.name),
-            output.text(actor.state, _STATE_STYLES.get(actor.state, "")),
-            *(f"{x:,.0f}" for x in (actor.steps, actor.steps_per_second, actor.episodes)),
-            *("-" if x is None else f"{x:,.5g}" for x in (actor.mean_return, actor.mean_length)),
-            str(actor.policy_version),
-            f"{summary.duration(time.time() - actor.last_seen)} ago",
+            output.text(member.name),
+            output.text(member.state, _STATE_STYLES.get(member.state, "")),
+            *map(output.text, cells_of(member).values()),
+            f"{summary.duration(time.time() - member.last_seen)} ago",
         )
-    yield from ("", f"actors: {counts}", grid)
-    if len(actors) > _MOST_ACTORS:
-        yield f"and {len(actors) - _MOST_ACTORS:,} more, which --json lists"
+    counts = ", ".join(f"{n:,} {state}" for state, n in count_states(members).items())
+    yield from ("", f"{role}s: {counts}", grid)
+    if len(members) > _MOST_LISTED:
+        yield f"and {len(members) - _MOST_LISTED:,} more, which --json lists"
 
 
 def _limiter_state(table: dict[str, Any]) -> str:
@@ -179,7 +217,7 @@ def _server_lines(address: str, server: dict[str, Any] | None) -> Iterator[tuple
     if (loss := server["last_loss"]) and "unjournaled_items" in loss:
         at, others = timestamp(loss["until"]), loss["unjournaled_items"]
         but = f", but up to {others:,} items were not in it" if others else ""
-        yield f"last crash: recovered from the journal at {at}{but}", ""
+        yield f"last crash: recovered from the journal at {at}{but}", "yellow" if others else ""
     elif loss:
         after = f"after {timestamp(loss['after'])} and " if loss["after"] else ""
         yield f"last loss: what came {after}before {timestamp(loss['until'])}", "yellow"
@@ -194,6 +232,8 @@ def _server_lines(address: str, server: dict[str, Any] | None) -> Iterator[tuple
         yield f"journal: {size}, {lag:.1f} s behind, {journal['syncs']:,} syncs", ""
         if journal["error"]:
             yield f"the journal cannot be written: {journal['error']}", "red"
+    if server["log_error"]:
+        yield f"the log of steps cannot be written: {server['log_error']}", "red"
     saves = server["checkpoints"]
     if saves is None:
         yield "checkpoints: none, nothing is kept", ""

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from replaysvc.adders.options import require_name
 from replaysvc.batches import joining
 from replaysvc.batches.extras import ExtrasChoice
 from replaysvc.batches.iterator import Source
@@ -107,11 +108,17 @@ class Reading(NamedTuple):
         if others or not first.copy or first.max_lag is not None:
             return Reader(self)
         buffer = TableBuffer(
-            self.shards, first.table, None, Transitions(None, "next_step"), CopyOptions()
+            self.shards,
+            first.table,
+            None,
+            Transitions(None, "next_step"),
+            CopyOptions(),
+            options.get("name"),
         )
         buffer._copy = first.copy  # even if the client has been closed since
         choice = Choice.of(self.view, options.get("pad_lists", False), options.get("extras"))
-        return BufferReading(buffer, self.batch_size, choice, options.get("seed"), False).open()
+        seed, close = options.get("seed"), functools.partial(buffer._meter.shut_down, 0.0)
+        return BufferReading(buffer, self.batch_size, choice, seed, False, on_close=close).open()
 
     @property
     def group_size(self) -> int:
@@ -168,6 +175,8 @@ def plan_reading(
     read_ahead, pad_to = options.get("read_ahead"), options.get("pad_to")
     pad_lists = options.get("pad_lists", False)
     check_options(batch_size, options)
+    if options.get("name") is not None:
+        require_name(options["name"], "name")
     shares = {name: (shards.table(name), share) for name, share in shares_of(tables).items()}
     # In a mixture, the view is for the tables that can take one. The others give their own items.
     viewed = [name for name, (table, _) in shares.items() if _takes_views(table)] or list(shares)

@@ -16,6 +16,7 @@ from replaysvc.datasets.stages import Stage
 from replaysvc.errors import ReplayError, ReplayTimeout
 from replaysvc.notifier import Notifier
 from replaysvc.specs.samples import ReplaySample
+from replaysvc.watching.readers import ReaderMeter
 from replaysvc.wire.peers import peers_of
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import Wait, WaitReason, log
@@ -38,8 +39,8 @@ class Reader:
         self._taken_at: collections.deque[float] = collections.deque(
             maxlen=reading.read_ahead[1] + 1
         )
-        # Left out of the pace, or a learner that is starved would seem a slow one.
-        self._seconds_waiting = 0.0
+        tables, name = [part.table.name for part in reading.parts], reading.options.get("name")
+        self._meter = ReaderMeter(reading.shards.connections, name, tables, self._progress)
         self._waiting_threads: set[int] = set()
         self._has_room, self._has_drawn = Notifier(), Notifier()
         self._stage: Stage | None = None
@@ -73,11 +74,13 @@ class Reader:
         for table, *_ in self.reading.parts:
             if table.is_rate_limited:
                 peers_of(table.name).note_sampling(self)
+        self._meter.ask(self.batch_size)
         result = None
         try:
             while result is None:
                 if not self._ready or self._is_closed:
-                    self._wait()
+                    with self._meter.waits.timing():
+                        self._wait()
                 with self._taking:
                     if ready := self._ready:
                         result = ready[0]
@@ -85,7 +88,9 @@ class Reader:
                         self._note_pace()
             self._has_room.notify()
             if not isinstance(result, Exception):
-                return convert(result)
+                converted = convert(result)
+                self._meter.count(self.batch_size)
+                return converted
         except BaseException as error:
             # A batch that could not be converted would fail again.
             if result is not None and not isinstance(error, ReplayError):
@@ -122,6 +127,7 @@ class Reader:
     def shut_down(self, timeout: float) -> None:
         if not lifecycle.is_forked():
             self._is_closed = True
+            self._meter.shut_down(timeout)
             self._has_room.notify()
             self._has_drawn.notify()
             self._has_drawn.wait_for(lambda: self._has_ended, min(timeout, 1.0))
@@ -130,14 +136,18 @@ class Reader:
     def _wait_reason(self) -> WaitReason:
         return self._stage.wait_reason if self._stage else retry.NO_ANSWER_YET
 
+    def _progress(self) -> tuple[WaitReason, int | None]:
+        behind = [part.copy.steps_behind for part in self.reading.parts if part.copy]
+        return self._wait_reason, sum(behind) if behind else None
+
     def _note_pace(self) -> None:
-        self._taken_at.append(now := time.monotonic() - self._seconds_waiting)
+        # Waits are left out of the pace, or a learner that is starved would seem a slow one.
+        self._taken_at.append(now := time.monotonic() - self._meter.waits.seconds)
         while self._taken_at[0] < now - _PACE_SECONDS:
             self._taken_at.popleft()
 
     def _wait(self) -> None:
         reading, thread = self.reading, threading.get_ident()
-        began = time.monotonic()
         wait = Wait(f"no batch from {reading.label}", reading.shards.timeout)
         try:
             self._waiting_threads.add(thread)
@@ -162,7 +172,6 @@ class Reader:
                 raise
         finally:
             self._waiting_threads.discard(thread)
-            self._seconds_waiting += time.monotonic() - began
         if self._is_closed:
             raise StopIteration
 

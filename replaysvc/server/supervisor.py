@@ -20,7 +20,7 @@ from replaysvc.config.model import Config, Prioritized, Table
 from replaysvc.errors import ReplayError
 from replaysvc.server import logs, ports, refusals
 from replaysvc.server.control import announcements, requests
-from replaysvc.server.control.publisher import Reporter
+from replaysvc.server.control.publisher import Publisher
 from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
 from replaysvc.server.settings import Settings
 from replaysvc.server.storage.journal import Journal
@@ -174,8 +174,8 @@ class _Supervisor:
             if self._journal:
                 stack.enter_context(self._journal.draining(engine))
             stack.enter_context(self._step_logs.serving(engine))
-            reporter = Reporter(state, self._step_logs, engine, self._settings.hang_timeout)
-            stack.callback(reporter.close)
+            publisher = Publisher(state, self._step_logs, engine, self._settings.hang_timeout)
+            stack.callback(publisher.close)
             reader = requests.RequestReader(
                 state,
                 self._step_logs,
@@ -185,7 +185,7 @@ class _Supervisor:
             )
             stack.callback(reader.close)
             stack.callback(self._end_save)
-            while not reporter.has_published:
+            while not publisher.has_published:
                 engine.require_alive()
                 time.sleep(0.005)
             self._serving_since, self._has_served, state.unavailable = time.monotonic(), True, None

@@ -55,6 +55,25 @@ tests:
               description: What came after the checkpoint that it restored is gone.
       - {eval_time: 75m, alertname: ReplayDataLost}
 
+  - name: a recovery lacked items, even if a later one lacked none
+    interval: 1m
+    input_series:
+      - {series: 'replaysvc_unjournaled_items{instance="stock"}', values: 0x9 7x2 0x67}
+      - {series: 'replaysvc_last_recovery_time_seconds{instance="stock"}', values: 0x9 600x2 780x67}
+      - {series: 'replaysvc_unjournaled_items{instance="whole"}', values: 0x80}
+      - {series: 'replaysvc_last_recovery_time_seconds{instance="whole"}', values: 0x9 600x70}
+      - {series: 'replaysvc_unjournaled_items{instance="long ago"}', values: 7x80}
+      - {series: 'replaysvc_last_recovery_time_seconds{instance="long ago"}', values: -9000x80}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: ReplayDataMaybeLost
+        exp_alerts:
+          - exp_labels: {instance: stock, severity: warning}
+            exp_annotations:
+              summary: stock crashed with up to 7 items that its journal lacked
+              description: Those of stock Reverb writers, and of actors that died too, are gone.
+      - {eval_time: 75m, alertname: ReplayDataMaybeLost}
+
   - name: memory stays above nine tenths of the limit
     interval: 1m
     input_series:
@@ -101,6 +120,20 @@ tests:
               summary: 2 actor(s) of killed went silent without closing
               description: They were killed, cut off or are stuck. `replaysvc status` names them.
 
+  - name: a learner stays silent
+    interval: 1m
+    input_series:
+      - {series: 'replaysvc_learners{instance="killed", state="silent"}', values: 0 0 1x3}
+      - {series: 'replaysvc_learners{instance="evaluating", state="idle"}', values: 1x5}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: ReplayLearnerSilent
+        exp_alerts:
+          - exp_labels: {instance: killed, state: silent, severity: warning}
+            exp_annotations:
+              summary: 1 learner(s) of killed went silent without closing
+              description: They were killed, frozen or cut off. `replaysvc status` names them.
+
   - name: a journal fails, or lags for longer than one slow sync
     interval: 1m
     input_series:
@@ -114,7 +147,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: full, severity: critical}
             exp_annotations:
-              summary: full cannot write its journal
+              summary: full cannot write its journal or a step table's log
               description: Writers are held back. `replaysvc status` gives the error; look at the free disk space.
       - eval_time: 5m
         alertname: ReplayJournalLagging

@@ -5,6 +5,7 @@ import itertools
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 
 import dm_env
@@ -53,6 +54,25 @@ def adding(adder, pause=0.005):
         thread.join()
 
 
+@contextlib.contextmanager
+def repeating(action, period):
+    """Calls it on a thread at a steady rate, until the block ends."""
+    stop, began = threading.Event(), time.monotonic()
+
+    def run():
+        with contextlib.suppress(ReplayError, StopIteration):
+            for count in itertools.count():
+                if stop.wait(began + count * period - time.monotonic()):
+                    return
+                action()
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        yield
+    finally:
+        stop.set()
+
+
 def add_numbers(adder, numbers):
     adder.add_first(dm_env.restart(numbers.start))
     for action, timestep in map(step_to, numbers):
@@ -69,6 +89,23 @@ play(adder, [1, 2, 3])
 {then}
 """
     return subprocess.Popen([sys.executable, "-c", code])
+
+
+@contextlib.contextmanager
+def killed_at_the_end(address, code):
+    """Runs the code, with a client as `replay`, in a process that gets SIGKILL after the block."""
+    script = f"""
+import time, replaysvc
+from tests.watching.run import play
+replay = replaysvc.connect({address!r})
+{code}
+time.sleep(600)
+"""
+    with subprocess.Popen([sys.executable, "-c", script]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def get(server, path):

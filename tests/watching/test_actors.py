@@ -15,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import replaysvc
-from replaysvc.adders.watching import reports
 from replaysvc.server.watching import roster
 from replaysvc.server.watching.roster import Roster
+from replaysvc.watching import reports
 from replaysvc.wire import actors
 from replaysvc.wire.generated.watching_pb2 import Copy, Note, Report
 from replaysvc.wire.rpc import messages
@@ -226,7 +226,7 @@ def test_an_adder_goes_on_while_its_reports_cannot(replay):
     with replay.adder("free", name="unheard") as adder:
         play(adder, [1])
         with contextlib.ExitStack() as held:
-            for link in list(reports._links.values()):
+            for link in list(reports._reporters.values()):
                 held.enter_context(link.sending)
             play(adder, [1] * 3000)
             adder.close()
@@ -236,9 +236,9 @@ def test_an_adder_goes_on_while_its_reports_cannot(replay):
 
 def test_the_totals_count_each_step_once_and_outlast_a_nan():
     def report(steps, total, mean, delivered=0):
-        before = {"steps": delivered, "episodes": delivered, "total_return": delivered}
-        counts = {"steps": steps, "episodes": steps, "total_return": total}
-        roster.add([Report(adder=1, mean_return=mean, delivered=before, **counts)])
+        before = {"count": delivered, "episodes": delivered, "total_return": delivered}
+        counts = {"count": steps, "episodes": steps, "total_return": total}
+        roster.add([Report(id=1, mean_return=mean, delivered=before, **counts)])
         return roster.totals
 
     roster, nan = Roster([]), float("nan")
@@ -252,8 +252,8 @@ def test_the_totals_count_each_step_once_and_outlast_a_nan():
 def test_two_thousand_actors_are_listed_in_few_series_and_a_small_status():
     with running_server(CONFIG) as server:
         replay = replaysvc.connect(server.address, 30)
-        crowd = [Report(adder=i, name=f"{i:0>200}", steps=i, tables=["free"]) for i in range(2000)]
-        post(server.address, Note(reports=crowd))
+        crowd = [Report(id=i, name=f"{i:0>200}", count=i, tables=["free"]) for i in range(2000)]
+        post(server.address, Note(adders=crowd))
         assert [actor.steps for actor in replay.actors().values()] == list(range(2000))
         values = metrics(server)
         assert values["actors", "adding"] + values["actors", "silent"] == 2000
@@ -263,12 +263,14 @@ def test_two_thousand_actors_are_listed_in_few_series_and_a_small_status():
             assert messages.fetch_status(channel).ByteSize() < 4000
 
         nan = float("nan")
-        odd = Report(adder=2**63, name="\x1b" * 9999, mean_return=nan, recent_episodes=1)
-        odd.steps_per_second = odd.idle_seconds = odd.total_return = nan
+        odd = Report(id=2**63, name="\x1b" * 9999, mean_return=nan, recent_episodes=1)
+        odd.per_second = odd.idle_seconds = odd.total_return = odd.seconds = odd.waiting_share = nan
         copies = [Copy(table="unknown"), Copy(table="free", request=b"\xff", items=1)]
-        post(server.address, b"\xff\xff", Note(reports=[odd], copies=copies))
+        post(server.address, b"\xff\xff", Note(adders=[odd], readers=[odd], copies=copies))
         actor = replay.actors()["\x1b" * 200]
         assert (actor.mean_return, actor.steps_per_second) == (None, 0)
+        learner = replay.learners()["\x1b" * 200]
+        assert (learner.samples_per_second, learner.waiting_share) == (0, 0)
         with pytest.raises(replaysvc.ReplayError, match="copy of items of 'free' is damaged"):
             replay.peek("free")
         text = cli("status", server.address).stdout
@@ -278,20 +280,20 @@ def test_two_thousand_actors_are_listed_in_few_series_and_a_small_status():
 @pytest.mark.slow
 def test_a_question_is_answered_after_two_thousand_actors_have_each_reported_alone(server):
     server.start({"t": {**ONE_STEP, "environment": NUMBERED, "max_size": 99}})
-    reports = (Report(adder=i % 2000, name=str(i % 2000), steps=i) for i in range(6000))
-    post(server.address, *(Note(reports=[report]) for report in reports))
+    reports = (Report(id=i % 2000, name=str(i % 2000), count=i) for i in range(6000))
+    post(server.address, *(Note(adders=[report]) for report in reports))
     with replaysvc.connect(server.address, 5) as replay:
         assert sorted(x.steps for x in replay.actors().values()) == list(range(4000, 6000))
 
 
 def test_a_full_list_forgets_the_closed_and_never_the_live(monkeypatch):
-    monkeypatch.setattr(roster, "MAX_ADDERS", 3)
+    monkeypatch.setattr(roster, "MAX_LISTED", 3)
     listed = roster.Roster([])
-    closed = Report(adder=1, name="closed", steps=5, is_closed=True)
-    listed.add([closed, closed, Report(adder=2, name="a"), Report(adder=3, name="b")])
-    assert (listed.actors()["closed"].steps, listed.is_full) == (5, False)
-    listed.add([Report(adder=4, name="c"), Report(adder=5, name="turned away")])
-    assert (list(listed.actors()), listed.is_full) == (["a", "b", "c"], True)
+    closed = Report(id=1, name="closed", count=5, is_closed=True)
+    listed.add([closed, closed, Report(id=2, name="a"), Report(id=3, name="b")])
+    assert (actors.actors_of(listed.reports())["closed"].steps, listed.is_full) == (5, False)
+    listed.add([Report(id=4, name="c"), Report(id=5, name="turned away")])
+    assert (list(actors.actors_of(listed.reports())), listed.is_full) == (["a", "b", "c"], True)
 
 
 def test_the_list_outlasts_a_crash_and_fills_again_after_a_restart(server):
@@ -320,6 +322,7 @@ def test_status_and_metrics_show_the_journal_and_count_no_recovery_as_a_loss(ser
     text = cli("status", server.address).stdout
     assert ("journal: " in text, "last crash: recovered from the journal" in text) == (True, True)
     assert server.metric("last_loss_time_seconds") == 0
+    assert server.metric("last_recovery_time_seconds") == server.view().status.last_loss.until > 0
 
 
 def test_shards_see_their_own_actors_and_those_of_a_shard_that_is_down(served):
@@ -347,13 +350,14 @@ def test_against_stock_reverb_adders_send_nothing_more_and_questions_say_why():
     import reverb
 
     table = reverb.Table.queue("t", 9)
-    server, links = reverb.Server([table]), len(reports._links)
+    server, links = reverb.Server([table]), len(reports._reporters)
     replay = replaysvc.connect(f"localhost:{server.port}", 30)
     with replaysvc.adders.NStepTransitionAdder(replay, 1, 1.0, priority_fns={"t": None}) as adder:
         play(adder, [1.0, 2.0])
-    assert (replay.tables()["t"].size, len(reports._links)) == (2, links)
-    with pytest.raises(replaysvc.ReplayError, match="is stock Reverb, which keeps no list"):
-        replay.actors()
+    assert (replay.tables()["t"].size, len(reports._reporters)) == (2, links)
+    for question in (replay.actors, replay.learners):
+        with pytest.raises(replaysvc.ReplayError, match="is stock Reverb, which keeps no list"):
+            question()
     server.stop()
 
 

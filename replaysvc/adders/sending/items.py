@@ -16,8 +16,10 @@ from replaysvc.adders.sending.flow_control import ServerLoad, block_rows, flow_f
 from replaysvc.adders.sending.tails import Tails
 from replaysvc.adders.staging.item_makers import ItemMaker
 from replaysvc.adders.staging.stage import Stage
-from replaysvc.adders.watching.activity import Episodes, RecentBlocks, Waits
+from replaysvc.adders.watching.activity import Episodes
 from replaysvc.errors import ReplayError, ReplayTimeout
+from replaysvc.watching.meters import Waits
+from replaysvc.watching.peek_samples import RecentBlocks
 from replaysvc.wire import limiter
 from replaysvc.wire.peers import peers_of
 from replaysvc.wire.rpc.retry import log
@@ -39,7 +41,7 @@ _LOOK_SECONDS = 0.1
 
 def _submit(priorities: BlockPriorities, recent_blocks: RecentBlocks, job: PendingBlock) -> None:
     priorities.submit(job)
-    recent_blocks.note(job.block)
+    recent_blocks.add(job.block)
 
 
 class Sender:

@@ -13,8 +13,7 @@ import numpy as np
 from replaysvc import lifecycle
 from replaysvc.adders.options import Plan
 from replaysvc.adders.recording import STEP_NOT_TAKEN, AdderStats, StepRecording
-from replaysvc.adders.watching import reports
-from replaysvc.adders.watching.activity import Activity, BlockEpisodes, Tally, Waits
+from replaysvc.adders.watching.activity import Activity, BlockEpisodes, EpisodeTotals
 from replaysvc.columns.jpeg import encoding_once
 from replaysvc.config.items import Row
 from replaysvc.errors import ReplayError, SpecError, log
@@ -24,6 +23,8 @@ from replaysvc.steps import encoding
 from replaysvc.steps.block import Layout, random_first_number
 from replaysvc.steps.log import Header, Kind
 from replaysvc.steps.writer import Events, Tick
+from replaysvc.watching import reports
+from replaysvc.watching.meters import Waits
 from replaysvc.wire import step_log
 from replaysvc.wire.generated.steps_pb2 import LogCounts
 from replaysvc.wire.inflight import NO_BLOCK, EncodedBlock
@@ -50,7 +51,7 @@ class StepSender(StepRecording):
         self._tables, self._options, self._shards = tables, plan.options, plan.shards
         self._names = [table.name for table in tables]
         self._label = f"table {', '.join(map(repr, self._names))}"
-        self._episodes = BlockEpisodes(Tally(), np.zeros((self.writer.num_envs, 2)))
+        self._episodes = BlockEpisodes(EpisodeTotals(), np.zeros((self.writer.num_envs, 2)))
         self._waits, self._rewards = Waits(), nests.leaves(row.numbered().reward)
         self._dropped = 0
         # `commit` takes steps up to this count with no look at the server.
@@ -216,8 +217,8 @@ class StepSender(StepRecording):
 
     def activity(self) -> Activity:
         has_stopped = self._has_stopped  # first, so that a last report has the last counts
-        steps, tally = self.writer.ticks[-1].steps, self._episodes.tally
-        return Activity(steps, tally, self._waits.so_far(), has_stopped)
+        steps, totals = self.writer.ticks[-1].steps, self._episodes.totals
+        return Activity(steps, totals, self._waits.so_far(), has_stopped)
 
     def _finish_sending(self) -> None:
         block, complete = self._newest

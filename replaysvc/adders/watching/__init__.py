@@ -1,1 +1,1 @@
-"""What adders tell the server about themselves: counts, origins, and copies for `peek`."""
+"""What adders count and stamp for those who watch a run: episodes, and origins."""

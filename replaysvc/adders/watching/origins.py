@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import socket
 import zlib
 from collections.abc import Mapping, Sized
 from typing import Any
@@ -18,6 +16,7 @@ from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import Step
+from replaysvc.watching.reports import default_name
 
 
 def actor_id(name: str) -> int:
@@ -38,7 +37,7 @@ class Origin:
     @functools.cached_property
     def name(self) -> str:
         """Settled at first use, since an adder may be pickled to another process before."""
-        return self._name or f"{socket.gethostname()}:{os.getpid()}"
+        return self._name or default_name()
 
     @functools.cached_property
     def id(self) -> int:

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
+from replaysvc import lifecycle
 from replaysvc.adders.adder import Adder
 from replaysvc.adders.destination import ServerTables
-from replaysvc.adders.options import make_plan
+from replaysvc.adders.options import AdderOptions, make_plan
 from replaysvc.adders.vector import VectorAdder
 from replaysvc.buffer import saving
 from replaysvc.buffer.adding import BufferDestination
@@ -26,6 +27,8 @@ from replaysvc.specs.arguments import require_count
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.steps.calls import AutoresetMode
 from replaysvc.views import View
+from replaysvc.watching.readers import ReaderMeter
+from replaysvc.wire.rpc.retry import WaitReason
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
 
@@ -44,8 +47,10 @@ class TableBuffer(Buffer):
         seed: int | None,
         transitions: Transitions,
         options: CopyOptions,
+        name: str | None,
     ) -> None:
-        self._shards, self._table, self._options = shards, table, options
+        self._shards, self._table, self._options, self._name = shards, table, options, name
+        self._meter = self._new_meter()
         self._random, self._target = np.random.default_rng(seed), self._server_table(strict=False)
         self._transitions, self._adding, self._viewers = transitions, threading.Lock(), {}
         weakref.finalize(
@@ -85,6 +90,7 @@ class TableBuffer(Buffer):
         """Ends the episodes of `add`, as truncated, and flushes. The copy stays with its client."""
         with self._adding:
             self._transitions.close(timeout)
+        self._close_meter()
 
     def adder(self, *, strict: bool = False) -> Adder:
         return Adder(self._server_table(strict))
@@ -107,12 +113,25 @@ class TableBuffer(Buffer):
             self.close()
         else:
             self._transitions.shut_down(1.0)
+            self._close_meter()
 
     def __repr__(self) -> str:
         return f"<replaysvc.Buffer of {self._table.name!r} at {self._shards.name}>"
 
     def _server_table(self, strict: bool) -> ServerTables:
-        return ServerTables(make_plan(self._shards, {self._table.name: None}, {"strict": strict}))
+        options = AdderOptions(strict=strict, name=self._name)
+        return ServerTables(make_plan(self._shards, {self._table.name: None}, options))
+
+    def _new_meter(self) -> ReaderMeter:
+        return ReaderMeter(self._shards.connections, self._name, [self._table.name], self._progress)
+
+    def _close_meter(self) -> None:
+        """A closed buffer can still be sampled, and is then reported anew."""
+        self._meter.shut_down(0.0)
+        self._meter = self._new_meter()
+
+    def _progress(self) -> tuple[WaitReason, int]:
+        return self._copy.wait_reason, self._copy.steps_behind
 
     def _current(self) -> Store:
         self._copy.catch_up()
@@ -123,7 +142,14 @@ class TableBuffer(Buffer):
     ) -> ReplaySample:
         found = self._viewer(choice)
         assert found
-        return found[1](self._copy.draw(found[0], size, random or self._random, is_closed))
+        copy, meter, random = self._copy, self._meter, random or self._random
+        lifecycle.refuse_after_fork()
+        meter.ask(size)
+        if not (sample := copy.try_drawing(found[0], size, random)):
+            with meter.waits.timing():
+                sample = copy.draw(found[0], size, random, is_closed)
+        meter.count(size)
+        return found[1](sample)
 
     def _head(self) -> saving.Head:
         document, arrays = super()._head()

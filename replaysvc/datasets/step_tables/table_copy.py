@@ -6,9 +6,7 @@ import contextlib
 import dataclasses
 import math
 import operator
-import os
 import secrets
-import socket
 import threading
 import time
 import weakref
@@ -95,6 +93,7 @@ class TableCopy:
 
     Attributes:
         viewers: Of the readers that are open.
+        wait_reason: Why a caller last had to wait.
     """
 
     def __init__(self, shards: Shards, table: TableInfo, options: CopyOptions) -> None:
@@ -109,6 +108,7 @@ class TableCopy:
         # The process's count of changes when the followers were last asked to sync.
         self._changes, self._is_current = self._peers.changes, False
         self._has_steps = self._has_passed_ratio = False
+        self.wait_reason = retry.NO_ANSWER_YET
         # How many steps this thread's adders had taken when they were last known to have landed.
         self._settled_steps = 0
         self._has_ratio, self._min_size = table.limiter.has_ratio, table.limiter.min_size
@@ -120,14 +120,13 @@ class TableCopy:
             cursors = self._resume(options.resume, layout, cursors)
         else:
             self._start(layout, options.max_size, options.part or (0, 1), len(cursors))
-        (rank, world), name = self._part, f"{socket.gethostname()}:{os.getpid()}"
+        rank, world = self._part
         self._followers: list[Follower] = []
         for connection, cursor in zip(shards.connections, cursors, strict=True):
             request = Follow(
                 table=table.name,
                 follower=secrets.randbits(64),
                 process=process_id(),
-                name=name,
                 cursor=cursor,
                 most_steps=self.store.settings.max_size * world,
                 rank=rank,
@@ -149,6 +148,11 @@ class TableCopy:
     @property
     def steps_missed(self) -> int:
         return sum(follower.missed for follower in self._followers)
+
+    @property
+    def steps_behind(self) -> int:
+        """How many steps it has yet to fetch, as of each shard's latest delivery."""
+        return sum(max(0, x.counts.inserts - x.cursor.inserts) for x in self._followers)
 
     @property
     def has_uncounted_samples(self) -> bool:
@@ -180,6 +184,7 @@ class TableCopy:
                 if is_closed():
                     raise StopIteration
                 if reason := self._why_behind(requests, every_shard):
+                    self.wait_reason = reason
                     wait.check_deadline(reason)
                 if (
                     time.monotonic() - began > _BAR_SECONDS
@@ -217,7 +222,8 @@ class TableCopy:
                 if sum(sender.steps for sender in own) != self._settled_steps:
                     self._settle(own, is_closed)
                 continue
-            wait.check_deadline(self.await_steps(viewer, size))
+            self.wait_reason = self.await_steps(viewer, size)
+            wait.check_deadline(self.wait_reason)
             if is_closed():
                 raise StopIteration
 
@@ -340,9 +346,8 @@ class TableCopy:
         return WaitReason(f"it has fetched {self._part_fetched():.0%} of the table", healthy=True)
 
     def _part_fetched(self) -> float:
-        missing = sum(x.counts.inserts - x.cursor.inserts for x in self._followers)
         size = sum(follower.counts.size for follower in self._followers)
-        return min(1, max(0, 1 - missing / size)) if size else 0
+        return min(1, max(0, 1 - self.steps_behind / size)) if size else 0
 
     def _tables(self) -> list[TableInfo]:
         """Each shard's counts, with the samples that it has yet to hear of."""

@@ -46,14 +46,15 @@ class NoteReader:
 
     def _run(self) -> None:
         while not self._closed:
-            with contextlib.suppress(ReplayError):  # the reporter deals with a failing engine
+            with contextlib.suppress(ReplayError):  # the publisher deals with a failing engine
                 for batch in messages.follow(self._channel, messages.NOTE_TABLE):
                     for at, message in batch:
                         self._handle(schema.parse(Note, message) or Note(), at)
             time.sleep(0.02)
 
     def _handle(self, note: Note, at: float) -> None:
-        self._state.roster.add(note.reports)
+        self._state.adders.add(note.adders)
+        self._state.readers.add(note.readers)
         if note.HasField("receipt"):
             self._logs.followers.take_receipt(note.receipt)
         for copy in note.copies:
@@ -72,6 +73,7 @@ class NoteReader:
             answer.id = question.id
             return answer
         if not table:
-            return Answer(id=question.id, reports=state.roster.reports())
+            adders, readers = state.adders.reports(), state.readers.reports()
+            return Answer(id=question.id, adders=adders, readers=readers)
         cleared_at = state.read().cleared_at.get(table, 0.0)
         return Answer(id=question.id, copies=state.copies.newest(table, question.items, cleared_at))

@@ -28,7 +28,7 @@ _NEARLY_FULL = 0.9
 _SILENT = "the engine does not answer"
 
 
-class Reporter:
+class Publisher:
     def __init__(
         self, state: ServerState, step_logs: StepLogs, engine: Engine, hang_timeout: float
     ) -> None:
@@ -61,7 +61,7 @@ class Reporter:
                 self._publish()
                 self._fetch_table_info()
             except ReplayError:
-                self._note_silence(time.monotonic() - began)
+                self._handle_no_answer(time.monotonic() - began)
             else:
                 self.has_published, self._silent_seconds = True, 0.0
                 self._record_history()
@@ -96,12 +96,12 @@ class Reporter:
         with self._state.edit(announce=False) as status:
             for name, now in tables.items():
                 was = self._state.tables.get(name, now)
-                if self.has_published:  # or else `was` is of an earlier engine
+                if self.has_published:  # until then, `was` is an earlier engine's reading
                     self._state.table_counters.add(was, now)
                 inserts_stuck = not now.inserts_allowed and now.inserts == was.inserts
                 samples_stuck = not now.samples_allowed and now.samples == was.samples
-                _note_blocked(status.inserts_blocked_since, name, inserts_stuck)
-                _note_blocked(status.samples_blocked_since, name, samples_stuck)
+                _track_blocked(status.inserts_blocked_since, name, inserts_stuck)
+                _track_blocked(status.samples_blocked_since, name, samples_stuck)
         self._state.tables = tables
         if self._state.unavailable == _SILENT:
             self._state.unavailable = None
@@ -109,8 +109,11 @@ class Reporter:
     def _record_history(self) -> None:
         state = self._state
         if state.history.is_due:
-            state.roster.tick()
-            state.history.record(state.tables, state.roster.totals, state.read().memory_bytes)
+            state.adders.tick()
+            state.readers.tick()
+            state.history.record(
+                state.tables, state.table_counters, state.adders, state.read().memory_bytes
+            )
 
     def _check_open_files(self) -> None:
         state, files = self._state, self._engine.open_files
@@ -130,7 +133,7 @@ class Reporter:
             logs.info("accepting_clients", "new connections are accepted again")
             state.refusing_clients = None
 
-    def _note_silence(self, seconds: float) -> None:
+    def _handle_no_answer(self, seconds: float) -> None:
         if self._closed:
             return
         # A save stalls the tables for a while. `saving.StallWatchdog` detects a hang then.
@@ -146,7 +149,7 @@ class Reporter:
         self._channel = Channel(self._engine.private_address)
 
 
-def _note_blocked(since: MutableMapping[str, float], table: str, blocked: bool) -> None:
+def _track_blocked(since: MutableMapping[str, float], table: str, blocked: bool) -> None:
     if not blocked:
         since.pop(table, None)
     elif table not in since:

@@ -129,7 +129,7 @@ class StepLogs:
                 looked_at += seconds
                 for log in self.tables.values():
                     log.close_missing_writers(
-                        min(seconds, 2), MISSING_SECONDS, self._state.roster.living()
+                        min(seconds, 2), MISSING_SECONDS, self._state.adders.living()
                     )
             for log in self.tables.values():
                 self._persist(inbox, log.write)

@@ -1,27 +1,42 @@
-"""Who waits for whom and why, in words."""
+"""Who waits for whom and why, in words. `diagnose` is a pure function of a `Snapshot`.
+
+A finding says that somebody waits or has stopped only if they have reported. The tables' counts
+say whether data moves, which also covers stock Reverb clients, since those send no reports.
+"""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Generic, Literal, NamedTuple, TypeAlias, get_args
 
 from replaysvc.config.memory import format_bytes
 from replaysvc.server.watching.history import Flow
-from replaysvc.server.watching.roster import MAX_ADDERS
-from replaysvc.server.watching.state import ServerState
-from replaysvc.server.watching.summary import duration
-from replaysvc.wire.actors import MISSING_SECONDS, ActorInfo
+from replaysvc.server.watching.roster import MAX_LISTED
+from replaysvc.server.watching.summary import duration, rate
+from replaysvc.wire.actors import ActorInfo, LearnerInfo, Member
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.tables import TableInfo
 
-Level: TypeAlias = Literal["stalled", "warning", "note"]
-_LEVELS: tuple[Level, ...] = ("stalled", "warning", "note")
-# A count that has not moved for this long has stopped.
-_STOPPED_SECONDS = 5.0
+Level: TypeAlias = Literal["stalled", "warning", "fine", "note"]  # the gravest first
+# A count that has not moved for this long has stopped, and a report this old is out of date.
+STOPPED_SECONDS = 5.0
 _JOURNAL_LAG_SECONDS = 5.0
+_LEARNER_LAG_SECONDS = 10.0
 _NEARLY_FULL = 0.9
+
+
+class Snapshot(NamedTuple):
+    now: float  # in Unix seconds
+    status: Status
+    tables: Mapping[str, TableInfo]
+    flows: Mapping[str, Flow]  # of the same tables
+    actors: Sequence[ActorInfo]
+    learners: Sequence[LearnerInfo]
+    unavailable: str | None = None  # why the engine does not serve. All the above is then old
+    refusing_clients: str | None = None
+    has_unlisted: bool = False  # a roster is full
 
 
 class Finding(NamedTuple):
@@ -30,145 +45,276 @@ class Finding(NamedTuple):
     detail: str
 
 
-def diagnose(state: ServerState, status: Status, actors: Sequence[ActorInfo]) -> list[Finding]:
-    """The gravest first, and of equally grave ones the cause before its effects."""
-    if state.unavailable:
-        detail = f"It is not serving: {state.unavailable}. Clients go on when it is back."
-        return [Finding("stalled", "Everyone waits for the server", detail)]
-    writers = collections.defaultdict(list)
-    for actor in actors:
-        for name in actor.tables:
-            writers[name].append(actor)
-    flows, is_held = (
-        state.history.flows,
-        status.journal.error or status.journal.is_full or status.log_error,
+def diagnose(seen: Snapshot) -> list[Finding]:
+    """At least one. The gravest first, and of equally grave ones the cause before its effects."""
+    if seen.unavailable:
+        detail = f"It says: {seen.unavailable}. Clients go on when it is back. The rest is old."
+        return [Finding("stalled", "The server is not serving", detail)]
+    actors, learners = (
+        _Side(seen.actors, "actor", seen.now),
+        _Side(seen.learners, "learner", seen.now),
     )
-    tables = [table for table in state.tables.values() if table.name in flows]
-    # A table that takes nothing starves the others that its actors write to.
-    tables.sort(key=lambda table: (table.inserts_allowed > 0, table.name))
-    findings = [
-        *_of_server(state, status),
-        *(x for t in tables if not is_held for x in _of_table(t, flows[t.name], writers[t.name])),
-        *_of_actors(actors, status),
-    ]
-    return sorted(findings, key=lambda finding: _LEVELS.index(finding.level))
+    findings = list(_of_server(seen, actors))
+    if not (seen.status.journal.error or seen.status.journal.is_full or seen.status.log_error):
+        # A table that takes no inserts starves the others that its actors write to.
+        names = sorted(seen.tables, key=lambda name: (seen.tables[name].inserts_allowed > 0, name))
+        untroubled = set()
+        for name in names:
+            found = _of_table(
+                seen.tables[name], seen.flows[name], actors.of(name), learners.of(name)
+            )
+            findings += [found] if found else []
+            if not found or found.level == "note":
+                untroubled.add(name)
+        findings += [
+            *_of_other_waits(seen, actors, learners),
+            *_of_flow(seen, untroubled, learners),
+        ]
+    findings += _of_members(seen, actors, learners)
+    quiet = Finding(
+        "note", "Nothing has moved lately", "Actors and learners are at work on their own."
+    )
+    return sorted(findings, key=lambda finding: get_args(Level).index(finding.level)) or [quiet]
 
 
-def _of_server(state: ServerState, status: Status) -> Iterator[Finding]:
-    journal, used, limit = status.journal, status.memory_bytes, status.memory_limit_bytes
-    if error := journal.error or status.log_error:
-        detail = f"The journal cannot be written: {error}."
-        yield Finding("stalled", "Actors wait for the disk", detail)
+class _Side(Generic[Member]):
+    """Actors or learners, sorted by what they are doing as far as anyone can know now."""
+
+    def __init__(self, members: Sequence[Member], noun: str, now: float) -> None:
+        self.all: Sequence[Member] = members
+        self._noun, self._now = noun, now
+        groups: dict[str, list[Member]] = collections.defaultdict(list)
+        for member in members:
+            groups[self._doing(member)].append(member)
+        self.running: list[Member] = groups["running"]
+        self.waiting: list[Member] = groups["waiting"]
+        self.idle: list[Member] = groups["idle"]
+        self.silent: list[Member] = groups["silent"]
+        self.closed: list[Member] = groups["closed"]
+        self.alive: list[Member] = [*self.running, *self.waiting, *self.idle]
+
+    def of(self, table: str) -> _Side[Member]:
+        return _Side([x for x in self.all if table in x.tables], self._noun, self._now)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether any has stopped without closing."""
+        return bool(self.idle or self.silent)
+
+    def describe(self) -> str:
+        """A sentence about one table's."""
+        unit = "steps" if self._noun == "actor" else "batches"
+        groups = {
+            ("is running", "are running"): self.running,
+            ("is waiting", "are waiting"): self.waiting,
+            (f"is alive but takes no {unit}", f"are alive but take no {unit}"): self.idle,
+            ("has stopped reporting", "have stopped reporting"): self.silent,
+            ("has closed", "have closed"): self.closed,
+        }
+        parts = [
+            f"{_count(group, self._noun)} {verbs[len(group) > 1]}"
+            for verbs, group in groups.items()
+            if group
+        ]
+        return _sentence(", ".join(parts) or f"no {self._noun} reports that it uses this table")
+
+    def _doing(self, member: Member) -> str:
+        if member.state == "closed":
+            return "closed"
+        if self._now - member.last_seen > STOPPED_SECONDS:
+            return "silent"
+        if isinstance(member, ActorInfo) and member.state != "waiting":
+            has_stopped = member.idle_seconds > STOPPED_SECONDS and not member.steps_per_second
+            return "idle" if has_stopped else "running"
+        return "running" if member.state == "sampling" else member.state
+
+
+def _of_server(seen: Snapshot, actors: _Side[ActorInfo]) -> Iterator[Finding]:
+    status, journal = seen.status, seen.status.journal
+    if journal.error or status.log_error:
+        file = "The journal" if journal.error else "The log of steps"
+        headline = "Actors wait for the disk" if actors.waiting else "The disk takes no writes"
+        detail = f"{file} cannot be written: {journal.error or status.log_error}."
+        yield Finding("stalled", headline, detail)
     elif journal.is_full:
-        detail = "The journal is full until a save ends: raise --journal-limit."
-        yield Finding("warning", "Actors wait for a checkpoint", detail)
+        headline = "Actors wait for a checkpoint" if actors.waiting else "The journal is full"
+        detail = "The journal takes no more until a save ends: raise --journal-limit."
+        yield Finding("warning", headline, detail)
     elif journal.lag_seconds > _JOURNAL_LAG_SECONDS:
         detail = f"The journal is {duration(journal.lag_seconds)} behind."
         yield Finding("warning", "The disk does not keep up", detail)
-    if state.refusing_clients:
-        yield Finding("stalled", "New clients cannot connect", _sentence(state.refusing_clients))
+    if seen.refusing_clients:
+        yield Finding("stalled", "New clients cannot connect", _sentence(seen.refusing_clients))
     if error := status.checkpoints.last_error:
         yield Finding("warning", "The last checkpoint failed", _sentence(error))
-    if used > _NEARLY_FULL * limit:
-        detail = (
-            f"The server holds {format_bytes(used)} of {format_bytes(limit)}: lower a max_size."
-        )
+    if status.memory_bytes > _NEARLY_FULL * status.memory_limit_bytes:
+        used, limit = map(format_bytes, (status.memory_bytes, status.memory_limit_bytes))
+        detail = f"The server holds {used} of {limit}: lower a max_size."
         yield Finding("warning", "Memory is nearly full", detail)
-    if state.roster.is_full:
-        detail = f"The list holds {MAX_ADDERS:,} adders. The others add as usual."
-        yield Finding("note", "Some actors are not listed", detail)
+    if seen.has_unlisted:
+        detail = (
+            f"The lists hold {MAX_LISTED:,} adders and as many readers. The rest work as usual."
+        )
+        yield Finding("note", "Some actors or learners are not listed", detail)
 
 
-def _of_table(table: TableInfo, flow: Flow, actors: Sequence[ActorInfo]) -> Iterator[Finding]:
-    name = repr(table.name)
-    no_inserts, no_samples = flow.seconds_without_insert, flow.seconds_without_sample
-    waiting = sum(actor.state == "waiting" for actor in actors)
-    is_filling = table.size < table.limiter.min_size
-    if not (table.inserts or actors):
-        yield Finding("note", f"Nothing has been added to {name}", "No actor writes to it yet.")
-    elif no_samples >= _STOPPED_SECONDS and (why := retry.why_no_inserts(table)):
-        since = f"for {duration(no_samples)}" if table.samples else "yet"
-        detail = f"Nothing has sampled {name} {since}. {_sentence(why.reason)}"
-        yield Finding("stalled", "Actors wait for the learner", detail)
-    elif no_inserts >= _STOPPED_SECONDS and table.inserts_allowed:
-        detail = f"Nothing has been added to {name} for {duration(no_inserts)}. {_why_idle(actors)}"
-        # A long episode is no fault, and nor is a table that was filled once and for all.
-        is_stepping = any(x.state == "adding" and x.steps_per_second for x in actors)
-        if is_filling or (table.is_rate_limited and no_samples >= _STOPPED_SECONDS):
-            level: Level = "note" if is_stepping else "stalled"
-            yield Finding(level, "The learner waits for actors", f"{detail} {_supply(table)}")
-        else:
-            level = "note" if is_stepping or not actors else "warning"
-            yield Finding(level, f"{name} gets no new data", detail)
-    elif is_filling and not table.samples:
-        detail, rate = _supply(table), flow.inserts_per_second
-        if rate:
-            detail += (
-                f" That is about {duration((table.limiter.min_size - table.size) / rate)} away."
-            )
-        yield Finding("note", f"The learner waits for {name} to fill", detail)
-    elif table.samples and no_samples >= 2 * _STOPPED_SECONDS and table.samples_allowed:
-        detail = f"Nothing has sampled {name} for {duration(no_samples)}, though it has samples."
-        yield Finding("warning", "The learner has stopped sampling", detail)
-    elif waiting:
-        detail = f"{waiting:,} of the {_count(actors)} of {name} spend most of their time waiting"
-        if table.is_rate_limited and table.inserts_allowed <= table.samples_allowed:
-            yield Finding("note", "The learner sets the pace", f"{detail} for it to be sampled.")
-        elif not table.is_rate_limited:
-            detail += ", though this table does not limit them: look at the server and the link."
-            yield Finding("note", "Actors wait for the server", detail)
-    elif table.is_rate_limited and table.samples_allowed < flow.samples_per_second / 2:
-        detail = f"The learner takes from {name} all that its limiter allows."
-        yield Finding("note", "Actors set the pace", detail)
-
-
-def _why_idle(actors: Sequence[ActorInfo]) -> str:
-    states = collections.Counter(actor.state for actor in actors)
-    if not actors:
-        return "No actor reports that it writes to it."
-    if states["waiting"]:
-        return "Its actors wait for the server: for another of their tables, or for the link."
-    if any(actor.state == "adding" and actor.steps_per_second for actor in actors):
-        return "Its actors take steps, but have not completed an item."
-    if states["adding"]:
-        return "Its actors are alive but take no steps: they are busy or stuck outside the adder."
-    parts = (f"{count:,} {'went silent' if s == 'silent' else s}" for s, count in states.items())
-    return f"Of its {_count(actors)}, {' and '.join(parts)}."
-
-
-def _supply(table: TableInfo) -> str:
-    if not table.samples_allowed:
-        return _sentence(retry.why_no_samples(table, 1).reason)
-    return (
-        f"It has {table.samples_allowed:,.0f} samples to give, which is too few if a batch needs "
-        "more."
+def _of_table(
+    table: TableInfo, flow: Flow, actors: _Side[ActorInfo], learners: _Side[LearnerInfo]
+) -> Finding | None:
+    name, who = repr(table.name), f"{actors.describe()} {learners.describe()}"
+    # An actor that waits most of the time may still add, and one that runs may have no item yet.
+    is_written = bool(
+        flow.inserts_per_second or actors.running or any(x.steps_per_second for x in actors.waiting)
     )
+    is_read = bool(flow.samples_per_second or learners.running)
+    # A learner that polls `can_sample` never waits in a call, so it looks idle.
+    starved = [x for x in (*learners.waiting, *learners.idle) if _starves(table, x)]
+    no_room = retry.why_no_inserts(table)
+
+    if no_room and actors.waiting and not is_read:
+        headline = f"Actors wait for {'the' if learners.alive else 'a'} learner"
+        return Finding("stalled", headline, f"In {name}, {no_room.reason}. {learners.describe()}")
+    if starved:
+        shortage = (
+            f"In {name}, {retry.why_no_samples(table, max(1, starved[0].batch_size)).reason}."
+        )
+        if not is_written:
+            headline = "The learner waits for actors"
+            return Finding("stalled", headline, f"{shortage} {actors.describe()}")
+        if (missing := table.limiter.min_size - table.size) > 0 and not table.samples:
+            speed = flow.inserts_per_second
+            left = f" That is about {duration(missing / speed)} away." if speed else ""
+            return Finding("note", f"The learner waits for {name} to fill", shortage + left)
+    if (
+        is_written
+        and table.is_rate_limited
+        and (pace := _of_pace(table, actors, starved or learners.waiting))
+    ):
+        return pace
+
+    is_read, is_written = is_read or bool(learners.waiting), is_written or bool(actors.waiting)
+    if not (table.inserts or actors.all or learners.all):
+        return Finding("note", f"Nothing has been added to {name}", "No actor writes to it yet.")
+    if not (is_written or is_read):
+        level = _warning_if(actors.has_failed or learners.has_failed)
+        return Finding(level, f"Neither side of {name} runs", who)
+    if not is_written:
+        detail = f"Nothing has been added for {duration(flow.seconds_without_insert)}."
+        return Finding(
+            _warning_if(actors.has_failed),
+            f"{name} gets no new data",
+            f"{detail} {actors.describe()}",
+        )
+    if not is_read and learners.has_failed:
+        detail = f"Nothing has sampled {name} for {duration(flow.seconds_without_sample)}."
+        return Finding(
+            "warning", "The learner has stopped sampling", f"{detail} {learners.describe()}"
+        )
+    return None if is_read else Finding("note", f"Nothing samples {name}", learners.describe())
 
 
-def _of_actors(actors: Sequence[ActorInfo], status: Status) -> Iterator[Finding]:
-    silent = [actor for actor in actors if actor.state == "silent"]
-    now = status.published_at
-    if gone := [actor for actor in silent if now - actor.last_seen > MISSING_SECONDS / 2]:
-        last = duration(now - max(actor.last_seen for actor in gone))
-        detail = f"No report for {last} from {_names(gone)}: killed, frozen or cut off."
-        yield Finding("warning", f"{_count(gone)} went silent", detail)
-    if stuck := [actor for actor in silent if now - actor.last_seen <= MISSING_SECONDS / 2]:
+def _of_pace(
+    table: TableInfo, actors: _Side[ActorInfo], waiting: Sequence[LearnerInfo]
+) -> Finding | None:
+    """Both sides may wait for round trips. The limiter holds back the one nearer to its limit."""
+    name = repr(table.name)
+    if table.inserts_allowed * table.limiter.samples_per_insert <= table.samples_allowed:
+        if actors.waiting:
+            detail = f"Waiting most of the time for {name} to be sampled: {_names(actors.waiting)}."
+            return Finding("note", "The learner sets the pace", detail)
+    elif waiting:
+        detail = f"Waiting most of the time for inserts into {name}: {_names(waiting)}."
+        return Finding("note", "Actors set the pace", detail)
+    return None
+
+
+def _of_other_waits(
+    seen: Snapshot, actors: _Side[ActorInfo], learners: _Side[LearnerInfo]
+) -> Iterator[Finding]:
+    """Waits that no table explains. One adder or reader may use several, so all of them count."""
+
+    def tables(member: ActorInfo | LearnerInfo) -> list[TableInfo]:
+        return [seen.tables[name] for name in member.tables if name in seen.tables]
+
+    def unlimited(members: list[Member]) -> list[Member]:
+        return [x for x in members if not any(table.is_rate_limited for table in tables(x))]
+
+    advice = "No table limits them, so look at the server and the link."
+    if slowed := unlimited(actors.waiting):
+        detail = f"Waiting most of the time: {_names(slowed)}. {advice}"
+        yield Finding("note", "Actors wait for the server", detail)
+    fed = [x for x in learners.waiting if not any(_starves(table, x) for table in tables(x))]
+    if blocked := [x for x in fed if x.wait_reason]:
+        first = blocked[0]
+        level = _warning_if(
+            not any(seen.flows[table.name].samples_per_second for table in tables(first))
+        )
+        yield Finding(
+            level, "The learner waits for a batch", f"{first.name} says: {first.wait_reason}."
+        )
+    elif held := [x for x in unlimited(fed) if x.samples_per_second]:
+        detail = f"Waiting most of the time: {_names(held)}. {advice}"
+        yield Finding("note", "The learner waits for the server", detail)
+
+
+def _of_flow(seen: Snapshot, tables: set[str], learners: _Side[LearnerInfo]) -> Iterator[Finding]:
+    """A learner's own rate leaves out read-ahead, and counts each sample of a fetched episode."""
+    inserts = sum(seen.flows[name].inserts_per_second for name in tables)
+    samples = sum(seen.flows[name].samples_per_second for name in tables)
+    sampling = [x for x in learners.alive if x.samples_per_second and tables.intersection(x.tables)]
+    if (
+        inserts
+        or samples
+        or any(x.idle_seconds < STOPPED_SECONDS for x in sampling if x.state == "sampling")
+    ):
+        samples = sum(x.samples_per_second for x in sampling) or samples
+        by = f", by {_count(sampling, 'learner')}" if sampling else ""
+        detail = f"{rate(inserts)} inserts a second. {rate(samples)} samples a second{by}."
+        yield Finding("fine", "Data is flowing", detail)
+
+
+def _of_members(
+    seen: Snapshot, actors: _Side[ActorInfo], learners: _Side[LearnerInfo]
+) -> Iterator[Finding]:
+    def of_silent(members: list[Member], noun: str, level: Level) -> Iterator[Finding]:
+        if gone := [x for x in members if x.state == "silent"]:
+            last = duration(seen.now - max(x.last_seen for x in gone))
+            detail = f"No report for {last} from {_names(gone)}: killed, frozen or cut off."
+            yield Finding(level, f"{_count(gone, noun)} went silent", detail)
+
+    yield from of_silent(actors.silent, "actor", "warning")
+    # A table that it leaves unread has a warning of its own.
+    yield from of_silent(learners.silent, "learner", "note")
+    if stuck := [actor for actor in actors.idle if actor.state == "silent"]:
         idle = duration(min(actor.idle_seconds for actor in stuck))
         detail = f"No step for {idle} from {_names(stuck)}, though the process is alive."
-        yield Finding("warning", f"{_count(stuck)} stopped taking steps", detail)
-    for name, weights in sorted(status.weights.items()):
+        yield Finding("warning", f"{_count(stuck, 'actor')} stopped taking steps", detail)
+    for learner in learners.running + learners.idle:
+        new = sum(flow.inserts_per_second for x, flow in seen.flows.items() if x in learner.tables)
+        if (learner.steps_behind or 0) > _LEARNER_LAG_SECONDS * new > 0:
+            detail = f"{learner.name} has yet to fetch {learner.steps_behind:,} steps."
+            yield Finding("warning", "A learner is behind the log", detail)
+    for name, weights in sorted(seen.status.weights.items()):
         if not weights.version:
             detail = "An actor that waits for them cannot start."
             yield Finding("note", f"No weights are published as {name!r}", detail)
 
 
-def _count(actors: Sequence[ActorInfo]) -> str:
-    return "1 actor" if len(actors) == 1 else f"{len(actors):,} actors"
+def _starves(table: TableInfo, learner: LearnerInfo) -> bool:
+    return table.samples_allowed < max(1, learner.batch_size)
 
 
-def _names(actors: Sequence[ActorInfo]) -> str:
-    names = ", ".join(actor.name for actor in actors[:3])
-    return names if len(actors) <= 3 else f"{names} and {len(actors) - 3:,} more"
+def _warning_if(is_trouble: bool) -> Level:
+    return "warning" if is_trouble else "note"
+
+
+def _count(members: Sequence[object], noun: str) -> str:
+    return f"1 {noun}" if len(members) == 1 else f"{len(members):,} {noun}s"
+
+
+def _names(members: Sequence[ActorInfo | LearnerInfo]) -> str:
+    names = ", ".join(member.name for member in members[:3])
+    return names if len(members) <= 3 else f"{names} and {len(members) - 3:,} more"
 
 
 def _sentence(text: str) -> str:

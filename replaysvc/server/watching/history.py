@@ -9,12 +9,13 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from replaysvc.server.watching.roster import Totals
+from replaysvc.server.watching.roster import Roster, Totals
+from replaysvc.server.watching.table_counters import TableCounters
 from replaysvc.wire.tables import TableInfo
 
 CHARTED_TABLES = 12
 _POINTS = 600
-_PERIOD_SECONDS = 0.9  # the reporter comes by at least once a second
+_PERIOD_SECONDS = 0.9  # the publisher calls at least once a second
 _RATE_POINTS = 5
 
 
@@ -30,6 +31,7 @@ class Point(NamedTuple):
     at: float  # by `time.monotonic`
     tables: dict[str, Counts]
     actors: Totals
+    steps: float  # see `Roster.settled_steps`
     memory_bytes: int
 
 
@@ -53,14 +55,25 @@ class History:
         self._recorded, self._stride = 0, 1
 
     @property
-    def is_due(self) -> bool:
-        last = self._latest[-1].at if self._latest else -math.inf
-        return time.monotonic() - last >= _PERIOD_SECONDS
+    def age_seconds(self) -> float:
+        return time.monotonic() - (self._latest[-1].at if self._latest else -math.inf)
 
-    def record(self, tables: Mapping[str, TableInfo], actors: Totals, memory_bytes: int) -> None:
-        shown = sorted(tables.values(), key=lambda table: table.name)
-        counts = {each.name: Counts(each.size, each.inserts, each.samples) for each in shown}
-        point = Point(time.monotonic(), counts, actors, memory_bytes)
+    @property
+    def is_due(self) -> bool:
+        return self.age_seconds >= _PERIOD_SECONDS
+
+    def record(
+        self,
+        tables: Mapping[str, TableInfo],
+        counters: TableCounters,
+        adders: Roster,
+        memory_bytes: int,
+    ) -> None:
+        counts = {
+            name: Counts(table.size, counters.inserts[name], counters.samples[name])
+            for name, table in sorted(tables.items())
+        }
+        point = Point(time.monotonic(), counts, adders.totals, adders.settled_steps(), memory_bytes)
         self._latest.append(point)
         self.flows = {name: self._flow(name) for name in counts}
         point = point._replace(tables=dict(itertools.islice(counts.items(), CHARTED_TABLES)))
@@ -78,8 +91,8 @@ class History:
         was, before, counts, old = *(x.tables[name] for x in (first, last, now)), self.flows[name]
         span, step = now.at - first.at, now.at - last.at
         return Flow(
-            max(0, counts.inserts - was.inserts) / span,
-            max(0, counts.samples - was.samples) / span,
+            (counts.inserts - was.inserts) / span,
+            (counts.samples - was.samples) / span,
             old.seconds_without_insert + step if counts.inserts == before.inserts else 0.0,
             old.seconds_without_sample + step if counts.samples == before.samples else 0.0,
         )

@@ -3,21 +3,37 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from replaysvc.server.resources import OpenFiles
-from replaysvc.server.watching.roster import Roster
+from replaysvc.server.watching.roster import Totals
 from replaysvc.server.watching.state import ServerState
-from replaysvc.wire.actors import by_concern, count_states
+from replaysvc.wire.actors import ActorState, LearnerState, Member, count_states
 from replaysvc.wire.generated.control_pb2 import Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-# Only this many have series of their own. The silent ones come first.
-_NAMED_ACTORS = 64
+# Only this many actors, and as many learners, have series of their own. The silent ones come first.
+_MOST_NAMED = 64
+_MEMBER_FIELDS = {
+    "waiting_share": "Of the last seconds, the part that it waited for the server.",
+    "last_seen_seconds": "Since its last report.",
+    "silent": "1 while it is silent.",
+}
+_ACTOR_FIELDS = {
+    "steps_per_second": "Over the last few seconds.",
+    "mean_return": "Of its recent episodes.",
+    "mean_length": "Of its recent episodes.",
+    "policy_version": "What it stamps on its steps.",
+}
+_LEARNER_FIELDS = {
+    "samples_per_second": "Over the last few seconds.",
+    "steps_behind": "In the logs of its step tables, and not yet fetched.",
+}
 
 
 def render(state: ServerState) -> bytes:
@@ -36,9 +52,12 @@ class _StateCollector(Collector):
         yield from _open_file_metrics(self._state.open_files)
         yield from _server_metrics(status)
         yield from _table_metrics(self._state, status, now)
-        yield from _actor_metrics(self._state.roster, now)
+        yield from _episode_metrics(self._state.adders.totals)
+        actors, learners = self._state.actors(), self._state.learners()
+        yield from _member_metrics("actor", actors, get_args(ActorState), _ACTOR_FIELDS)
+        yield from _member_metrics("learner", learners, get_args(LearnerState), _LEARNER_FIELDS)
         yield from _weights_metrics(status, now)
-        yield from _journal_metrics(status.journal)
+        yield from _journal_metrics(status.journal, status.log_error)
         if status.HasField("checkpoints"):
             yield from _checkpoint_metrics(status.checkpoints, now, self._state.created_at)
 
@@ -51,6 +70,11 @@ def _server_metrics(status: Status) -> Iterator[Metric]:
         "last_loss_time_seconds",
         "When the server last started without all its data; 0 if never, or if a journal had it.",
         0 if status.last_loss.recovered else status.last_loss.until,
+    )
+    yield _gauge(
+        "last_recovery_time_seconds",
+        "When the server last recovered from its journal; 0 if never, or if it lost data since.",
+        status.last_loss.until if status.last_loss.recovered else 0,
     )
     yield _gauge(
         "unjournaled_items",
@@ -101,37 +125,34 @@ def _table_metrics(state: ServerState, status: Status, now: float) -> Iterator[M
     yield blocked
 
 
-def _actor_metrics(roster: Roster, now: float) -> Iterator[Metric]:
-    actors, totals = by_concern(roster.actors().values()), roster.totals
-    by_state = GaugeMetricFamily("replaysvc_actors", "Actors in each state.", labels=["state"])
-    for state, count in count_states(actors).items():
-        by_state.add_metric([state], count)
-    yield by_state
+def _episode_metrics(totals: Totals) -> Iterator[Metric]:
     yield CounterMetricFamily("replaysvc_steps", "That all actors have reported.", totals.steps)
     yield CounterMetricFamily("replaysvc_episodes", "With a finite return.", totals.episodes)
     # One sum would fall with each negative return, which Prometheus takes for a restart.
     yield CounterMetricFamily("replaysvc_return_rises", "Of the sum of returns.", totals.rises)
     yield CounterMetricFamily("replaysvc_return_falls", "Of the sum of returns.", totals.falls)
-    # An actor keeps its series as it goes from adding to waiting and back.
-    named = sorted(actors, key=lambda x: (x.state != "silent", x.state == "closed", x.name))
-    meanings = {
-        "steps_per_second": "Over the last few seconds.",
-        "mean_return": "Of its recent episodes.",
-        "mean_length": "Of its recent episodes.",
-        "policy_version": "What it stamps on its steps.",
-        "last_seen_seconds": "Since its last report.",
-        "silent": "1 while it is silent.",
-    }
+
+
+def _member_metrics(
+    role: str, members: Sequence[Member], states: Sequence[str], fields: dict[str, str]
+) -> Iterator[Metric]:
+    counts, now = count_states(members), time.time()
+    by_state = GaugeMetricFamily(f"replaysvc_{role}s", "How many in each state.", labels=["state"])
+    for state in states:
+        by_state.add_metric([state], counts[state])
+    yield by_state
     families = {
-        field: GaugeMetricFamily(f"replaysvc_actor_{field}", meaning, labels=["actor"])
-        for field, meaning in meanings.items()
+        field: GaugeMetricFamily(f"replaysvc_{role}_{field}", meaning, labels=[role])
+        for field, meaning in (fields | _MEMBER_FIELDS).items()
     }
-    for actor in named[:_NAMED_ACTORS]:
-        age, is_silent = max(0, now - actor.last_seen), actor.state == "silent"
-        values = {**vars(actor), "last_seen_seconds": age, "silent": is_silent}
+    # Not by `waiting`, or a series would come and go with that state.
+    named = sorted(members, key=lambda x: (x.state != "silent", x.state == "closed", x.name))
+    for member in named[:_MOST_NAMED]:
+        age, is_silent = max(0, now - member.last_seen), member.state == "silent"
+        values = {**vars(member), "last_seen_seconds": age, "silent": is_silent}
         for field, family in families.items():
             if values[field] is not None:
-                family.add_metric([actor.name], float(values[field]))
+                family.add_metric([member.name], float(values[field]))
     yield from families.values()
 
 
@@ -152,13 +173,16 @@ def _weights_metrics(status: Status, now: float) -> Iterator[Metric]:
     yield from (version, size, age)
 
 
-def _journal_metrics(journal: Status.Journal) -> Iterator[Metric]:
-    """All are 0 while the journal is off."""
+def _journal_metrics(journal: Status.Journal, log_error: str) -> Iterator[Metric]:
     yield _gauge("journal_bytes", "On disk.", journal.bytes)
     yield _gauge("journal_max_bytes", "This much more leads to a checkpoint.", journal.max_bytes)
     yield _gauge("journal_lag_seconds", "Age of the oldest unsynced write.", journal.lag_seconds)
     yield _gauge("journal_sync_seconds", "Of the last sync.", journal.last_sync_seconds)
-    yield _gauge("journal_failing", "1 while it cannot be written.", bool(journal.error))
+    yield _gauge(
+        "journal_failing",
+        "1 while it, or a step table's log, cannot be written.",
+        bool(journal.error or log_error),
+    )
     yield CounterMetricFamily("replaysvc_journal_syncs", "Syncs to disk.", journal.syncs)
 
 

@@ -1,7 +1,8 @@
-"""The latest report of each adder. It outlasts engines, but not the supervisor."""
+"""The latest report of each adder, or each reader. It outlasts engines, but not the supervisor."""
 
 from __future__ import annotations
 
+import collections
 import math
 import threading
 import time
@@ -9,12 +10,15 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from replaysvc.config.limits import MAX_NAME_LENGTH
-from replaysvc.wire.actors import MISSING_SECONDS, RECENT_EPISODES, ActorInfo, actors_of
+from replaysvc.wire.actors import MISSING_SECONDS, RECENT_EPISODES, REPORT_SECONDS
 from replaysvc.wire.generated.watching_pb2 import Report
 
-MAX_ADDERS = 8192
+MAX_LISTED = 8192
 _FORGET_SECONDS = 3600.0
 _LONGEST_TICK_SECONDS = 2.0
+_MAX_REASON_LENGTH = 400
+# Any step older than this has been reported.
+_SETTLED_SECONDS = REPORT_SECONDS + 1
 
 
 class Totals(NamedTuple):
@@ -44,10 +48,13 @@ class Roster:
         self._full_at = -math.inf
         self._tables = tables
         self._lock = threading.Lock()
-        # Both have the one that was heard from longest ago first.
-        self._open: dict[int, _Entry] = {}  # by adder
-        self._closed: dict[str, _Entry] = {}  # by name: all its closed adders as one
-        self._closed_adders: dict[int, None] = {}
+        # These two are in the order of their latest reports, oldest first.
+        self._open: dict[int, _Entry] = {}  # by id
+        self._closed: dict[str, _Entry] = {}  # by name, merged into one report
+        self._closed_ids: dict[int, None] = {}
+        # Of recent reports: when each came, the seconds that it covers, and its rate over those.
+        self._recent: collections.deque[tuple[float, float, float]] = collections.deque()
+        self._spread_steps = 0.0
         # Counts only the time in which the engine answered. In the rest, nobody could report.
         self._uptime, self._ticked_at = 0.0, time.monotonic()
 
@@ -58,7 +65,7 @@ class Roster:
     def add(self, reports: Iterable[Report]) -> None:
         with self._lock:
             for report in reports:
-                if report.adder not in self._closed_adders:
+                if report.id not in self._closed_ids:
                     self._add(self._checked(report))
 
     def tick(self) -> None:
@@ -66,6 +73,8 @@ class Roster:
         with self._lock:
             then, self._ticked_at = self._ticked_at, time.monotonic()
             self._uptime += min(self._ticked_at - then, _LONGEST_TICK_SECONDS)
+            while self._recent and self._recent[0][0] < self._ticked_at - _SETTLED_SECONDS:
+                self._recent.popleft()
             self._open = {key: x for key, x in self._open.items() if self._is_kept(x)}
             self._closed = {key: x for key, x in self._closed.items() if self._is_kept(x)}
 
@@ -80,33 +89,41 @@ class Roster:
         return reports
 
     def living(self) -> set[int]:
-        """The adders that are open, and still report."""
+        """The ids of those that are open, and still report."""
         with self._lock:
-            return {adder for adder, entry in self._open.items() if not self._is_missing(entry)}
+            return {key for key, entry in self._open.items() if not self._is_missing(entry)}
 
-    def actors(self) -> dict[str, ActorInfo]:
-        return actors_of(self.reports())
+    def settled_steps(self) -> float:
+        """A total of steps that rises as evenly as actors take them, but a few seconds late.
+
+        `totals` jumps at each report. This spreads a report's steps over the time that it covers,
+        and leaves out those from further back, such as an outage's.
+        """
+        with self._lock:
+            until = time.monotonic() - _SETTLED_SECONDS
+            later = (rate * min(span, max(0, at - until)) for at, span, rate in self._recent)
+            return self._spread_steps - sum(later)
 
     def _add(self, report: Report) -> None:
-        old = self._open.pop(report.adder, None)
+        old = self._open.pop(report.id, None)
         if not (old or self._make_room()):
             self._full_at = time.monotonic()
             return
         self._count(report, old.report if old else None)
         entry = _Entry(report, time.monotonic(), self._uptime)
         if not report.is_closed:
-            self._open[report.adder] = entry
+            self._open[report.id] = entry
             return
         if earlier := self._closed.pop(report.name, None):
-            _absorb(report, earlier.report)
+            _merge(report, earlier.report)
         self._closed[report.name] = entry
-        self._closed_adders[report.adder] = None  # its last report may come twice
-        if len(self._closed_adders) > MAX_ADDERS:
-            del self._closed_adders[next(iter(self._closed_adders))]
+        self._closed_ids[report.id] = None  # its last report may come twice
+        if len(self._closed_ids) > MAX_LISTED:
+            del self._closed_ids[next(iter(self._closed_ids))]
 
     def _make_room(self) -> bool:
-        """Forgets a closed adder if it must, or else a missing one, but never a live one."""
-        if len(self._open) + len(self._closed) < MAX_ADDERS:
+        """Forgets a closed one if it must, or else a missing one, but never a live one."""
+        if len(self._open) + len(self._closed) < MAX_LISTED:
             return True
         if self._closed:
             del self._closed[next(iter(self._closed))]
@@ -117,9 +134,9 @@ class Roster:
         return True
 
     def _count(self, new: Report, old: Report | None) -> None:
-        """Leaves out what an earlier supervisor, or another shard's, has counted."""
-        before = old if old and old.steps >= new.delivered.steps else new.delivered
-        steps, episodes = max(0, new.steps - before.steps), new.episodes - before.episodes
+        """Adds what is new to the totals, but not what another supervisor has been told."""
+        before = old if old and old.count >= new.delivered.count else new.delivered
+        steps, episodes = max(0, new.count - before.count), new.episodes - before.episodes
         returns, was = new.total_return - before.total_return, self.totals
         if not math.isfinite(returns):  # one NaN stays in an adder's total for good
             returns = new.mean_return * episodes
@@ -127,11 +144,16 @@ class Roster:
             episodes, returns = 0, 0.0
         rises, falls = was.rises + max(0.0, returns), was.falls - min(0.0, returns)
         self.totals = Totals(was.steps + steps, was.episodes + episodes, rises, falls)
+        seconds = max(0.01, new.seconds - before.seconds)
+        span, rate = min(seconds, _SETTLED_SECONDS), steps / seconds
+        self._recent.append((time.monotonic(), span, rate))
+        self._spread_steps += span * rate
 
     def _checked(self, given: Report) -> Report:
-        """A copy of bounded size. The report itself would keep its whole note in memory."""
+        """A copy of bounded size. The report itself would keep its whole `Note` in memory."""
         given.DiscardUnknownFields()
         given.name = given.name[:MAX_NAME_LENGTH]
+        given.wait_reason = given.wait_reason[:_MAX_REASON_LENGTH]
         given.tables[:] = {table for table in given.tables if table in self._tables}
         given.age_seconds, given.is_missing = 0, False
         return Report.FromString(given.SerializeToString())
@@ -140,14 +162,14 @@ class Roster:
         return self._uptime - entry.seen_at_uptime > MISSING_SECONDS
 
     def _is_kept(self, entry: _Entry) -> bool:
-        if entry.report.is_visiting and not entry.report.is_closed:
-            return not self._is_missing(entry)  # or it has gone back to its own shard
+        if entry.report.is_failover and not entry.report.is_closed:
+            return not self._is_missing(entry)  # once missing, it is back at its own shard
         return self._uptime - entry.seen_at_uptime < _FORGET_SECONDS
 
 
-def _absorb(report: Report, earlier: Report) -> None:
-    """Makes a closed adder's report stand for an earlier one of its name too."""
-    report.steps = min(report.steps + earlier.steps, 2**63)
+def _merge(report: Report, earlier: Report) -> None:
+    """Adds the counts of an earlier closed report of the same name."""
+    report.count = min(report.count + earlier.count, 2**63)
     report.episodes = min(report.episodes + earlier.episodes, 2**63)
     if (older := min(earlier.recent_episodes, RECENT_EPISODES - report.recent_episodes)) > 0:
         report.recent_episodes += older

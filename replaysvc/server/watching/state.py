@@ -17,6 +17,7 @@ from replaysvc.server.watching.peek_cache import Copies
 from replaysvc.server.watching.roster import Roster
 from replaysvc.server.watching.table_counters import TableCounters
 from replaysvc.wire import declarations
+from replaysvc.wire.actors import ActorInfo, LearnerInfo, actors_of, by_concern, learners_of
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.tables import TableInfo
@@ -33,7 +34,8 @@ class ServerState:
         # Why new clients are refused while the connected ones are served; None if they are not.
         self.refusing_clients: str | None = None
         self.engine_is_saving = False
-        self.roster, self.copies = Roster(config.tables), Copies(config.tables)
+        self.adders, self.readers = Roster(config.tables), Roster(config.tables)
+        self.copies = Copies(config.tables)
         self.history, self.table_counters = History(), TableCounters()
         self.memory_estimate = MemoryEstimate(config, settings)
         self.created_at = time.time()
@@ -51,6 +53,12 @@ class ServerState:
     def not_ready(self) -> str | None:
         """The reason that /readyz gives; None if a new client would be served."""
         return self.unavailable or self.refusing_clients
+
+    def actors(self) -> list[ActorInfo]:
+        return by_concern(actors_of(self.adders.reports()).values())
+
+    def learners(self) -> list[LearnerInfo]:
+        return by_concern(learners_of(self.readers.reports()).values())
 
     @contextlib.contextmanager
     def edit(self, *, announce: bool = True) -> Iterator[Status]:

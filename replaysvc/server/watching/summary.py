@@ -1,4 +1,4 @@
-"""A server's status and its actors as plain data, for `replaysvc status` and for the page."""
+"""A server's status, actors and learners as plain data, for `replaysvc status` and for the page."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from replaysvc.config.model import Prioritized
-from replaysvc.wire.actors import ActorInfo
+from replaysvc.wire.actors import ActorInfo, LearnerInfo
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.tables import TableInfo
 
@@ -53,6 +53,7 @@ def of_server(status: Status) -> dict[str, Any]:
         "memory_limit_bytes": status.memory_limit_bytes,
         "checkpoints": checkpoints if status.HasField("checkpoints") else None,
         "journal": journal if status.HasField("journal") else None,
+        "log_error": status.log_error or None,
         "weights": weights,
     }
 
@@ -78,8 +79,12 @@ def of_table(table: TableInfo, status: Status | None) -> dict[str, Any]:
     }
 
 
-def of_actor(actor: ActorInfo) -> dict[str, Any]:
-    return {**vars(actor), "tables": list(actor.tables)}
+def of_member(member: ActorInfo | LearnerInfo) -> dict[str, Any]:
+    return {**vars(member), "tables": list(member.tables)}
+
+
+def rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
 
 
 def duration(seconds: float) -> str:

@@ -41,8 +41,8 @@ def ask(shards: Shards, table: str = "", items: int = 0) -> list[Answer]:
     if answers := call_with_retries(attempt, wait, list(connections.values())):
         return answers
     raise NotKept(
-        f"the server at {shards.name} is stock Reverb, which keeps no list of actors and no copies "
-        "of items: serve the tables with `replaysvc serve`"
+        f"the server at {shards.name} is stock Reverb, which keeps no list of actors or learners "
+        "and no copies of items: serve the tables with `replaysvc serve`"
     )
 
 

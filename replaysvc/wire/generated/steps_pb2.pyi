@@ -60,11 +60,10 @@ class Cursor(_message.Message):
     def __init__(self, log: _Optional[int] = ..., epoch: _Optional[int] = ..., index: _Optional[int] = ..., inserts: _Optional[int] = ...) -> None: ...
 
 class Follow(_message.Message):
-    __slots__ = ("table", "follower", "process", "name", "cursor", "most_steps", "rank", "world", "samples")
+    __slots__ = ("table", "follower", "process", "cursor", "most_steps", "rank", "world", "samples")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     FOLLOWER_FIELD_NUMBER: _ClassVar[int]
     PROCESS_FIELD_NUMBER: _ClassVar[int]
-    NAME_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     MOST_STEPS_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -73,13 +72,12 @@ class Follow(_message.Message):
     table: str
     follower: int
     process: int
-    name: str
     cursor: Cursor
     most_steps: int
     rank: int
     world: int
     samples: int
-    def __init__(self, table: _Optional[str] = ..., follower: _Optional[int] = ..., process: _Optional[int] = ..., name: _Optional[str] = ..., cursor: _Optional[_Union[Cursor, _Mapping]] = ..., most_steps: _Optional[int] = ..., rank: _Optional[int] = ..., world: _Optional[int] = ..., samples: _Optional[int] = ...) -> None: ...
+    def __init__(self, table: _Optional[str] = ..., follower: _Optional[int] = ..., process: _Optional[int] = ..., cursor: _Optional[_Union[Cursor, _Mapping]] = ..., most_steps: _Optional[int] = ..., rank: _Optional[int] = ..., world: _Optional[int] = ..., samples: _Optional[int] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("lease", "deliveries", "samples", "wanted", "sync", "is_closed")

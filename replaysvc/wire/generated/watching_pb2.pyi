@@ -7,67 +7,79 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Note(_message.Message):
-    __slots__ = ("reports", "copies", "question", "receipt")
-    REPORTS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("adders", "readers", "copies", "question", "receipt")
+    ADDERS_FIELD_NUMBER: _ClassVar[int]
+    READERS_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
-    reports: _containers.RepeatedCompositeFieldContainer[Report]
+    adders: _containers.RepeatedCompositeFieldContainer[Report]
+    readers: _containers.RepeatedCompositeFieldContainer[Report]
     copies: _containers.RepeatedCompositeFieldContainer[Copy]
     question: Question
     receipt: _steps_pb2.Receipt
-    def __init__(self, reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., question: _Optional[_Union[Question, _Mapping]] = ..., receipt: _Optional[_Union[_steps_pb2.Receipt, _Mapping]] = ...) -> None: ...
+    def __init__(self, adders: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., readers: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., question: _Optional[_Union[Question, _Mapping]] = ..., receipt: _Optional[_Union[_steps_pb2.Receipt, _Mapping]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("adder", "name", "actor_id", "tables", "steps", "steps_per_second", "episodes", "total_return", "recent_episodes", "mean_return", "mean_length", "policy_version", "idle_seconds", "is_waiting", "is_closed", "is_visiting", "delivered", "age_seconds", "is_missing")
+    __slots__ = ("id", "name", "tables", "count", "per_second", "seconds", "idle_seconds", "waiting_share", "is_closed", "delivered", "actor_id", "episodes", "total_return", "recent_episodes", "mean_return", "mean_length", "policy_version", "is_failover", "batch_size", "steps_behind", "wait_reason", "age_seconds", "is_missing")
     class Counts(_message.Message):
-        __slots__ = ("steps", "episodes", "total_return")
-        STEPS_FIELD_NUMBER: _ClassVar[int]
+        __slots__ = ("count", "episodes", "total_return", "seconds")
+        COUNT_FIELD_NUMBER: _ClassVar[int]
         EPISODES_FIELD_NUMBER: _ClassVar[int]
         TOTAL_RETURN_FIELD_NUMBER: _ClassVar[int]
-        steps: int
+        SECONDS_FIELD_NUMBER: _ClassVar[int]
+        count: int
         episodes: int
         total_return: float
-        def __init__(self, steps: _Optional[int] = ..., episodes: _Optional[int] = ..., total_return: _Optional[float] = ...) -> None: ...
-    ADDER_FIELD_NUMBER: _ClassVar[int]
+        seconds: float
+        def __init__(self, count: _Optional[int] = ..., episodes: _Optional[int] = ..., total_return: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
-    ACTOR_ID_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
-    STEPS_FIELD_NUMBER: _ClassVar[int]
-    STEPS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SHARE_FIELD_NUMBER: _ClassVar[int]
+    IS_CLOSED_FIELD_NUMBER: _ClassVar[int]
+    DELIVERED_FIELD_NUMBER: _ClassVar[int]
+    ACTOR_ID_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     TOTAL_RETURN_FIELD_NUMBER: _ClassVar[int]
     RECENT_EPISODES_FIELD_NUMBER: _ClassVar[int]
     MEAN_RETURN_FIELD_NUMBER: _ClassVar[int]
     MEAN_LENGTH_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
-    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    IS_WAITING_FIELD_NUMBER: _ClassVar[int]
-    IS_CLOSED_FIELD_NUMBER: _ClassVar[int]
-    IS_VISITING_FIELD_NUMBER: _ClassVar[int]
-    DELIVERED_FIELD_NUMBER: _ClassVar[int]
+    IS_FAILOVER_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_BEHIND_FIELD_NUMBER: _ClassVar[int]
+    WAIT_REASON_FIELD_NUMBER: _ClassVar[int]
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     IS_MISSING_FIELD_NUMBER: _ClassVar[int]
-    adder: int
+    id: int
     name: str
-    actor_id: int
     tables: _containers.RepeatedScalarFieldContainer[str]
-    steps: int
-    steps_per_second: float
+    count: int
+    per_second: float
+    seconds: float
+    idle_seconds: float
+    waiting_share: float
+    is_closed: bool
+    delivered: Report.Counts
+    actor_id: int
     episodes: int
     total_return: float
     recent_episodes: int
     mean_return: float
     mean_length: float
     policy_version: int
-    idle_seconds: float
-    is_waiting: bool
-    is_closed: bool
-    is_visiting: bool
-    delivered: Report.Counts
+    is_failover: bool
+    batch_size: int
+    steps_behind: int
+    wait_reason: str
     age_seconds: float
     is_missing: bool
-    def __init__(self, adder: _Optional[int] = ..., name: _Optional[str] = ..., actor_id: _Optional[int] = ..., tables: _Optional[_Iterable[str]] = ..., steps: _Optional[int] = ..., steps_per_second: _Optional[float] = ..., episodes: _Optional[int] = ..., total_return: _Optional[float] = ..., recent_episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., mean_length: _Optional[float] = ..., policy_version: _Optional[int] = ..., idle_seconds: _Optional[float] = ..., is_waiting: bool = ..., is_closed: bool = ..., is_visiting: bool = ..., delivered: _Optional[_Union[Report.Counts, _Mapping]] = ..., age_seconds: _Optional[float] = ..., is_missing: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., count: _Optional[int] = ..., per_second: _Optional[float] = ..., seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., waiting_share: _Optional[float] = ..., is_closed: bool = ..., delivered: _Optional[_Union[Report.Counts, _Mapping]] = ..., actor_id: _Optional[int] = ..., episodes: _Optional[int] = ..., total_return: _Optional[float] = ..., recent_episodes: _Optional[int] = ..., mean_return: _Optional[float] = ..., mean_length: _Optional[float] = ..., policy_version: _Optional[int] = ..., is_failover: bool = ..., batch_size: _Optional[int] = ..., steps_behind: _Optional[int] = ..., wait_reason: _Optional[str] = ..., age_seconds: _Optional[float] = ..., is_missing: bool = ...) -> None: ...
 
 class Copy(_message.Message):
     __slots__ = ("table", "request", "items", "oversize_bytes", "age_seconds")
@@ -96,19 +108,21 @@ class Question(_message.Message):
     def __init__(self, id: _Optional[int] = ..., table: _Optional[str] = ..., items: _Optional[int] = ..., follow: _Optional[_Union[_steps_pb2.Follow, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("id", "reports", "copies", "records", "oldest", "mailbox", "error")
+    __slots__ = ("id", "adders", "readers", "copies", "records", "oldest", "mailbox", "error")
     ID_FIELD_NUMBER: _ClassVar[int]
-    REPORTS_FIELD_NUMBER: _ClassVar[int]
+    ADDERS_FIELD_NUMBER: _ClassVar[int]
+    READERS_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     OLDEST_FIELD_NUMBER: _ClassVar[int]
     MAILBOX_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     id: int
-    reports: _containers.RepeatedCompositeFieldContainer[Report]
+    adders: _containers.RepeatedCompositeFieldContainer[Report]
+    readers: _containers.RepeatedCompositeFieldContainer[Report]
     copies: _containers.RepeatedCompositeFieldContainer[Copy]
     records: bytes
     oldest: int
     mailbox: str
     error: str
-    def __init__(self, id: _Optional[int] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., records: _Optional[bytes] = ..., oldest: _Optional[int] = ..., mailbox: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., adders: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., readers: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., records: _Optional[bytes] = ..., oldest: _Optional[int] = ..., mailbox: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...

@@ -27,8 +27,15 @@ const formatter = (options) => {
   return (value) => (value === null || value === undefined ? "–" : format.format(value));
 };
 const whole = formatter({ maximumFractionDigits: 0 });
-const precise = formatter({ maximumSignificantDigits: 4 });
+const precise = formatter({ maximumSignificantDigits: 4, maximumFractionDigits: 0, roundingPriority: "morePrecision" });
 const short = formatter({ notation: "compact", maximumSignificantDigits: 3 });
+const percent = formatter({ style: "percent" });
+// Ticks keep all their digits, so that no two read the same.
+const [plainTick, compactTick] = ["standard", "compact"].map((notation) =>
+  formatter({ notation, maximumSignificantDigits: 10 }),
+);
+const tick = (value) => (value % 1000 ? plainTick(value) : compactTick(value));
+const plural = (count, one, many) => `${whole(count)} ${count === 1 ? one : many}`;
 const rate = (value) => (value >= 100 ? whole(value) : short(value));
 
 function bytes(count) {
@@ -57,6 +64,7 @@ function chart(parent, lines, format, { fromZero = true } = {}) {
       if (step >= 86400) return date.toLocaleDateString([], { month: "short", day: "numeric" });
       return date.toTimeString().slice(0, step < 60 ? 8 : 5);
     });
+  const axisWidth = (plot, labels) => Math.max(52, ...(labels ?? []).map((x) => 10 + 7 * x.length));
   const size = () => ({ width: parent.clientWidth, height: 116 });
   const plot = new uPlot(
     {
@@ -66,7 +74,7 @@ function chart(parent, lines, format, { fromZero = true } = {}) {
       scales: { y: fromZero ? { range: (plot, low, high) => [0, high * 1.1 || 1] } : {} },
       axes: [
         { ...axis, size: 22, space: 80, grid: { show: false }, values: clock },
-        { ...axis, size: 52, space: 26, values: (plot, ticks) => ticks.map(format) },
+        { ...axis, size: axisWidth, space: 26, values: (plot, ticks) => ticks.map(format === bytes ? bytes : tick) },
       ],
       series: [
         { label: "at", value: (plot, t) => (t ? new Date(t * 1000).toTimeString().slice(0, 8) : "") },
@@ -88,7 +96,7 @@ function chart(parent, lines, format, { fromZero = true } = {}) {
   return (...data) => plot.setData(data);
 }
 
-const drawReturns = chart(byId("return-chart"), [["mean return", "green"]], short, { fromZero: false });
+const drawReturns = chart(byId("return-chart"), [["mean return", "green"]], precise, { fromZero: false });
 const drawSteps = chart(byId("steps-chart"), [["steps/s", "blue"]], short);
 const drawMemory = chart(byId("memory-chart"), [["memory", "quiet"]], bytes);
 
@@ -105,14 +113,14 @@ function tableCard(hasCharts) {
   const drawRates = hasCharts && chart(rateChart, [["in", "blue"], ["out", "orange"]], short);
   return (table, times, series) => {
     const meter = Object.assign(make("meter", ""), { max: table.max_size, value: table.size });
-    const blocked = Object.entries(table.blocked).filter(([, seconds]) => seconds >= 2);
+    const blocked = Object.entries(table.blocked).filter(([, seconds]) => seconds >= 2 && table.inserts);
     fill(
       facts,
       make("h3", "", table.name),
       make("p", "quiet", `${table.sampler}, ${whole(table.inserts)} in, ${whole(table.samples)} out`),
       meter,
       make("p", "", `${whole(table.size)} of ${whole(table.max_size)} ${table.unit}`),
-      ...blocked.map(([side, t]) => make("span", "badge warning", `blocks ${side} for ${duration(t)}`)),
+      ...blocked.map(([side, t]) => make("span", "badge neutral", `blocks ${side} for ${duration(t)}`)),
     );
     fill(
       rates,
@@ -140,35 +148,52 @@ function showTables({ tables, history }) {
 }
 
 function showFindings(findings) {
-  const shown = findings.slice(0, MOST_FINDINGS);
-  if (findings.length > shown.length) {
-    shown.push({ level: "note", headline: `And ${findings.length - shown.length} more`, detail: "" });
-  }
   const line = (x) => make("p", `finding ${x.level}`, make("strong", "", x.headline), x.detail);
-  fill(byId("findings"), ...shown.map(line));
-  document.title = `${shown[0].headline} · replaysvc`;
+  const others = findings.slice(MOST_FINDINGS);
+  fill(byId("findings"), ...findings.slice(0, MOST_FINDINGS).map(line));
+  fill(byId("more-findings"), ...others.map(line));
+  fill(byId("more").firstChild, `And ${others.length} more`);
+  byId("more").hidden = !others.length;
+  document.title = `${findings[0].headline} · replaysvc`;
 }
 
-function showActors({ actors, actor_counts, now }) {
-  const counts = Object.entries(actor_counts).filter(([, count]) => count);
+// Each column's heading, and how to fill its cells.
+const COLUMNS = {
+  actors: {
+    Steps: (x) => whole(x.steps),
+    "Steps/s": (x) => rate(x.steps_per_second),
+    Waiting: (x) => percent(x.waiting_share),
+    Episodes: (x) => whole(x.episodes),
+    Return: (x) => precise(x.mean_return),
+    Length: (x) => precise(x.mean_length),
+    Version: (x) => whole(x.policy_version),
+  },
+  learners: {
+    Tables: (x) => x.tables.join(", "),
+    Samples: (x) => whole(x.samples),
+    "Samples/s": (x) => rate(x.samples_per_second),
+    Waiting: (x) => percent(x.waiting_share),
+    "Steps behind": (x) => whole(x.steps_behind),
+  },
+};
+
+function showMembers(role, data, ifNone) {
+  const [members, counts] = [data[role], Object.entries(data.states[role])];
   const badge = (state, text) => make("span", `badge ${state}`, text);
-  fill(byId("actor-counts"), ...counts.map(([state, n]) => badge(state, `${whole(n)} ${state}`)));
-  const cells = (actor) => [
-    actor.name,
-    badge(actor.state, actor.state),
-    whole(actor.steps),
-    rate(actor.steps_per_second),
-    whole(actor.episodes),
-    precise(actor.mean_return),
-    precise(actor.mean_length),
-    whole(actor.policy_version),
-    `${duration(now - actor.last_seen)} ago`,
-  ];
-  const row = (actor) => make("tr", "", ...cells(actor).map((cell) => make("td", "", cell)));
-  fill(byId("actors"), ...actors.map(row));
-  const more = counts.reduce((sum, [, count]) => sum + count, 0) - actors.length;
-  const none = actors.length ? "" : "No adder has reported. Stock Reverb writers do not.";
-  fill(byId("more-actors"), more ? `And ${whole(more)} more: replaysvc status --json lists all.` : none);
+  fill(byId(`${role}-states`), ...counts.map(([state, n]) => badge(state, `${whole(n)} ${state}`)));
+  const columns = Object.entries({
+    Name: (x) => x.name,
+    State: (x) => badge(x.state, x.state),
+    ...COLUMNS[role],
+    "Last seen": (x) => `${duration(data.now - x.last_seen)} ago`,
+  });
+  const head = make("tr", "", ...columns.map(([heading]) => make("th", "", heading)));
+  const row = (x) => make("tr", "", ...columns.map(([, cell]) => make("td", "", cell(x))));
+  fill(byId(role), head, ...members.map(row));
+  byId(role).parentElement.hidden = !members.length;
+  const more = counts.reduce((sum, [, count]) => sum + count, 0) - members.length;
+  const rest = more ? `And ${whole(more)} more: replaysvc status --json lists all.` : "";
+  fill(byId(`${role}-note`), members.length ? rest : ifNone);
 }
 
 function showFacts(id, facts) {
@@ -178,7 +203,6 @@ function showFacts(id, facts) {
 
 function showServer({ server, now }) {
   const { checkpoints: saves, journal, last_loss: loss } = server;
-  fill(byId("uptime"), `${location.host}, up ${duration(server.uptime_seconds)}`);
   const weights = Object.entries(server.weights).map(([name, x]) => [
     name,
     x.version ? `version ${whole(x.version)}, ${bytes(x.bytes)}, ${duration(x.age_seconds)} old` : "none yet",
@@ -191,29 +215,28 @@ function showServer({ server, now }) {
     saves && ["Saves", `${saves.saved} made, ${saves.failures} failed`, saves.error ? "stalled" : ""],
     ["Journal", journal ? `${bytes(journal.bytes)}, ${journal.lag_seconds.toFixed(1)} s behind` : "off"],
     journal?.error && ["Journal error", journal.error, "stalled"],
-    ["Restarts", `${server.crashes} crashes, ${server.repairs} repairs`],
+    server.log_error && ["Log error", server.log_error, "stalled"],
+    ["Restarts", `${plural(server.crashes, "crash", "crashes")}, ${plural(server.repairs, "repair", "repairs")}`],
     loss && ("unjournaled_items" in loss ? ["Recovered", ago(loss)] : ["Last loss", ago(loss), "warning"]),
+    loss?.unjournaled_items && ["Maybe lost", `up to ${plural(loss.unjournaled_items, "item", "items")}`, "warning"],
   ]);
 }
 
 function show(data) {
-  const { findings, history, server, tables } = data;
-  const isTroubled = findings.some((finding) => finding.level !== "note");
-  const [inserts, samples] = ["inserts", "samples"].map((side) =>
-    tables.reduce((sum, table) => sum + table[`${side}_per_second`], 0),
-  );
-  const detail = `${rate(inserts)} inserts and ${rate(samples)} samples a second.`;
-  const flowing = { level: "fine", headline: "Data is flowing", detail };
-  const leads = !isTroubled && (inserts + samples > 0 || !findings.length);
-  showFindings(leads ? [flowing, ...findings] : findings);
+  const { history, server } = data;
+  showFindings(data.findings);
   fill(byId("return"), precise(history.returns.findLast((value) => value !== null)));
   fill(byId("steps"), rate(data.steps_per_second));
   fill(byId("memory"), `${bytes(server.memory_bytes)} of ${bytes(server.memory_limit_bytes)}`);
+  const hasReturns = history.returns.some((value) => value !== null);
+  byId("return-chart").hidden = !hasReturns;
+  byId("no-returns").hidden = hasReturns;
   drawReturns(history.time, history.returns);
   drawSteps(history.time, history.steps);
   drawMemory(history.time, history.memory);
   showTables(data);
-  showActors(data);
+  showMembers("actors", data, "No adder has reported. Stock Reverb writers do not.");
+  showMembers("learners", data, "No reader has reported. Stock Reverb readers do not.");
   showServer(data);
 }
 
@@ -229,9 +252,14 @@ async function refresh() {
     const detail = `Nothing has come for ${duration((Date.now() - answeredAt) / 1000)}. What is below is old.`;
     showFindings([{ level: "stalled", headline: "The server does not answer", detail }]);
   }
-  document.querySelector("main").classList.toggle("stale", !data);
+  document.querySelector("main").classList.toggle("stale", !data?.is_serving);
+  const state = data?.is_serving ? `up ${duration(data.server.uptime_seconds)}` : "not serving";
+  fill(byId("uptime"), `${location.host}, ${data ? state : "no answer"}`);
   setTimeout(refresh, PERIOD_MS);
   if (data) show(data);
 }
 
+// The range is kept in the address, so that a reload or a link shows the same.
+byId("range").value = location.hash === "#whole" ? "whole" : "recent";
+byId("range").addEventListener("change", ({ target }) => location.replace(`#${target.value}`));
 refresh();

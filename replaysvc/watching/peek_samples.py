@@ -3,18 +3,67 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import random
 import time
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from replaysvc.adders.watching.activity import COPIED_BYTES, COPIED_ITEMS, Noted, RecentBlocks
 from replaysvc.wire.codec.peek import copy_newest
 from replaysvc.wire.generated.watching_pb2 import Copy
+from replaysvc.wire.inflight import NO_BLOCK, EncodedBlock
 
+# What one report copies of a table, at most.
+COPIED_ITEMS, COPIED_BYTES = 256, 256 << 10
 # After the first `COPIED_BYTES`, a table's copies get this share of what is sent, and a trickle.
 _SHARE, _BYTES_A_SECOND = 0.02, 2048
 _MOST_WRITERS = 8
-_turns = random.SystemRandom()  # not the module's generator, which users seed
+_random = random.SystemRandom()  # not the module's generator, which users seed
+
+
+class _Sent(NamedTuple):
+    block: EncodedBlock
+    at: float  # by `time.monotonic`
+    # Of this block and all before it.
+    items: int
+    bytes: int
+
+
+class RecentBlocks:
+    """For each table, the newest blocks sent since the last report: enough to fill one."""
+
+    def __init__(self) -> None:
+        self.by_table: dict[str, collections.deque[_Sent]] = {}
+        self._newest, self._counted_bytes = _Sent(NO_BLOCK, 0.0, 0, 0), 0
+
+    def add(self, block: EncodedBlock) -> None:
+        """Safe to repeat with the same block, as after Ctrl-C."""
+        last, _, items, size = self._newest
+        if block.keys is last.keys:
+            return
+        items += sum(map(len, block.keys.values()))
+        size += len(block.request) + sum(map(len, block.chunks.values()))
+        sent = _Sent(block, time.monotonic(), items, size)
+        self._newest = sent._replace(block=NO_BLOCK._replace(keys=block.keys))  # without its data
+        for table in block.keys:
+            held = self.by_table.setdefault(table, collections.deque())
+            held.append(sent)
+            with contextlib.suppress(IndexError):  # the reporting thread has emptied it
+                while items - held[0].items >= COPIED_ITEMS or size - held[0].bytes >= COPIED_BYTES:
+                    held.popleft()
+
+    def take(self, table: str) -> list[_Sent]:
+        """Oldest first."""
+        held, taken = self.by_table[table], []
+        with contextlib.suppress(IndexError):
+            for _ in range(len(held)):
+                taken.append(held.popleft())
+        return taken
+
+    def take_byte_count(self) -> int:
+        """Of all blocks since the last call."""
+        before, self._counted_bytes = self._counted_bytes, self._newest.bytes
+        return self._counted_bytes - before
 
 
 class Copier:
@@ -36,7 +85,7 @@ class Copier:
         made: list[tuple[float, Copy]] = []
         for table, gain in earned.items():
             self._credit[table] = min(self._credit[table] + gain, COPIED_BYTES)
-            chosen = _turns.sample(waiting[table], min(len(waiting[table]), _MOST_WRITERS))
+            chosen = _random.sample(waiting[table], min(len(waiting[table]), _MOST_WRITERS))
             # Half, so that there is always some left for the items that come next.
             size = self._credit[table] / 2 / max(1, len(chosen))
             for writer in chosen:
@@ -46,7 +95,7 @@ class Copier:
         return [copy for _, copy in sorted(made, key=lambda each: each[0])]
 
     def _copy(
-        self, table: str, blocks: list[Noted], items: int, size: float
+        self, table: str, blocks: list[_Sent], items: int, size: float
     ) -> Iterator[tuple[float, Copy]]:
         for block, at, _, _ in reversed(blocks):
             copy = copy_newest(block.request, block.chunks, table, items, size)
