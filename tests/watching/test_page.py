@@ -279,7 +279,7 @@ def test_a_slow_learner_sets_the_pace_then_stops_and_then_neither_side_runs(page
                 page.wait_for("The learner sets the pace", ".finding")
                 for text in page.watch(5, ".finding strong"):
                     assert (
-                        text == "Data is flowing\nThe learner sets the pace\nNothing samples 'free'"
+                        text == "Data is flowing\nNothing samples 'free'\nThe learner sets the pace"
                     )
             page.wait_for("Actors wait for the learner.*1 learner is alive but takes no batches")
         page.wait_for("1 actor went silent", ".finding")

@@ -50,26 +50,20 @@ def diagnose(seen: Snapshot) -> list[Finding]:
     if seen.unavailable:
         detail = f"It says: {seen.unavailable}. Clients go on when it is back. The rest is old."
         return [Finding("stalled", "The server is not serving", detail)]
-    actors, learners = (
-        _Side(seen.actors, "actor", seen.now),
-        _Side(seen.learners, "learner", seen.now),
-    )
+    actors = _Side(seen.actors, "actor", seen.now)
+    learners = _Side(seen.learners, "learner", seen.now)
     findings = list(_of_server(seen, actors))
     if not (seen.status.journal.error or seen.status.journal.is_full or seen.status.log_error):
-        # A table that takes no inserts starves the others that its actors write to.
-        names = sorted(seen.tables, key=lambda name: (seen.tables[name].inserts_allowed > 0, name))
-        untroubled = set()
-        for name in names:
-            found = _of_table(
-                seen.tables[name], seen.flows[name], actors.of(name), learners.of(name)
-            )
-            findings += [found] if found else []
-            if not found or found.level == "note":
-                untroubled.add(name)
-        findings += [
-            *_of_other_waits(seen, actors, learners),
-            *_of_flow(seen, untroubled, learners),
-        ]
+        by_table = {
+            name: _of_table(table, seen.flows[name], actors.of(name), learners.of(name))
+            for name, table in sorted(seen.tables.items())
+        }
+        # A table that holds actors back starves the others that they write to.
+        found = filter(None, by_table.values())
+        findings += sorted(found, key=lambda each: not each.headline.startswith("Actors wait"))
+        findings += _of_other_waits(seen, actors, learners)
+        untroubled = {name for name, x in by_table.items() if not x or x.level == "note"}
+        findings += _of_flow(seen, untroubled, learners)
     findings += _of_members(seen, actors, learners)
     quiet = Finding(
         "note", "Nothing has moved lately", "Actors and learners are at work on their own."
@@ -167,9 +161,7 @@ def _of_table(
         flow.inserts_per_second or actors.running or any(x.steps_per_second for x in actors.waiting)
     )
     is_read = bool(flow.samples_per_second or learners.running)
-    # A learner that polls `can_sample` never waits in a call, so it looks idle.
-    starved = [x for x in (*learners.waiting, *learners.idle) if _starves(table, x)]
-    no_room = retry.why_no_inserts(table)
+    starved, no_room = _starved(table, learners), retry.why_no_inserts(table)
 
     if no_room and actors.waiting and not is_read:
         headline = f"Actors wait for {'the' if learners.alive else 'a'} learner"
@@ -185,11 +177,7 @@ def _of_table(
             speed = flow.inserts_per_second
             left = f" That is about {duration(missing / speed)} away." if speed else ""
             return Finding("note", f"The learner waits for {name} to fill", shortage + left)
-    if (
-        is_written
-        and table.is_rate_limited
-        and (pace := _of_pace(table, actors, starved or learners.waiting))
-    ):
+    if is_written and table.is_rate_limited and (pace := _of_pace(table, actors, learners)):
         return pace
 
     is_read, is_written = is_read or bool(learners.waiting), is_written or bool(actors.waiting)
@@ -214,15 +202,17 @@ def _of_table(
 
 
 def _of_pace(
-    table: TableInfo, actors: _Side[ActorInfo], waiting: Sequence[LearnerInfo]
+    table: TableInfo, actors: _Side[ActorInfo], learners: _Side[LearnerInfo]
 ) -> Finding | None:
-    """Both sides may wait for round trips. The limiter holds back the one nearer to its limit."""
-    name = repr(table.name)
-    if table.inserts_allowed * table.limiter.samples_per_insert <= table.samples_allowed:
-        if actors.waiting:
-            detail = f"Waiting most of the time for {name} to be sampled: {_names(actors.waiting)}."
-            return Finding("note", "The learner sets the pace", detail)
-    elif waiting:
+    """The side that does not wait sets it. The counts swing with each block, so they only decide
+    where both sides wait, or where the other side does not report.
+    """
+    name, waiting = repr(table.name), learners.waiting or _starved(table, learners)
+    is_full = table.inserts_allowed * table.limiter.samples_per_insert <= table.samples_allowed
+    if actors.waiting and (is_full or (learners.running and not waiting)):
+        detail = f"Waiting most of the time for {name} to be sampled: {_names(actors.waiting)}."
+        return Finding("note", "The learner sets the pace", detail)
+    if waiting and (not is_full or (actors.running and not actors.waiting)):
         detail = f"Waiting most of the time for inserts into {name}: {_names(waiting)}."
         return Finding("note", "Actors set the pace", detail)
     return None
@@ -262,11 +252,8 @@ def _of_flow(seen: Snapshot, tables: set[str], learners: _Side[LearnerInfo]) -> 
     inserts = sum(seen.flows[name].inserts_per_second for name in tables)
     samples = sum(seen.flows[name].samples_per_second for name in tables)
     sampling = [x for x in learners.alive if x.samples_per_second and tables.intersection(x.tables)]
-    if (
-        inserts
-        or samples
-        or any(x.idle_seconds < STOPPED_SECONDS for x in sampling if x.state == "sampling")
-    ):
+    is_sampled = any(x.state == "sampling" and x.idle_seconds < STOPPED_SECONDS for x in sampling)
+    if inserts or samples or is_sampled:
         samples = sum(x.samples_per_second for x in sampling) or samples
         by = f", by {_count(sampling, 'learner')}" if sampling else ""
         detail = f"{rate(inserts)} inserts a second. {rate(samples)} samples a second{by}."
@@ -298,6 +285,11 @@ def _of_members(
         if not weights.version:
             detail = "An actor that waits for them cannot start."
             yield Finding("note", f"No weights are published as {name!r}", detail)
+
+
+def _starved(table: TableInfo, learners: _Side[LearnerInfo]) -> list[LearnerInfo]:
+    """One that polls `can_sample` never waits in a call, so it looks idle."""
+    return [x for x in (*learners.waiting, *learners.idle) if _starves(table, x)]
 
 
 def _starves(table: TableInfo, learner: LearnerInfo) -> bool:
