@@ -7,10 +7,11 @@ from typing import Any
 
 from replaysvc import lifecycle
 from replaysvc.adders import tables
-from replaysvc.adders.item_recording import ItemRecording
 from replaysvc.adders.options import Plan
 from replaysvc.adders.recording import Recording
-from replaysvc.adders.sending.steps import Both, StepSender
+from replaysvc.adders.sending.items import ItemSender
+from replaysvc.adders.sending.mixed import MixedSender
+from replaysvc.adders.sending.steps import StepSender
 from replaysvc.adders.staging.priorities import STEPS_TAKE_NO_PRIORITY, Priority, require_priority
 from replaysvc.adders.watching.activity import AdderMeter
 from replaysvc.adders.watching.origins import Origin
@@ -67,9 +68,9 @@ class ServerTables:
                 raise SpecError(STEPS_TAKE_NO_PRIORITY.format(target.table.name))
         of_steps = [target.table for target in targets if target.table.has_steps]
         of_items = [target for target in targets if not target.table.has_steps]
-        items = ItemRecording(plan, of_items, row, batch, mode) if of_items else None
+        items = ItemSender(plan, of_items, row, batch, mode) if of_items else None
         steps = StepSender(plan, of_steps, row, batch, mode) if of_steps else None
-        recording = Both(items, steps) if items and steps else items or steps
+        recording = MixedSender(items, steps) if items and steps else items or steps
         assert recording
         key = steps.id if steps else secrets.randbits(64)
         meter = AdderMeter(recording, key, self.origin, list(plan.priorities))

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 from typing import TYPE_CHECKING, Any, Protocol
 
 from replaysvc.config.items import Row
+from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Nest
 from replaysvc.steps.block import Layout
 from replaysvc.steps.calls import ManyEnvironments, OneEnvironment
-from replaysvc.steps.writer import Tick
+from replaysvc.steps.writer import StepWriter, Tick
 
 if TYPE_CHECKING:
     from replaysvc.adders.watching.origins import Origin
-
-
-STEP_NOT_TAKEN = ". This step was not recorded: repeat the call, or reset() the adder."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,39 +44,76 @@ class AdderStats:
     seconds_waiting: float = 0.0
 
 
-class Recording(Protocol):
-    """An adder that has started. One thread adds, and any may flush, close or ask for stats.
+def step_writer(layout: Layout, batch: tuple[int, ...], mode: str, strict: bool) -> StepWriter:
+    return (
+        ManyEnvironments(layout, batch, mode, strict) if batch else OneEnvironment(layout, strict)
+    )
 
-    `values` are the parts of a `Row`, with the observation that followed the action. `chosen` is a
-    flag for each environment. A call that raises has changed nothing.
+
+class Recording(abc.ABC):
+    """An adder that has started. `writer` checks and copies each call, and a subclass commits it.
+
+    One thread adds, and any may flush, close or ask for stats. A call that raises has changed
+    nothing. `values` are the parts of a `Row`, with the observation that followed the action, and
+    `chosen` is a flag for each environment. `label` begins each message about a bad value.
     """
 
-    @property
-    def is_closed(self) -> bool: ...
+    is_closed = False
+
+    def __init__(self, writer: StepWriter, label: str = "") -> None:
+        self.writer: Any = writer
+        self.label = label
 
     @property
     def phase(self) -> Any:
-        """For each environment: 0 or more in an episode, and else `ENDED` or `RESETTING`."""
+        """For each environment: `PLAYING`, `ENDED` or `RESETTING`."""
+        return self.writer.ticks[-1].phase
 
-    def begin(self, observation: Nest, chosen: Any) -> None: ...
+    def begin(self, observation: Nest, chosen: Any) -> None:
+        try:
+            tick = self.writer.first(observation, chosen)
+        except SpecError as error:
+            raise self._labelled(error) from None
+        self.commit(tick)
 
-    def add(self, values: tuple[Any, ...], is_last: bool) -> None: ...
+    def add(self, values: tuple[Any, ...], is_last: bool) -> None:
+        try:
+            tick = self.writer.step(values, is_last)
+        except SpecError as error:
+            raise self._labelled(error) from None
+        self.commit(tick)
 
     def add_vector(
         self, values: tuple[Any, ...], flags: tuple[Any, Any], info: Any, mask: Any
     ) -> None:
         """`flags` are `terminated` and `truncated`. A discount of None follows from those."""
+        try:
+            tick = self.writer.step(values, flags, info, mask)
+        except SpecError as error:
+            raise self._labelled(error) from None
+        self.commit(tick)
 
-    def abandon(self, chosen: Any) -> None: ...
+    def abandon(self, chosen: Any) -> None:
+        self.commit(self.writer.abandon(chosen))
 
+    @abc.abstractmethod
+    def commit(self, tick: Tick) -> None: ...
+
+    @abc.abstractmethod
     def flush(self, timeout: float | None) -> None: ...
 
+    @abc.abstractmethod
     def close(self, timeout: float | None) -> None: ...
 
+    @abc.abstractmethod
     def shut_down(self, timeout: float) -> None:
         """Closes within the time, logs whatever is lost, and never raises."""
 
+    @abc.abstractmethod
     def stats(self) -> AdderStats: ...
+
+    def _labelled(self, error: SpecError) -> SpecError:
+        return SpecError(f"{self.label}{error}")
 
 
 class Destination(Protocol):
@@ -96,35 +132,3 @@ class Destination(Protocol):
     def row_type(self, observation_type: Nest, step: Row, batch: tuple[int, ...]) -> Row: ...
 
     def start(self, row: Row, batch: tuple[int, ...], mode: str) -> Recording: ...
-
-
-class StepRecording:
-    """The calls of a `Recording` of plain steps. A subclass says where they go."""
-
-    def __init__(self, layout: Layout, batch: tuple[int, ...], mode: str, strict: bool) -> None:
-        self.writer: Any = (
-            ManyEnvironments(layout, batch, mode, strict)
-            if batch
-            else OneEnvironment(layout, strict)
-        )
-
-    @property
-    def phase(self) -> Any:
-        return self.writer.ticks[-1].phase
-
-    def begin(self, observation: Nest, chosen: Any) -> None:
-        self.commit(self.writer.first(observation, chosen))
-
-    def add(self, values: tuple[Any, ...], is_last: bool) -> None:
-        self.commit(self.writer.step(values, is_last))
-
-    def add_vector(
-        self, values: tuple[Any, ...], flags: tuple[Any, Any], info: Any, mask: Any
-    ) -> None:
-        self.commit(self.writer.step(values, flags, info, mask))
-
-    def abandon(self, chosen: Any) -> None:
-        self.commit(self.writer.abandon(chosen))
-
-    def commit(self, tick: Tick) -> None:
-        raise NotImplementedError

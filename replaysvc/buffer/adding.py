@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from replaysvc.adders.recording import AdderStats, StepRecording
+from replaysvc.adders.recording import AdderStats, Recording, step_writer
 from replaysvc.buffer.storage import choose_storage
 from replaysvc.buffer.store import Store
 from replaysvc.config import documents, limits
@@ -124,14 +124,13 @@ class BufferDestination:
         raise ReplayError("a buffer's adder works in its own process: for others, serve a table")
 
 
-class BufferRecording(StepRecording):
-    """Implements `adders.recording.Recording`. Its first commit fixes the buffer's type."""
+class BufferRecording(Recording):
+    """Its first commit fixes the buffer's type."""
 
     def __init__(
         self, store: Store, layout: Layout, batch: tuple[int, ...], mode: str, strict: bool
     ) -> None:
-        super().__init__(layout, batch, mode, strict)
-        self.is_closed = False
+        super().__init__(step_writer(layout, batch, mode, strict))
         self._store = store
 
     def commit(self, tick: Tick) -> None:

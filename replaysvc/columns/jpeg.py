@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextvars import ContextVar, copy_context
 from typing import Any
 
 import numpy as np
@@ -18,15 +16,6 @@ from replaysvc.wire.codec.compression import in_parts
 
 # A byte of an image takes at least this many times as long as Snappy takes for one.
 _COST = 4
-
-_encoded: ContextVar[dict[Any, NDArray[Any]] | None] = ContextVar("encoded", default=None)
-
-
-def encoding_once(function: Callable[..., None], *arguments: Any) -> None:
-    """Calls the function, during which an image that comes twice is encoded once."""
-    context = copy_context()
-    context.run(_encoded.set, {})
-    context.run(function, *arguments)
 
 
 class JpegColumn(Column):
@@ -48,13 +37,6 @@ class JpegColumn(Column):
 
     def encode(self, value: Any, batch: Shape, check: Check) -> NDArray[Any]:
         array = super().encode(value, batch, check)
-        if (known := _encoded.get()) is None:
-            return self._files(array)
-        if (key := (self.leaf.codec, self._hwc, array.shape, array.tobytes())) not in known:
-            known[key] = self._files(array)
-        return known[key]
-
-    def _files(self, array: NDArray[Any]) -> NDArray[Any]:
         images = self._as_hwc(array)
         files = [b""] * len(images)
 

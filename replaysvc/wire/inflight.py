@@ -77,6 +77,11 @@ class InFlight:
         return self._newest.total_bytes
 
     @property
+    def delivered(self) -> int:
+        """What is acknowledged, as its adder counts: steps for step tables, and else items."""
+        return self.done_steps or self.acknowledged
+
+    @property
     def sent_items(self) -> int:
         """How many have been on any stream."""
         newest = self._blocks[self._ever_sent - 1] if self._ever_sent else self._last_taken

@@ -342,7 +342,7 @@ def test_an_adder_keeps_less_in_flight_for_a_server_that_makes_it_wait(server):
         threading.Timer(1, os.kill, (server.engine_pid, signal.SIGCONT)).start()
         while not adder.stats().seconds_waiting > 0.3:
             adder.add(*step_to(0))
-        assert adder._recording.sender.flow.most_items < 2500
+        assert adder._recording.flow.most_items < 2500
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_a_single_adder_stores_what_the_model_does(replay, choice, lengths, delt
 def send_in_blocks(adder, in_blocks):
     """Queues keep the order that these tests need, but would otherwise get items one by one."""
     if in_blocks:
-        sender = adder._recording.sender
+        sender = adder._recording
         sender.flow = sender.flow._replace(block_items=500)
 
 

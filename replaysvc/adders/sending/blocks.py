@@ -5,22 +5,23 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from replaysvc.adders.sending.block_priorities import PendingBlock
+from replaysvc.adders.sending.block_priorities import BlockPriorities, PendingBlock
 from replaysvc.adders.sending.chunking import BlockEncoder
 from replaysvc.adders.staging.item_makers import ItemMaker, Items
 from replaysvc.adders.staging.rows import StagingRing
 from replaysvc.adders.staging.stage import Cursor, Stage, completed_steps
 from replaysvc.trajectories.windows import Ints
+from replaysvc.watching.peek_samples import RecentBlocks
 from replaysvc.wire.codec.keys import Keys
-from replaysvc.wire.inflight import NO_BLOCK
+from replaysvc.wire.inflight import NO_BLOCK, EncodedBlock
 
 
-class Progress(NamedTuple):
+class _Progress(NamedTuple):
     """How far the stage has been encoded. It is replaced whole, so no interrupt can split it."""
 
     cursor: Cursor
@@ -28,20 +29,13 @@ class Progress(NamedTuple):
 
 
 class BlockMaker:
-    """Any thread may call it. `submit` takes each block, and must ignore one that it has had."""
+    """Any thread may call it. It passes each block on to `priorities`, which ignores repeats."""
 
-    def __init__(
-        self,
-        stage: Stage,
-        makers: list[ItemMaker],
-        delta: bool,
-        submit: Callable[[PendingBlock], None],
-    ) -> None:
-        self.progress = Progress(stage.cursor, PendingBlock(NO_BLOCK, {}))
-        self.made_at = 0.0
-        self._stage, self._submit = stage, submit
-        self._makers = makers
-        self._new_encoder = functools.partial(BlockEncoder, stage.ring, makers, Keys().one(), delta)
+    def __init__(self, stage: Stage, priorities: BlockPriorities, delta: bool) -> None:
+        self.made_at, self.recent = 0.0, RecentBlocks()
+        self._progress = _Progress(stage.cursor, PendingBlock(NO_BLOCK, {}))
+        self._stage, self._makers, self._priorities = stage, stage.makers, priorities
+        self._salt, self._delta = Keys().one(), delta
         self._encoder: BlockEncoder | None = None
         # Reentrant, since a signal handler may close the adder.
         self._lock = threading.RLock()
@@ -49,8 +43,22 @@ class BlockMaker:
     @property
     def complete_items(self) -> int:
         """All so far, in blocks or not."""
-        cursor, job = self.progress
+        cursor, job = self._progress
         return job.block.total_items + self._stage.cursor.items - cursor.items
+
+    @property
+    def unsent_items(self) -> int:
+        """Those that are complete, and in no block yet."""
+        return self._stage.cursor.items - self._progress.cursor.items
+
+    @property
+    def newest_block(self) -> EncodedBlock:
+        return self._progress.job.block
+
+    @property
+    def newest_encoded(self) -> Ints:
+        """For each environment, the newest row whose items are in a block."""
+        return np.array(self._progress.cursor.newest, ndmin=1)
 
     def rows_to_keep(self) -> int:
         """How many of an environment's newest rows a later item may need."""
@@ -61,7 +69,7 @@ class BlockMaker:
     def make(self) -> int:
         """Submits all that is complete, and returns how many items that makes in all."""
         with self._lock:
-            before, cursor = self.progress, self._stage.cursor
+            before, cursor = self._progress, self._stage.cursor
             self._submit(before.job)  # again, in case an interrupt cut the last call short
             ring, job = self._stage.ring, before.job
             if cursor.items > before.cursor.items:
@@ -71,18 +79,22 @@ class BlockMaker:
                 }
                 found = {maker: items for maker, items in found.items() if len(items.start)}
                 job = self._encode(ring, found, self._oldest_needed(cursor), job) if found else job
-            if self.progress is before:  # or else a signal handler has made this block meanwhile
-                self.progress = Progress(cursor, job)
+            if self._progress is before:  # or else a signal handler has made this block meanwhile
+                self._progress = _Progress(cursor, job)
                 self._submit(job)
-            return self.progress.job.block.total_items
+            return self._progress.job.block.total_items
 
     def add(self, ring: StagingRing, found: Mapping[ItemMaker, Items], oldest_needed: Ints) -> None:
         """Submits a block of items from a copy of the ring, whose chunks no other block may use."""
         with self._lock:
             self._encoder = None
-            job = self._encode(ring, found, oldest_needed, self.progress.job)
-            self._encoder, self.progress = None, self.progress._replace(job=job)
+            job = self._encode(ring, found, oldest_needed, self._progress.job)
+            self._encoder, self._progress = None, self._progress._replace(job=job)
             self._submit(job)
+
+    def _submit(self, job: PendingBlock) -> None:
+        self._priorities.submit(job)
+        self.recent.add(job.block)
 
     def _encode(
         self,
@@ -100,7 +112,8 @@ class BlockMaker:
             if maker.prioritizer.block_function
         }
         # Taken out while it works: if that is interrupted, the next block starts a new one.
-        encoder, self._encoder = self._encoder or self._new_encoder(), None
+        encoder, self._encoder = self._encoder, None
+        encoder = encoder or BlockEncoder(ring, self._makers, self._salt, self._delta)
         block = encoder.next_block(ring, items, oldest_needed, previous.block)
         self._encoder, self.made_at = encoder, time.monotonic()
         return PendingBlock(block, unprioritized)

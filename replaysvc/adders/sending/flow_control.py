@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from replaysvc.adders.options import Options
+from replaysvc.adders.options import Options, Plan
 from replaysvc.adders.staging.item_makers import ItemMaker
 from replaysvc.errors import ReplayError
 from replaysvc.specs.nests import Leaf
 from replaysvc.wire.inflight import InFlight
-from replaysvc.wire.rpc.connection import Connection
+from replaysvc.wire.rpc.retry import REFRESH_SECONDS
 from replaysvc.wire.rpc.tasks import Task
 
 # On-policy actors must not run ahead of their learner.
@@ -27,9 +27,14 @@ _MOST_SHRINKING = 16
 _BLOCK_ROWS, _BLOCK_BYTES = 1024, 4 << 20
 # A shared chunk ends with its block, so each environment should have several rows in one.
 _FEWEST_BLOCK_ROWS = 8
-# About a tenth of the most that Reverb takes.
+# A server is busy if other adders insert this much, about a tenth of what Reverb can take.
 _OVERLOAD_ITEMS_A_SECOND = 10_000
-_ASK_SECONDS = 0.5
+# Reverb makes a learner's request wait for every insert that is queued. An adder that waits longer
+# than this for room keeps fewer items in flight, and then slowly more again.
+_BACKLOG_SECONDS = 0.03
+# With many adders on one server, also sleep 10x the queueing delay (0.25 s at most), so that
+# learners get served.
+_PAUSES, _LONGEST_PAUSE_SECONDS = 10, 0.25
 
 
 class Flow(NamedTuple):
@@ -85,29 +90,41 @@ class _Counts(NamedTuple):
 
 
 class ServerLoad:
-    """An adder's wait does not tell: its own large block or a slow link makes it wait too."""
+    """Slows an adder down while other adders keep a server too busy to serve its learners.
 
-    def __init__(self, connection: Connection, tables: Sequence[str], own: InFlight) -> None:
-        self._connection, self._tables, self._own = connection, tables, own
+    A long wait alone does not show that: the adder's own large block or a slow link causes one too.
+    """
+
+    def __init__(self, plan: Plan, tables: Sequence[str], own: InFlight) -> None:
+        self._connections, self._shard = plan.shards.connections, plan.shard
+        self._tables, self._own = tables, own
         self._counts: _Counts | None = None
         self._asking: Task[None] | None = None
-        self._is_overloaded = False
+        self._was_overloaded = False
 
-    def is_overloaded(self) -> bool:
+    def after_waiting(self, flow: Flow, seconds: float) -> tuple[Flow, float]:
+        """The flow from now on, and how long to sleep, after `add` has waited so long for room."""
+        delays = (each.round_trip for each in self._connections if each.latest)
+        queued = seconds - 2 * max(delays, default=0)
+        should_sleep = queued > 0 and flow.bounds and self._is_overloaded()
+        pause = min(_PAUSES * queued, _LONGEST_PAUSE_SECONDS) if should_sleep else 0
+        return flow.scaled(0.5) if queued > _BACKLOG_SECONDS else flow, pause
+
+    def _is_overloaded(self) -> bool:
         """By the last two answers. It asks again in the background, and never waits."""
-        is_due = not self._counts or time.monotonic() > self._counts.time + _ASK_SECONDS
+        is_due = not self._counts or time.monotonic() > self._counts.time + REFRESH_SECONDS / 2
         if is_due and (not self._asking or self._asking.wait(0)):
             self._asking = Task(self._ask)
-        return self._is_overloaded
+        return self._was_overloaded
 
     def _ask(self) -> None:
         is_overloaded = False
         with contextlib.suppress(ReplayError):
-            tables = list(map(self._connection.fetch_info().table, self._tables))
+            tables = list(map(self._connections[self._shard].fetch_info().table, self._tables))
             inserts, samples = sum(x.inserts for x in tables), sum(x.samples for x in tables)
             old, new = self._counts, _Counts(time.monotonic(), inserts - self._own.taken, samples)
             if old and new.samples > old.samples:
                 rate = (new.others_inserts - old.others_inserts) / (new.time - old.time)
                 is_overloaded = rate > _OVERLOAD_ITEMS_A_SECOND
             self._counts = new
-        self._is_overloaded = is_overloaded
+        self._was_overloaded = is_overloaded

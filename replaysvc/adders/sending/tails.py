@@ -13,16 +13,26 @@ from replaysvc.errors import log
 
 
 class Tails:
-    def __init__(self, stage: Stage, makers: list[ItemMaker], blocks: BlockMaker) -> None:
-        self._stage, self._blocks = stage, blocks
-        self._makers = [maker for maker in makers if isinstance(maker, ItemMaker)]
+    def __init__(self, stage: Stage, blocks: BlockMaker) -> None:
+        self.short_episodes = 0
+        self._stage, self._blocks, self._makers = stage, blocks, stage.makers
+        self._min_rows = max(maker.min_rows for maker in stage.makers)
         self._stored_at: Cursor | None = None
         self._warned: set[ItemMaker] = set()
+
+    def note_ends(self, lengths: Any) -> None:
+        """Counts the episodes, of so many steps, that were too short to give an item."""
+        if self._min_rows and (short := int(np.count_nonzero(lengths + 1 < self._min_rows))):
+            for maker in self._makers:
+                if maker.min_rows and not self.short_episodes:
+                    name, rows = maker.table.name, maker.min_rows
+                    log.warning("table %r: episodes under %d rows are dropped", name, rows)
+            self.short_episodes += short
 
     def note_reset(self, chosen: Any) -> None:
         cursor = self._stage.cursor
         for maker in self._makers:
-            if np.any(chosen & (cursor.t > 0) & maker.has_tail(cursor)):
+            if np.any(chosen & (cursor.t > 0) & maker.has_tail(*cursor[:3])):
                 self._warn(maker, "an episode was given up, and its unfinished tail dropped")
 
     def store(self) -> None:
@@ -51,7 +61,7 @@ class Tails:
         self._stored_at = cursor
         for maker in self._makers:
             is_stored = np.isin(newest, found[maker].step if maker in found else ())
-            if np.any(maker.has_tail(cursor) & ~is_stored):
+            if np.any(maker.has_tail(*cursor[:3]) & ~is_stored):
                 self._warn(maker, "the adder closed before its last steps made an item")
 
     def _warn(self, maker: ItemMaker, problem: str) -> None:

@@ -9,9 +9,10 @@ import numpy as np
 
 from replaysvc.adders.staging.priorities import Prioritizer
 from replaysvc.adders.staging.rows import ENV_SHIFT, StagingRing
-from replaysvc.adders.staging.stage import Cursor
-from replaysvc.trajectories.builders import Builder
-from replaysvc.trajectories.windows import Flags, Ints, Windowing, episodes, numbered
+from replaysvc.config.items import Row
+from replaysvc.config.model import Episode, Kind, Sequence, Steps
+from replaysvc.trajectories.builders import PaddingFn, builder_for
+from replaysvc.trajectories.windows import Flags, Ints, numbered, windowing_of
 from replaysvc.wire.tables import TableInfo
 
 
@@ -29,9 +30,22 @@ class ItemMaker:
     """For a table of transitions, sequences or episodes, each of which some step completes."""
 
     def __init__(
-        self, table: TableInfo, windowing: Windowing, builder: Builder, prioritizer: Prioritizer
+        self,
+        table: TableInfo,
+        kind: Kind,
+        row: Row,
+        padding_fn: PaddingFn | None,
+        prioritizer: Prioritizer,
     ) -> None:
-        self.table, self.builder, self.prioritizer = table, builder, prioritizer
+        assert not isinstance(kind, Steps)
+        self.table, self.prioritizer = table, prioritizer
+        self.builder, windowing = builder_for(row, kind, padding_fn), windowing_of(kind)
+        self.has_whole_episodes = isinstance(kind, Episode)
+        # An episode with more rows is refused, and one with fewer gives no item.
+        self.max_rows = kind.max_length if isinstance(kind, Episode) else 2**62
+        self.min_rows = 0
+        if isinstance(kind, Sequence) and kind.end_of_episode == "write":
+            self.min_rows = kind.length - kind.pad_start
         self._count, self._spans, self._has_tail = windowing[:3]
         # The most rows that an item usually spans, and the steps between two items.
         self.reach, self.period, self.crosses_episodes = windowing[3:]
@@ -46,15 +60,11 @@ class ItemMaker:
             each = self.builder.each(ring, items.start, items.length, items.lead)
             self.prioritizer.stage(items.step, each, encoded)
 
-    @property
-    def has_whole_episodes(self) -> bool:
-        return self._spans is episodes
-
-    def has_tail(self, cursor: Cursor) -> Any:
+    def has_tail(self, newest: Any, t: Any, run_start: Any) -> Any:
         """For each environment, whether it has a step that only a later item would hold."""
         if self.crosses_episodes:  # between episodes, the newest row is complete
-            return self._has_tail(cursor.newest - cursor.run_start + (cursor.t < 0))
-        return (cursor.t > 0) & self._has_tail(cursor.t)
+            return self._has_tail(newest - run_start + (t < 0))
+        return (t > 0) & self._has_tail(t)
 
     def tail_items(self, ring: StagingRing, steps: Ints, run_start: Any) -> Items:
         """The items that these rows add by being marked as last."""

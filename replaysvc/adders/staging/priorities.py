@@ -75,11 +75,10 @@ class Prioritizer:
         self.table = table
         self.item_function = priority if callable(priority) else None
         self.block_function = priority.function if isinstance(priority, BlockPriority) else None
-        self.follows_max = isinstance(priority, str)
         self._largest = largest
         self._decode = NestDecoder(() if table.spec is None else table.spec)
         self._constant: float | None = None
-        if not (self.item_function or self.block_function or self.follows_max):
+        if not (self.item_function or self.block_function or isinstance(priority, str)):
             self._constant = float(checked_priorities(1.0 if priority is None else priority, table))
         # What `item_function` gave, by the step index of the row that completed the items.
         self._staged: dict[int, list[float]] = {}

@@ -8,17 +8,15 @@ wraps or grows.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.staging.copying import Rules, row_stores
 from replaysvc.config.items import Row
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
-from replaysvc.trajectories import frames
+from replaysvc.steps.packing import unpack
 from replaysvc.trajectories.builders import IS_LAST
 from replaysvc.trajectories.windows import Ints, numbered
 
@@ -34,14 +32,7 @@ class StagingRing:
     Lists and images are held encoded, and `leaves` has those types.
     """
 
-    def __init__(
-        self,
-        spec: Row,
-        batch: tuple[int, ...],
-        strict: bool,
-        capacity: int = 1,
-        on_strings: Callable[[int], None] | None = None,
-    ) -> None:
+    def __init__(self, spec: Row, batch: tuple[int, ...], capacity: int = 1) -> None:
         self.spec, self.batch, self.capacity = spec, batch, capacity
         self.leaves: list[Leaf] = [leaf.encoded for leaf in nests.leaves(spec)]
         self.num_envs = math.prod(batch)
@@ -54,27 +45,37 @@ class StagingRing:
         self.is_last = np.zeros(rows, bool)
         # The stage's clock when a row completed items that are to be sent; 0 if it did not.
         self.completed_at = np.zeros(rows, np.int64)
-        # The same three to write to. A memoryview takes one value twice as fast as an array.
+        # Writable views of those three; a memoryview sets a scalar twice as fast.
         marks = self.t, self.is_last, self.completed_at
         self.marks: tuple[Any, ...] = marks if batch else tuple(each.data for each in marks)
-        # For each part of a row, a function that checks a value and copies it in.
-        self._rules = Rules(batch, strict, self.scrap_row, on_strings)
-        self.store = self.store_one = row_stores(spec, self.columns, self._rules)
-        if batch:
-            self.store_one = row_stores(spec, self.columns, self._rules._replace(batch=()))
-        self.stacks = [
-            (column, label)
-            for column, (label, leaf) in enumerate(nests.labelled_leaves(spec))
-            if leaf.frame_stack_axis is not None and leaf.nbytes
-        ]
-        self._after_observation = self.columns[len(nests.leaves(spec.observation)) :]
+        places = [_place(index, column) for index, column in enumerate(self.columns)]
+        observations = len(nests.leaves(spec.observation))
+        self._observation_places, self._other_places = places[:observations], places[observations:]
+        self._after_observation = self.columns[observations:]
+
+    def write(self, step: Any, outcome: Any, rows: Any, next_rows: Any, t: Any) -> None:
+        """Takes packed values. A step, if there is one, completes `rows`, which hold its
+        observation. The outcome, or an episode's first observation, begins `next_rows`.
+        """
+        others = self._other_places if step else ()
+        if self.batch:
+            parts = (others, step, rows), (self._observation_places, outcome, next_rows)
+            for places, packed, at in parts:
+                for index, _, _ in places:
+                    self.columns[index][at] = unpack([packed[index]], self.leaves[index], len(at))
+        else:  # half the cost of NumPy's assignment
+            for index, flat, size in others:
+                flat[rows * size : rows * size + size] = step[index]
+            for index, flat, size in self._observation_places:
+                flat[next_rows * size : next_rows * size + size] = outcome[index]
+        positions, is_last, completed_at = self.marks
+        positions[next_rows], is_last[next_rows], completed_at[next_rows] = t, False, 0
+        is_last[rows] = False  # an interrupted `cut_episodes` may have set it
 
     def grown(self, rows: int, newest: Ints) -> StagingRing:
         """A copy with room for this many rows an environment."""
         capacity = 1 << math.ceil(math.log2(rows))
-        ring = StagingRing(
-            self.spec, self.batch, self._rules.strict, capacity, self._rules.on_strings
-        )
+        ring = StagingRing(self.spec, self.batch, capacity)
         kept = (newest[:, None] - np.arange(self.capacity)).ravel()
         old_rows, new_rows = self.rows(kept), ring.rows(kept)
         for old, new in zip(self._arrays(), ring._arrays(), strict=True):
@@ -115,11 +116,12 @@ class StagingRing:
         for column in self._after_observation:
             column[rows] = nests.zero_of(column.dtype)
 
-    def require_shifted_stacks(self, rows: Any, next_rows: Any) -> None:
-        """Each frame stack must be the one before it, less its oldest frame, plus a new one."""
-        for column, label in self.stacks:
-            old, new = self.columns[column][rows], self.columns[column][next_rows]
-            frames.require_shifted(old, new, self.leaves[column], label)
-
     def _arrays(self) -> list[NDArray[Any]]:
         return [*self.columns, self.t, self.is_last, self.completed_at]
+
+
+def _place(index: int, column: NDArray[Any]) -> tuple[int, Any, int]:
+    """A column's index, a flat view that takes its packed values, and a row's length in that."""
+    flat = column.reshape(-1)
+    view = flat if column.dtype.hasobject else flat.view(np.uint8).data
+    return index, view, len(view) // len(column)

@@ -16,6 +16,10 @@ UNREACHABLE_SECONDS = 120.0
 ATTEMPT_SECONDS, LONGEST_ATTEMPT_SECONDS = 2.0, 20.0
 # Even a wait whose time is up gives one attempt this long.
 FAIR_CHANCE_SECONDS = 0.5
+# How often a wait checks its deadline, and what it cannot be woken for.
+POLL_SECONDS = 0.05
+# How often a client asks for a server's state in the background. The status is renewed as often.
+REFRESH_SECONDS = 1.0
 # The slowest link assumed where progress cannot be seen, as inside a proxy's buffers.
 SLOWEST_BYTES_A_SECOND = 16 << 10
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
