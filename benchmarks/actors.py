@@ -1,12 +1,13 @@
 """What watching a run costs: `python -m benchmarks.actors`.
 
-Adding is timed with and without reports by turns. The supervisor gets real notes at the rate of so
+Adding and sampling are timed with and without reports by turns. The supervisor gets real notes at the rate of so
 many actor processes, though from a few connections.
 """
 
 import argparse
 import concurrent.futures
 import contextlib
+import functools
 import statistics
 import threading
 import time
@@ -21,6 +22,7 @@ from benchmarks.harness import heading, row
 from benchmarks.workloads import Stopwatch, Work
 from replaysvc.adders.watching import activity
 from replaysvc.watching import peek_samples, reports
+from replaysvc.watching.readers import ReaderMeter
 from replaysvc.wire.actors import REPORT_SECONDS
 from replaysvc.wire.generated.watching_pb2 import Copy, Note, Report
 from replaysvc.wire.rpc import messages
@@ -44,6 +46,7 @@ def without_reports():
     with (
         mock.patch.object(reports, "watch_adder", lambda *_: None),
         mock.patch.multiple(activity.Episodes, **dict.fromkeys(COUNTING, lambda *_: None)),
+        mock.patch.multiple(ReaderMeter, ask=lambda *_: None, count=lambda *_: None),
         mock.patch.object(peek_samples.RecentBlocks, "add", lambda *_: None),
     ):
         yield
@@ -66,25 +69,50 @@ def add(replay, work, seconds):
     return watch.result
 
 
+def sample(replay, work, seconds):
+    with replay.batches(work.table("ours"), 256) as batches:
+        next(batches)
+        with Stopwatch() as watch:
+            while watch.elapsed < seconds:
+                next(batches)
+                watch.count += 1
+    return watch.result
+
+
+def compare(label, run, rounds, seconds):
+    run(seconds / 4)  # the first makes the caches and connections
+    pairs = []
+    for index in range(rounds):
+        pair = {}
+        for has_reports in (False, True)[:: 1 if index % 2 else -1]:
+            with contextlib.nullcontext() if has_reports else without_reports():
+                pair[has_reports] = run(seconds)
+        pairs.append((pair[False], pair[True]))
+    row(
+        label,
+        *(statistics.median(x.rate for x in side) for side in zip(*pairs, strict=True)),
+        f"{statistics.median(b.rate / a.rate for a, b in pairs) - 1:+.1%}",
+        f"{statistics.median(b.cpu / a.cpu for a, b in pairs) - 1:+.1%}",
+    )
+
+
+def sampling(rounds, seconds):
+    heading("Sampling", "table", "batches/s without", "with", "speed", "CPU a batch")
+    with replaysvc.serve(workloads.config(100_000, ("transitions", "steps"))) as server:
+        replay = replaysvc.connect(server.address)
+        for work in WORKS[:2]:
+            with replay.adder(work.table("ours")) as adder:
+                workloads.play([adder], work, lambda steps: steps < 10_000)
+            compare(work.kind, functools.partial(sample, replay, work), rounds, seconds)
+
+
 def adding(rounds, seconds):
     heading("Adding", "work", "steps/s without", "with", "speed", "CPU a step")
     with replaysvc.serve(workloads.config(100_000, ("transitions", "steps"))) as server:
         replay = replaysvc.connect(server.address)
         for work in WORKS:
-            add(replay, work, seconds / 4)  # the first adder makes the caches and connections
-            pairs = []
-            for index in range(rounds):
-                pair = {}
-                for has_reports in (False, True)[:: 1 if index % 2 else -1]:
-                    with contextlib.nullcontext() if has_reports else without_reports():
-                        pair[has_reports] = add(replay, work, seconds)
-                pairs.append((pair[False], pair[True]))
-            row(
-                f"{work.data} {work.kind}, {work.envs} env, episodes of {work.episode}",
-                *(statistics.median(x.rate for x in side) for side in zip(*pairs, strict=True)),
-                f"{statistics.median(b.rate / a.rate for a, b in pairs) - 1:+.1%}",
-                f"{statistics.median(b.cpu / a.cpu for a, b in pairs) - 1:+.1%}",
-            )
+            label = f"{work.data} {work.kind}, {work.envs} env, episodes of {work.episode}"
+            compare(label, functools.partial(add, replay, work), rounds, seconds)
 
 
 def send_notes(address, table, actors, stop):
@@ -151,13 +179,15 @@ def supervising(seconds):
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.actors", description=__doc__)
-    parser.add_argument("--only", choices=("adding", "supervising"))
+    parser.add_argument("--only", choices=("adding", "sampling", "supervising"))
     parser.add_argument("--rounds", type=int, default=5, help="for each median")
     parser.add_argument("--seconds", type=float, default=2 * REPORT_SECONDS, help="of each round")
     arguments = parser.parse_args()
-    if arguments.only != "supervising":
+    if arguments.only in (None, "adding"):
         adding(arguments.rounds, arguments.seconds)
-    if arguments.only != "adding":
+    if arguments.only in (None, "sampling"):
+        sampling(arguments.rounds, arguments.seconds)
+    if arguments.only in (None, "supervising"):
         supervising(arguments.seconds)
 
 

@@ -156,6 +156,9 @@ def test_a_learner_says_what_no_count_shows():
     assert lines(table, ["running"], ["waiting"])[0] == (
         "warning: The learner waits for a batch. l0 says: its own reason."
     )
+    sampled = {"steps": (900, 900, FLOWING)}
+    assert len(lines(sampled, ["running"], ["waiting"])) == 1  # its report is out of date
+    assert "l1 says: its own reason" in lines(sampled, ["running"], ["running", "waiting"])[1]
     assert "l0 has yet to fetch 5,000 steps" in lines(table, ["running"], ["behind"])[0]
 
 

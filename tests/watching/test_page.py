@@ -183,7 +183,7 @@ def test_it_can_be_read_when_empty_or_crowded_by_keyboard_and_on_a_phone(page, s
         page.wait_for("^1,00[48]$", "#return")
         assert list(page.rows("actors")) == ["actor-2", "actor-10"]
     ticks = set(page.run("return ticks"))
-    assert any(re.fullmatch(r"1,00[1-8]", tick) for tick in ticks), ticks
+    assert any(re.fullmatch(r"1,00[1-8](\.\d+)?", tick) for tick in ticks), ticks
     assert len(page.texts(".finding")) >= 15  # still open, some refreshes later
     assert page.run(LOWEST_CONTRAST) >= 4.5
 
@@ -213,7 +213,9 @@ def test_it_shows_a_full_disk_and_a_recovery(page, server):
     for table, file in (("steps", "log of steps"), ("items", "journal")):
         disk.set("full")
         with adding(replay.adder(table, max_in_flight_items=1)):
-            page.wait_for(f"Actors wait for the disk.*{file} cannot be written: No space left")
+            # An adder of items goes on until it holds many that are not synced.
+            headline = "Actors wait for the disk" if table == "steps" else "disk"
+            page.wait_for(f"{headline}.*{file} cannot be written: No space left")
             assert page.texts(".finding.fine") == []
             assert "No space left" in page.text("#durability")
             assert server.metric("journal_failing") == 1
@@ -283,8 +285,11 @@ def test_a_slow_learner_sets_the_pace_then_stops_and_then_neither_side_runs(page
                     )
             page.wait_for("Actors wait for the learner.*1 learner is alive but takes no batches")
         page.wait_for("1 actor went silent", ".finding")
-        assert "Neither side of 'limited' runs" in page.text("#findings > :first-child")
-        assert not re.search("wait|flowing", page.text(".finding"))
+        assert page.texts(".finding strong") == [
+            "Neither side of 'free' runs",
+            "Neither side of 'limited' runs",
+            "1 actor went silent",
+        ]
     server.stop()
     server.start(None, "--admin-port", server.admin_port)
     page.wait_for("Neither side.*No actor reports.*No learner reports")

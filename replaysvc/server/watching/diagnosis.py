@@ -234,17 +234,15 @@ def _of_other_waits(
         detail = f"Waiting most of the time: {_names(slowed)}. {advice}"
         yield Finding("note", "Actors wait for the server", detail)
     fed = [x for x in learners.waiting if not any(_starves(table, x) for table in tables(x))]
-    if blocked := [x for x in fed if x.wait_reason]:
-        first = blocked[0]
-        level = _warning_if(
-            not any(seen.flows[table.name].samples_per_second for table in tables(first))
-        )
-        yield Finding(
-            level, "The learner waits for a batch", f"{first.name} says: {first.wait_reason}."
-        )
-    elif held := [x for x in unlimited(fed) if x.samples_per_second]:
+    if held := [x for x in unlimited(fed) if x.samples_per_second and not x.wait_reason]:
         detail = f"Waiting most of the time: {_names(held)}. {advice}"
         yield Finding("note", "The learner waits for the server", detail)
+    for learner in [x for x in fed if x.wait_reason][:3]:
+        is_sampled = any(seen.flows[table.name].samples_per_second for table in tables(learner))
+        # If samples flow and no other learner takes them, the wait has ended since its report.
+        if learners.running or not is_sampled:
+            detail = f"{learner.name} says: {learner.wait_reason}."
+            yield Finding(_warning_if(not is_sampled), "The learner waits for a batch", detail)
 
 
 def _of_flow(seen: Snapshot, tables: set[str], learners: _Side[LearnerInfo]) -> Iterator[Finding]:

@@ -34,7 +34,7 @@ const percent = formatter({ style: "percent" });
 const [plainTick, compactTick] = ["standard", "compact"].map((notation) =>
   formatter({ notation, maximumSignificantDigits: 10 }),
 );
-const tick = (value) => (value % 1000 ? plainTick(value) : compactTick(value));
+const numberTicks = (ticks) => ticks.map(ticks.some((x) => x % 1000) ? plainTick : compactTick);
 const plural = (count, one, many) => `${whole(count)} ${count === 1 ? one : many}`;
 const rate = (value) => (value >= 100 ? whole(value) : short(value));
 
@@ -74,7 +74,7 @@ function chart(parent, lines, format, { fromZero = true } = {}) {
       scales: { y: fromZero ? { range: (plot, low, high) => [0, high * 1.1 || 1] } : {} },
       axes: [
         { ...axis, size: 22, space: 80, grid: { show: false }, values: clock },
-        { ...axis, size: axisWidth, space: 26, values: (plot, ticks) => ticks.map(format === bytes ? bytes : tick) },
+        { ...axis, size: axisWidth, space: 26, values: (plot, ticks) => (format === bytes ? ticks.map(bytes) : numberTicks(ticks)) },
       ],
       series: [
         { label: "at", value: (plot, t) => (t ? new Date(t * 1000).toTimeString().slice(0, 8) : "") },
