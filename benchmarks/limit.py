@@ -7,6 +7,7 @@ import replaysvc
 from benchmarks import workloads
 from benchmarks.workloads import Stopwatch
 from replaysvc.adders.adder import Adder
+from replaysvc.adders.destination import ServerTables
 from replaysvc.adders.options import Options, Plan
 from replaysvc.wire import writer
 from replaysvc.wire.generated.reverb_pb2 import InsertResponse, SampleRequest
@@ -38,8 +39,8 @@ def _build_requests(address, work):
     requests, in_flight = [], InFlight()
 
     class Recorder(writer.Writer):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
+        def __init__(self, *arguments, **keywords):
+            super().__init__(*arguments, **keywords)
             self.in_flight = in_flight
 
         def send(self, block):
@@ -49,7 +50,7 @@ def _build_requests(address, work):
             in_flight.acknowledge(keys)
 
     plan = Plan(Shards(address), {work.table("ours"): None}, Options(), 0, writer_class=Recorder)
-    with Adder(plan, None) as adder:
+    with Adder(ServerTables(plan)) as adder:
         wanted = _STEPS.get((work.data, work.kind), _ATARI_STEPS)
         steps = workloads.play([adder], work, lambda done: done < wanted)
     return steps, requests

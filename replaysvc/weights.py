@@ -7,7 +7,6 @@ import copy
 import functools
 import random
 import secrets
-import time
 from collections.abc import Iterable
 
 import numpy as np
@@ -27,10 +26,9 @@ from replaysvc.wire.rpc.retry import Wait, WaitReason
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.weight_tables import WeightsTables, make_chunks
-from replaysvc.wire.weight_versions import Versions, watched
+from replaysvc.wire.weight_versions import Versions
 from replaysvc.wire.writer import Writer
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.05
 # How long `publish` waits to see whether a missing shard is back.
 _PATIENCE_SECONDS = 0.25
 # Not the module's generator, which users seed.
@@ -70,7 +68,7 @@ class Weights:
             last, in_use = newest(*heads), [*heads, *(x.claim.stamped for x in found.values())]
             after = max(each.version for each in in_use)
             first = min(found, key=self._shards.connections.index)  # as other publishers choose
-            version = watched(first, lambda c: self._tables.claim_version(c, after, claim))
+            version = first.watched(lambda c: self._tables.claim_version(c, after, claim))
             epoch = max(last.epoch, *(x.claim.epoch for x in found.values()))
             head = WeightsHead(
                 version=version,
@@ -115,15 +113,14 @@ class Weights:
         """
         require_seconds(timeout, "timeout")
         wait = Wait(f"no new {self._label}", self._shards.timeout if timeout is None else timeout)
-        pause = _FIRST_PAUSE_SECONDS
-        while True:
+        for _ in retry.polling(shortest=0.004):
             version, found = self._fetch(newer_than, like, wait)
             if found:
-                return found
+                break
             reason = f"the newest is version {version}" if version else "none has been published"
             wait.check_deadline(WaitReason(reason, healthy=True))
-            time.sleep(min(pause, max(0.0, wait.remaining)))
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        assert found
+        return found
 
     def __reduce__(self) -> tuple[type[Weights], tuple[Shards, str]]:
         return Weights, (self._shards, self._name)
@@ -152,7 +149,7 @@ class Weights:
                 return head, None
             shard = _choose([each for each in heads if newest(heads[each], head) is heads[each]])
             downloads.append(connection := shard.another())
-            version, content = watched(connection, self._tables.download)
+            version, content = connection.watched(self._tables.download)
             if version < _body_version(head):
                 self._absent[shard] = found[shard].head
             if version != _body_version(head):

@@ -5,19 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple, Protocol, TypedDict
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, TypedDict
 
 from replaysvc.adders.staging.priorities import Priority
 from replaysvc.config import values
 from replaysvc.errors import SpecError
 from replaysvc.specs.arguments import require_count, require_known
 from replaysvc.trajectories.builders import PaddingFn
-from replaysvc.wire.held_weights import HeldWeights
-from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import TableInfo
-from replaysvc.wire.writer import BlockWriter, Writer
+from replaysvc.wire.writer import Writer
 
 
 class FlowOptions(TypedDict, total=False):
@@ -84,28 +81,15 @@ def require_name(value: object, label: str) -> None:
         raise SpecError(f"{label}: {error}") from None
 
 
-class Servers(Protocol):
-    """What an adder needs of `Shards`."""
-
-    connections: list[Connection]
-    timeout: float | None
-    held_weights: HeldWeights
-
-    @property
-    def identities(self) -> set[int]: ...
-
-    def table(self, name: str) -> TableInfo: ...
-
-
 class Plan(NamedTuple):
     """Everything that an adder was told."""
 
-    shards: Servers
+    shards: Shards
     priorities: Mapping[str, Priority]  # by table
     options: Options
     shard: int  # the one that it writes to, unless that is down
     padding_fn: PaddingFn | None = None
-    writer_class: Callable[..., BlockWriter] = Writer
+    writer_class: type[Writer] = Writer
 
 
 def make_plan(

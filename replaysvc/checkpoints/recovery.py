@@ -23,10 +23,10 @@ from replaysvc.config import changes
 from replaysvc.config.model import Config, Table
 from replaysvc.steps.disk import DamagedFile, Progress
 from replaysvc.wire.codec import schema
+from replaysvc.wire.control.journal import unpack
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.generated.reverb_pb2 import InsertRequest, TableCheckpoint
 from replaysvc.wire.reserved import stored_tables
-from replaysvc.wire.rpc.journal import unpack
 
 
 class _Parts(dict[int, list[bytes]]):

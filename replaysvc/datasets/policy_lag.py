@@ -19,9 +19,8 @@ from replaysvc.wire.generated.weights_pb2 import WeightsHead
 from replaysvc.wire.held_weights import last_lost, newest
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import Unreachable
-from replaysvc.wire.rpc.retry import WaitReason
+from replaysvc.wire.rpc.retry import POLL_SECONDS, WaitReason
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.sampler import POLL_SECONDS
 from replaysvc.wire.tables import TableInfo
 from replaysvc.wire.weight_versions import Versions
 

@@ -19,8 +19,7 @@ from replaysvc.specs.samples import ReplaySample
 from replaysvc.watching.readers import ReaderMeter
 from replaysvc.wire.peers import peers_of
 from replaysvc.wire.rpc import retry
-from replaysvc.wire.rpc.retry import Wait, WaitReason, log
-from replaysvc.wire.sampler import POLL_SECONDS
+from replaysvc.wire.rpc.retry import POLL_SECONDS, Wait, WaitReason, log
 
 if TYPE_CHECKING:
     from replaysvc.datasets.plan import Reading

@@ -24,9 +24,9 @@ from replaysvc.server.install.runtime import Runtime
 from replaysvc.server.resources import OpenFiles
 from replaysvc.server.settings import Settings
 from replaysvc.wire.codec import schema
+from replaysvc.wire.control import journal
 from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
 from replaysvc.wire.reserved import item_tables, reserved_tables
-from replaysvc.wire.rpc import journal
 
 # Relative to the engine's folder: Reverb reads the path as a glob, and deletes what matches.
 _SAVES = "unpublished"

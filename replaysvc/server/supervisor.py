@@ -19,7 +19,7 @@ from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.model import Config, Prioritized, Table
 from replaysvc.errors import ReplayError
 from replaysvc.server import logs, ports, refusals
-from replaysvc.server.control import announcements, requests
+from replaysvc.server.control import announcements, messages
 from replaysvc.server.control.publisher import Publisher
 from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
 from replaysvc.server.settings import Settings
@@ -176,12 +176,8 @@ class _Supervisor:
             stack.enter_context(self._step_logs.serving(engine))
             publisher = Publisher(state, self._step_logs, engine, self._settings.hang_timeout)
             stack.callback(publisher.close)
-            reader = requests.RequestReader(
-                state,
-                self._step_logs,
-                engine.private_address,
-                self._config.tables,
-                self._checkpoint_requests,
+            reader = messages.MessageReader(
+                state, self._step_logs, engine.private_address, self._checkpoint_requests
             )
             stack.callback(reader.close)
             stack.callback(self._end_save)
@@ -226,7 +222,7 @@ class _Supervisor:
             logs.warning(
                 "checkpoint_refused", f"a checkpoint was asked for, but {_NOTHING_IS_KEPT}"
             )
-            requests.reply(self._state, request_ids, error=_NOTHING_IS_KEPT)
+            messages.reply(self._state, request_ids, error=_NOTHING_IS_KEPT)
             return
         self._saving = self._saver.start(engine, self._journal, reason), request_ids
 
@@ -242,10 +238,10 @@ class _Supervisor:
         except SaveAbandoned:
             pass  # clients ask the next engine again
         except (SaveFailed, EngineDied) as error:
-            requests.reply(self._state, request_ids, error=str(error))
+            messages.reply(self._state, request_ids, error=str(error))
             self._retry_at = time.monotonic() + _RETRY_SECONDS
         else:
-            requests.reply(self._state, request_ids, result=logs.printable(str(path)))
+            messages.reply(self._state, request_ids, result=logs.printable(str(path)))
         self._last_save = time.monotonic()
 
     def _save_everything(self, engine: Engine, reason: str) -> None:

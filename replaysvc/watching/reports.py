@@ -23,8 +23,8 @@ from replaysvc.watching.peek_samples import Copier, RecentBlocks
 from replaysvc.wire.actors import REPORT_SECONDS
 from replaysvc.wire.generated.watching_pb2 import Note, Report
 from replaysvc.wire.inflight import EncodedBlock
-from replaysvc.wire.rpc import messages, watchdog
-from replaysvc.wire.rpc.channel import Channel, Tls, Unreachable
+from replaysvc.wire.rpc import messages
+from replaysvc.wire.rpc.channel import Tls, Unreachable
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.rpc.tasks import Task, start_thread
@@ -151,12 +151,7 @@ class _Reporter:
 
 
 def _post(connection: Connection, note: bytes) -> None:
-    def post(channel: Channel) -> None:
-        limit = connection.silence_limit + connection.drain_seconds(len(note))
-        with watchdog.watching(channel, limit):
-            messages.post(channel, messages.NOTE_TABLE, note, None)
-
-    connection.attempt(post)
+    connection.watched(lambda x: messages.post(x, messages.NOTE_TABLE, note, None), len(note))
 
 
 _reporters: dict[tuple[tuple[str, Tls | None], ...], _Reporter] = {}

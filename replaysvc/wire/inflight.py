@@ -73,8 +73,8 @@ class InFlight:
         return self._newest.total_items
 
     @property
-    def total_bytes(self) -> int:
-        return self._newest.total_bytes
+    def held_bytes(self) -> int:
+        return self._newest.total_bytes - self.done_bytes
 
     @property
     def delivered(self) -> int:

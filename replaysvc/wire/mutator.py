@@ -16,7 +16,7 @@ from replaysvc import lifecycle
 from replaysvc.errors import ReplayError
 from replaysvc.notifier import Notifier
 from replaysvc.wire.codec import encode
-from replaysvc.wire.control import max_priority
+from replaysvc.wire.control import journal, max_priority
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.generated.reverb_pb2 import MutateRequest
 from replaysvc.wire.rpc import retry
@@ -101,7 +101,7 @@ class Mutator:
     def wait_reason(self) -> WaitReason:
         if self._is_reading_arrays:
             return WaitReason("their device is still computing them")
-        if self._sending and (reason := self._sending.journal_reason):
+        if self._sending and (reason := self._sending.wait_reason):
             return reason
         if self._is_transferring:
             return retry.SLOW_LINK
@@ -126,7 +126,7 @@ class Mutator:
         while not is_done():
             self._wake()  # in case `submit` was interrupted before it did
             before = self._done
-            if not self._has_progressed.wait_for(is_done, 0.05):
+            if not self._has_progressed.wait_for(is_done, retry.POLL_SECONDS):
                 if may_skip():
                     return False
                 is_moving = self._done > before and not self.failure
@@ -233,10 +233,12 @@ class Mutator:
         sending = self._sending = self._sending or self.connection.another()
         if self.failure:  # a short call finds out sooner whether the server is back
             sending.fetch_info()
-        sending.call("MutatePriorities", b"".join(mutation.encode() for mutation, _ in mutations))
+        sending.change_table(
+            "MutatePriorities", b"".join(mutation.encode() for mutation, _ in mutations)
+        )
         if deleted := [mutation.keys for mutation, _ in mutations if mutation.priorities is None]:
             request = MutateRequest(table=table, delete_keys=np.concatenate(deleted).tolist())
-            sending.make_lasting(JournalEntry(delete=request))
+            journal.submit(sending, JournalEntry(delete=request))
         for mutation, submitted_at in mutations:
             if mutation.priorities is not None:
                 self._maximums.note(table, float(mutation.priorities.max()), submitted_at)

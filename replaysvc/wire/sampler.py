@@ -12,20 +12,17 @@ from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec.decode import Record
 from replaysvc.wire.codec.responses import ResponseReader
+from replaysvc.wire.control.used_up import UsedUpReporter
 from replaysvc.wire.generated.reverb_pb2 import SampleRequest
-from replaysvc.wire.journaling import UsedUpReporter
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import Unreachable
 from replaysvc.wire.rpc.connection import Connection
-from replaysvc.wire.rpc.retry import Backoff, WaitReason, log
+from replaysvc.wire.rpc.retry import POLL_SECONDS, Backoff, WaitReason, log
 from replaysvc.wire.rpc.shards import require_same_items
 from replaysvc.wire.rpc.stream import Stream
 from replaysvc.wire.tables import TableInfo
 
-POLL_SECONDS = 0.05
 ARRIVING_SLOWLY = WaitReason("items are arriving, but slowly", healthy=True)
-_FIRST_PROBE_SECONDS = 0.05
-_PROBE_SECONDS = 0.5
 # A request outlives its sampler, so where it would consume items it must expire soon. But as it
 # expires, Reverb discards the responses that it has yet to write, whose items have left the table.
 # So such requests go one at a time, are small, and last until all but their last item can be sent.
@@ -152,7 +149,7 @@ class Sampler:
         except queue.Empty:
             if self._stream and self._requested and time.monotonic() >= self._probe_at:
                 self._probe(self._stream, count - len(self.records))
-                self._probe_at = time.monotonic() + _PROBE_SECONDS
+                self._probe_at = time.monotonic() + retry.REFRESH_SECONDS / 2
             return time.monotonic() < deadline
         if response is None:
             self._end_stream()
@@ -185,7 +182,7 @@ class Sampler:
         server = stream.probe()
         table = server.table(self._table.name) if server else None
         if server and not self._requested:
-            self._journal_entries = server.journal.taken if server.journal else None
+            self._journal_entries = server.journal_entries
         if stream.link_reason:  # even a queue that looks empty: its items may be on their way
             self.wait_reason = stream.link_reason
         elif table:
@@ -194,7 +191,7 @@ class Sampler:
 
     def _note_progress(self) -> None:
         self._quiet_since = time.monotonic()
-        self._probe_at = self._quiet_since + _FIRST_PROBE_SECONDS
+        self._probe_at = self._quiet_since + POLL_SECONDS
 
     def _connect(self) -> Stream:
         self._responses = queue.SimpleQueue()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.lifecycle import refuse_after_fork
@@ -14,7 +14,7 @@ from replaysvc.specs.messages import likely_fix
 from replaysvc.wire import weight_tables
 from replaysvc.wire.generated.weights_pb2 import WeightsHead
 from replaysvc.wire.held_weights import NO_WEIGHTS
-from replaysvc.wire.rpc import retry, watchdog
+from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import NO_ANSWER, Call, Channel, Unreachable
 from replaysvc.wire.rpc.connection import Connection, ServerInfo, call_with_retries
 from replaysvc.wire.rpc.retry import Backoff, Wait
@@ -22,8 +22,6 @@ from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.tables import TableInfo
 from replaysvc.wire.weight_tables import WeightsTables
-
-_Result = TypeVar("_Result")
 
 
 class Found(NamedTuple):
@@ -108,7 +106,7 @@ class Versions:
         if connection not in self._declared:
             self._require_declared(connection)
         try:
-            return watched(connection, fetch)
+            return connection.watched(fetch)
         except ReplayError:
             self._declared.discard(connection)  # it may come back with another replay.yaml
             raise
@@ -132,14 +130,4 @@ def reserve_stamped(
     for name in {x.declaration.origin for x in tables if x.declaration and x.declaration.origin}:
         for head in shards.held_weights.of_each_epoch(name):
             if head.version and head.epoch < epoch:
-                watched(connection, functools.partial(WeightsTables(name).reserve, stamped=head))
-
-
-def watched(connection: Connection, action: Callable[[Channel], _Result]) -> _Result:
-    """One attempt, which ends if the link goes silent."""
-
-    def attempt(channel: Channel) -> _Result:
-        with watchdog.watching(channel, connection.silence_limit):
-            return action(channel)
-
-    return connection.attempt(attempt)
+                connection.watched(functools.partial(WeightsTables(name).reserve, stamped=head))

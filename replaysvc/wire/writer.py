@@ -10,63 +10,30 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
 
 from replaysvc.errors import ReplayError
 from replaysvc.notifier import Notifier
 from replaysvc.wire.generated.reverb_pb2 import InsertResponse
 from replaysvc.wire.generated.steps_pb2 import LogState
 from replaysvc.wire.inflight import AckHistory, EncodedBlock, InFlight, has_all_taken
-from replaysvc.wire.journaling import Journaler
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import Unreachable, parse_answer
 from replaysvc.wire.rpc.connection import Connection, ServerInfo
-from replaysvc.wire.rpc.retry import Backoff, Wait, WaitReason, log
+from replaysvc.wire.rpc.retry import POLL_SECONDS, REFRESH_SECONDS, Backoff, Wait, WaitReason, log
 from replaysvc.wire.rpc.shards import Shards, require_same_items
 from replaysvc.wire.rpc.stream import Stream
-from replaysvc.wire.rpc.tasks import Task
-from replaysvc.wire.step_log import Confirmer, refusal_in
+from replaysvc.wire.step_log import refusal_in
+from replaysvc.wire.syncing import JournalSyncer, LogSyncer, Syncer
 from replaysvc.wire.tables import TableInfo
 from replaysvc.wire.weight_versions import reserve_stamped
 
 # A small receive window makes the server gather its acknowledgements while we are busy, instead
 # of sending a few at a time. Each message costs far more than each key in it.
 OPTIONS = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1))
-_FIRST_PROBE_SECONDS = 0.1
-_PROBE_SECONDS = 1.0
-_FAILOVER_SECONDS = 2.0
 # The timers of adders that step together expire together, and their threads would trade the GIL at
 # every NumPy call. So they take turns, for up to this long.
 _timer_turn = threading.Lock()
 _TURN_SECONDS = 0.025
-
-
-class BlockWriter(Protocol):
-    """What an adder needs of a `Writer`."""
-
-    in_flight: InFlight
-    progress: Notifier
-    failure: ReplayError | None
-    maybe_lost: int
-    timer_at: float
-    is_limited: bool
-    log_state: tuple[int, LogState | None]
-
-    def send(self, block: EncodedBlock) -> None: ...
-    def set_timer(self, seconds: float) -> None: ...
-    def cancel_timer(self) -> None: ...
-    def request_sync(self) -> None: ...
-
-    def raise_failure(self) -> None: ...
-    def waiting_for(self, table: str) -> int: ...
-    def close(self) -> None: ...
-    def wait_until(
-        self,
-        is_done: Callable[[], bool],
-        timeout: float | None,
-        advice: str,
-        own_reason: Callable[[], WaitReason | None] = ...,
-    ) -> None: ...
 
 
 class Writer:
@@ -104,17 +71,15 @@ class Writer:
         self._lock = threading.RLock()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stream: Stream | None = None
-        # Of the latest stream: its server, and the thread for that server's journal.
+        # Of the latest stream: its server, and what learns when blocks are on its disk.
         self._server: ServerInfo | None = None
-        self._journaler: Journaler | Confirmer | None = None
+        self._syncer: Syncer | None = None
         self._id = writer_id or secrets.randbits(64)
         self._histories: dict[Connection, AckHistory] = {}
-        # Fetches in the background, so that a silent shard delays neither timers nor sending.
-        self._fetches: dict[Connection, Task[ServerInfo]] = {}
         self._backoffs = [Backoff() for _ in shards.connections]
         self._wait_reason = retry.NO_ANSWER_YET
         self._probe_at = self._wakes_at = self._down_since = math.inf
-        self._status_at = time.monotonic() + _PROBE_SECONDS
+        self._status_at = time.monotonic() + REFRESH_SECONDS
         self._closed = False
         threading.Thread(target=self._run, name="replaysvc-writer", daemon=True).start()
 
@@ -150,19 +115,21 @@ class Writer:
         def is_done_or_sync() -> bool:
             if is_done():
                 return True
-            # Only the journal is left to wait for, so it should not wait for more blocks.
+            # Only the disk is left to wait for, so the sync should not wait for more blocks.
             if self.in_flight.taken == self.in_flight.total_items:
                 self.request_sync()
             return False
 
         while True:
             before = self.in_flight.acknowledged
-            if self.progress.wait_for(is_done_or_sync, min(0.1, max(0.0, wait.remaining))):
+            if self.progress.wait_for(
+                is_done_or_sync, min(2 * POLL_SECONDS, max(0.0, wait.remaining))
+            ):
                 return
             self.raise_failure()
             if self._closed:
                 raise ReplayError(f"the adder for {self._name} was closed")
-            held_back = self._stream and self._journaler and self._journaler.wait_reason
+            held_back = self._stream and self._syncer and self._syncer.wait_reason
             reason = own_reason() or held_back or self._wait_reason
             if self.in_flight.acknowledged > before:
                 reason = WaitReason("items go in slowly", healthy=True)
@@ -170,8 +137,8 @@ class Writer:
 
     def request_sync(self) -> None:
         """Asks the server at once whether the blocks so far are safe."""
-        if self._journaler:
-            self._journaler.request_sync()
+        if self._syncer:
+            self._syncer.request_sync()
 
     def raise_failure(self) -> None:
         if failure := self.failure:
@@ -189,14 +156,11 @@ class Writer:
 
     @property
     def _is_busy(self) -> bool:
-        in_flight, journaler = self.in_flight, self._journaler
-        if self._stream and isinstance(journaler, Confirmer):
-            return journaler.is_asking or in_flight.taken < in_flight.total_items
+        """Whether it awaits an answer, so that silence may mean a cut link."""
+        in_flight, syncer = self.in_flight, self._syncer
+        if self._stream and syncer:
+            return syncer.is_syncing or in_flight.taken < in_flight.total_items
         return in_flight.acknowledged < in_flight.total_items
-
-    @property
-    def _acknowledged(self) -> int:
-        return self.in_flight.done_steps if self._has_steps else self.in_flight.acknowledged
 
     def _wake_by(self, moment: float) -> None:
         if moment < self._wakes_at:
@@ -212,7 +176,7 @@ class Writer:
             yield request
 
     def _expect_progress(self) -> None:
-        self._probe_at = time.monotonic() + _FIRST_PROBE_SECONDS
+        self._probe_at = time.monotonic() + 2 * POLL_SECONDS
 
     def _receive(self, connection: Connection, response: bytes | None) -> None:
         if response is None:
@@ -221,17 +185,14 @@ class Writer:
         keys = parse_answer(InsertResponse, response).keys
         with self._progressing(connection):
             self.in_flight.acknowledge(keys)
-        if self._journaler:
-            self._journaler.wake()
+        if self._syncer:
+            self._syncer.wake()
 
-    def _note_synced(self, connection: Connection, newest: EncodedBlock) -> None:
-        with self._progressing(connection):
-            self.in_flight.note_synced(newest)
-
-    def _note_log_state(
-        self, connection: Connection, state: LogState, newest: EncodedBlock | None
+    def _note_synced(
+        self, connection: Connection, newest: EncodedBlock | None, state: LogState | None
     ) -> None:
-        self.failure = self.failure or refusal_in(state, self._id)
+        if state:
+            self.failure = self.failure or refusal_in(state, self._id)
         with self._progressing(connection):
             if newest:
                 self.in_flight.note_synced(newest)
@@ -240,9 +201,9 @@ class Writer:
     @contextlib.contextmanager
     def _progressing(self, connection: Connection) -> Iterator[None]:
         with self._lock:
-            before = self._acknowledged
+            before = self.in_flight.delivered
             yield
-            self._histories[connection].add(self._acknowledged - before)
+            self._histories[connection].add(self.in_flight.delivered - before)
             self.is_limited = False
             self._wait_reason, self._down_since = retry.NO_ANSWER_YET, math.inf
             self._expect_progress()
@@ -266,7 +227,7 @@ class Writer:
             self._wakes_at = math.inf
         if self._stream:
             self._drop(self._stream)
-        self._journaler = None  # it refers to this writer
+        self._syncer = None  # it refers to this writer
 
     def _fire_timer(self) -> None:
         is_alone = _timer_turn.acquire(timeout=_TURN_SECONDS)
@@ -279,7 +240,7 @@ class Writer:
 
     def _next_wakeup(self) -> float:
         if not self._stream:
-            pause = _PROBE_SECONDS / 2 if self.failure else self._backoffs[self._shard].remaining
+            pause = REFRESH_SECONDS / 2 if self.failure else self._backoffs[self._shard].remaining
             return time.monotonic() + pause
         due = min(self.timer_at, self._status_at)
         if self._is_busy:
@@ -296,19 +257,20 @@ class Writer:
                 self._connect(self._shard)
             return
         if self._is_busy and time.monotonic() >= self._probe_at:
-            self._probe_at = time.monotonic() + _PROBE_SECONDS / 2
+            self._probe_at = time.monotonic() + REFRESH_SECONDS / 2
             self._probe(stream)
         if time.monotonic() >= self._status_at:
-            self._status_at = time.monotonic() + _PROBE_SECONDS
+            self._status_at = time.monotonic() + REFRESH_SECONDS
             self._check_servers(stream)
 
     def _probe(self, stream: Stream) -> None:
         with self._lock:
-            waiting_bytes = self.in_flight.total_bytes - self.in_flight.done_bytes
+            waiting_bytes = self.in_flight.held_bytes
         reason = None
-        if (server := stream.probe(waiting_bytes)) and not self._has_steps:
-            reasons = (retry.why_no_inserts(server.table(table.name)) for table in self._tables)
-            reason = next(filter(None, reasons), None)
+        if server := stream.probe(waiting_bytes):
+            # Reverb does not hold a step table's blocks back. Its sender keeps to the ratio.
+            tables = (server.table(table.name) for table in self._tables if not table.has_steps)
+            reason = next(filter(None, map(retry.why_no_inserts, tables)), None)
             self.is_limited = (
                 bool(reason and reason.healthy)
                 and self.in_flight.taken < self.in_flight.total_items
@@ -318,28 +280,21 @@ class Writer:
             self._down_since = math.inf
 
     def _check_servers(self, stream: Stream) -> None:
-        """Follows the status, watches shards that hold items of ours, and returns to its own."""
-        preferred, current = self._shards.connections[self._preferred], stream.connection
-        watched = {each for each, history in self._histories.items() if not history.is_empty}
-        watched = (watched | {preferred}) - {current} | (
-            {current} if self._follow_status else set()
-        )
-        is_back = False
-        for connection in watched:
-            if connection not in self._fetches:
-                fetch = functools.partial(connection.fetch_info, fresh_status=connection is current)
-                self._fetches[connection] = Task(fetch)
-            if self._fetches[connection].wait(0.02):
-                with contextlib.suppress(ReplayError):
-                    server = self._fetches.pop(connection).result()
-                    if connection is not current:
-                        self._account_for_restart(connection, server)
-                        is_back |= connection is preferred
+        """Follows the status, notices restarts of other shards, and returns to its own shard."""
+        preferred, is_back = self._shards.connections[self._preferred], False
+        if self._follow_status:
+            stream.connection.recent_info(0)
+        others = {each for each, history in self._histories.items() if not history.is_empty}
+        for connection in (others | {preferred}) - {stream.connection}:
+            # Only a short wait, so that a silent shard delays neither timers nor sending.
+            if server := connection.recent_info(0.02):
+                self._account_for_restart(connection, server)
+                is_back |= connection is preferred
         if is_back:
             # Moving with items in flight would store them twice, so new blocks are held back.
             self._use(None)
             self.request_sync()
-            if not self.progress.wait_for(self.in_flight.is_stream_idle, _PROBE_SECONDS):
+            if not self.progress.wait_for(self.in_flight.is_stream_idle, REFRESH_SECONDS):
                 self._use(stream)
                 return
             stream.close()
@@ -359,23 +314,25 @@ class Writer:
             raise
         self._shards.note_missing(connection.address, None)
         self._backoffs[shard].reset()
-        self._fetches.clear()
-        self.failure, self._journaler = None, None
-        before, server = self._server or stream.server, stream.server
+        self.failure = self._syncer = None
+        server, syncer = stream.server, self._syncer_for(stream)
+        # A step log takes each block once, however often it comes, so all are sent again.
+        is_kept = not self._has_steps and has_all_taken(self._server or server, server)
         with self._progressing(connection):
-            if self._has_steps:  # the log takes each block once, however often it comes
-                self.in_flight.rewind(has_journal=True, has_all_taken=False)
-                self.log_state = self.in_flight.done_steps, server.logs
-            else:
-                self.in_flight.rewind(server.journal is not None, has_all_taken(before, server))
-        self._server = server
-        if self._has_steps:
-            on_state = functools.partial(self._note_log_state, connection)
-            self._journaler = Confirmer(stream, self.in_flight, on_state)
-        elif server.journal:
-            on_synced = functools.partial(self._note_synced, connection)
-            self._journaler = Journaler(stream, self._id, self.in_flight, on_synced)
+            self.in_flight.rewind(syncer is not None, is_kept)
+            self.log_state = self.in_flight.done_steps, server.logs
+        self._server, self._syncer = server, syncer
+        if syncer:
+            syncer.start()
         self._use(stream)
+
+    def _syncer_for(self, stream: Stream) -> Syncer | None:
+        on_synced = functools.partial(self._note_synced, stream.connection)
+        if self._has_steps:
+            return LogSyncer(stream, self._id, self.in_flight, on_synced)
+        if stream.server.journal_entries is not None:
+            return JournalSyncer(stream, self._id, self.in_flight, on_synced)
+        return None
 
     def _use(self, stream: Stream | None) -> None:
         with self._lock:
@@ -395,7 +352,7 @@ class Writer:
             log.warning("lost the connection for %s (%s); reconnecting", self._name, error)
         self._down_since = min(self._down_since, now)
         connections = self._shards.connections
-        if len(connections) > 1 and now - self._down_since >= _FAILOVER_SECONDS:
+        if len(connections) > 1 and now - self._down_since >= retry.ATTEMPT_SECONDS:
             self._shards.note_missing(connections[self._shard].address, error)
             if self._stream:
                 self._drop(self._stream)

@@ -21,7 +21,7 @@ from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec import encode
 from replaysvc.wire.inflight import EncodedBlock
 from replaysvc.wire.rpc.retry import WaitReason, log
-from replaysvc.wire.writer import BlockWriter
+from replaysvc.wire.writer import Writer
 
 # Each time that `add` has waited this long for a function, it may complete this many more items.
 _PATIENCE_SECONDS, _ITEMS_AHEAD = 0.1, 256
@@ -43,7 +43,7 @@ class PendingBlock:
 class BlockPriorities:
     """Passes blocks on in order. Where there is no such function, it passes them straight on."""
 
-    def __init__(self, writer: BlockWriter, prioritizers: Sequence[Prioritizer]) -> None:
+    def __init__(self, writer: Writer, prioritizers: Sequence[Prioritizer]) -> None:
         self.error: Exception | None = None
         self._writer = writer
         self._jobs: collections.deque[PendingBlock] = collections.deque()

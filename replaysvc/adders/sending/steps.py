@@ -166,10 +166,7 @@ class StepSender(Sender):
         allowed = self._ratio_limit(steps)
         if options.max_in_flight_items is not None:
             allowed = min(allowed, in_flight.done_steps + max(1, options.max_in_flight_items))
-        if (
-            steps >= allowed
-            or in_flight.total_bytes - in_flight.done_bytes >= options.max_in_flight_bytes
-        ):
+        if steps >= allowed or in_flight.held_bytes >= options.max_in_flight_bytes:
             return False
         # Check again within a block's worth of steps: the timer sends with no check of the bytes.
         self._allowed = min(allowed, steps + self.writer.num_envs * self.writer.most_ticks)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.adders.options import Servers
 from replaysvc.config.items import ACTOR, POLICY_VERSION
 from replaysvc.config.limits import MAX_INT32
 from replaysvc.errors import SpecError
@@ -17,6 +16,7 @@ from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import Step
 from replaysvc.watching.reports import default_name
+from replaysvc.wire.rpc.shards import Shards
 
 
 def actor_id(name: str) -> int:
@@ -27,7 +27,7 @@ def actor_id(name: str) -> int:
 class Origin:
     """Of one writer's steps."""
 
-    def __init__(self, servers: Servers, name: str | None = None) -> None:
+    def __init__(self, servers: Shards, name: str | None = None) -> None:
         self.weights: str | None = None  # the name that its tables give as their `origin`
         self.fixed_version: int | None = None
         self.is_given = False  # the steps come with theirs, as from a dataset

@@ -28,8 +28,7 @@ from replaysvc.steps.rows import block_of_rows
 from replaysvc.trajectories.builders import IS_LAST, MASK, START_OF_EPISODE
 from replaysvc.views import View
 from replaysvc.wire.codec.decode import Record, arrays_of
-from replaysvc.wire.rpc.retry import WaitReason
-from replaysvc.wire.sampler import POLL_SECONDS
+from replaysvc.wire.rpc.retry import POLL_SECONDS, WaitReason
 
 _USUAL_REUSE = 32
 _MOST_FETCHES = 1024

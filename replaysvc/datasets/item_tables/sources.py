@@ -15,9 +15,9 @@ from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec.decode import Record
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.connection import Connection
-from replaysvc.wire.rpc.retry import Backoff, WaitReason
+from replaysvc.wire.rpc.retry import POLL_SECONDS, Backoff, WaitReason
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.sampler import ARRIVING_SLOWLY, POLL_SECONDS, Sampler
+from replaysvc.wire.sampler import ARRIVING_SLOWLY, Sampler
 from replaysvc.wire.tables import TableInfo
 
 _WATCH_SECONDS = 0.2

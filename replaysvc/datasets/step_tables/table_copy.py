@@ -35,9 +35,8 @@ from replaysvc.steps.block import Layout
 from replaysvc.wire.generated.steps_pb2 import Cursor, Follow
 from replaysvc.wire.peers import SETTLE_SECONDS, Sender, peers_of, process_id
 from replaysvc.wire.rpc import retry
-from replaysvc.wire.rpc.retry import Wait, WaitReason
+from replaysvc.wire.rpc.retry import POLL_SECONDS, Wait, WaitReason
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.sampler import POLL_SECONDS
 from replaysvc.wire.tables import TableInfo, combined, with_counts
 
 _BAR_SECONDS = 1.0

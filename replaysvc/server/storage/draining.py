@@ -39,7 +39,7 @@ def draining(engine: Engine, table: str, *jobs: Callable[[Inbox], None]) -> Iter
 
     def receive(inbox: Inbox) -> None:
         for entries in messages.drain(inbox.channel, table):
-            inbox.responses.put(entries)
+            inbox.responses.put([content for _, content in entries])
 
     def run(job: Callable[[Inbox], None]) -> None:
         try:

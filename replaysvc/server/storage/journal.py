@@ -17,11 +17,12 @@ from replaysvc.server.settings import Settings
 from replaysvc.server.storage.draining import Inbox, draining
 from replaysvc.server.watching.state import ServerState
 from replaysvc.steps.records import RecordWriter
+from replaysvc.wire.control import journal
 from replaysvc.wire.generated.journal_pb2 import JournalCommit
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
 from replaysvc.wire.reserved import item_tables
-from replaysvc.wire.rpc import journal
 from replaysvc.wire.rpc.channel import Channel
+from replaysvc.wire.rpc.messages import JOURNAL_TABLE
 
 _COMMIT_BYTES = 4 << 20
 # Writers wait once this many times the limit has come since the newest checkpoint.
@@ -83,7 +84,7 @@ class Journal:
             self._publish()
 
     def draining(self, engine: Engine) -> contextlib.AbstractContextManager[None]:
-        return draining(engine, journal.ENTRY_TABLE, self._keep_committing)
+        return draining(engine, JOURNAL_TABLE, self._keep_committing)
 
     def _keep_committing(self, inbox: Inbox) -> None:
         channel, stop = inbox.channel, inbox.stop

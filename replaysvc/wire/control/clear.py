@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 
-from replaysvc.wire.control import max_priority
+from replaysvc.wire.control import journal, max_priority
 from replaysvc.wire.control.requests import ask_supervisor
 from replaysvc.wire.generated.control_pb2 import Request
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
@@ -20,8 +20,8 @@ def clear_table(shards: Shards, name: str) -> None:
     request = ResetRequest(table=name)
 
     def clear(connection: Connection) -> None:
-        if not connection.make_lasting(JournalEntry(clear=request)):
-            connection.call("Reset", request.SerializeToString())
+        if not journal.submit(connection, JournalEntry(clear=request)):
+            connection.change_table("Reset", request.SerializeToString())
 
     for connection in shards.connections:
         wait = Wait(f"no answer to clearing {name!r} from {connection.address}", shards.timeout)

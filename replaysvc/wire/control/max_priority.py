@@ -11,9 +11,8 @@ import time
 
 from replaysvc.errors import ReplayError
 from replaysvc.wire.generated.control_pb2 import Request, Status
-from replaysvc.wire.rpc.connection import Connection
-
-_STATUS_SECONDS = 1.0
+from replaysvc.wire.rpc.connection import Connection, ServerInfo
+from replaysvc.wire.rpc.retry import LONGEST_ATTEMPT_SECONDS
 
 # By address and table: the largest that this process has set, which its own adders use at once,
 # and the status's `cleared_at` at that time. A later `clear`, by any process, makes it void.
@@ -39,22 +38,20 @@ class Reporter:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._reported: dict[str, float] = {}  # since the status was last read
-        self._next_read_at = -math.inf
+        self._server: ServerInfo | None = None
 
     def note(self, table: str, priority: float, set_at: float) -> None:
         connection = self._connection
         if set_at < _cleared_here.get((connection.address, table), -math.inf):
             return
-        # The next update tries again. RuntimeError: gRPC could start no thread at exit.
-        with contextlib.suppress(ReplayError, RuntimeError):
-            if time.monotonic() >= self._next_read_at:
-                connection.fetch_info(fresh_status=True)
-                self._reported, self._next_read_at = {}, time.monotonic() + _STATUS_SECONDS
+        if (server := connection.recent_info(LONGEST_ATTEMPT_SECONDS)) is not self._server:
+            self._server, self._reported = server, {}
         status = _status(connection)
         largest = max(priority, _own(connection, table, status))
         _set_here[connection.address, table] = largest, status.cleared_at.get(table, 0.0)
         published = max(status.max_priorities.get(table, 0.0), self._reported.get(table, 1.0))
         if status.version and largest > published:
+            # The next update tries again. RuntimeError: gRPC could start no thread at exit.
             with contextlib.suppress(ReplayError, RuntimeError):
                 report = Request.MaxPriority(table=table, priority=largest)
                 connection.post(Request(max_priority=report))

@@ -6,9 +6,8 @@ import secrets
 import time
 
 from replaysvc.errors import ReplayError
-from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.watching_pb2 import Answer, Note, Question
-from replaysvc.wire.rpc import messages, watchdog
+from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel, Unreachable
 from replaysvc.wire.rpc.connection import Connection, call_with_retries
 from replaysvc.wire.rpc.retry import Wait
@@ -50,18 +49,17 @@ def ask_one(connection: Connection, question: Question) -> Answer:
     """One attempt. It closes the connection."""
 
     def exchange(channel: Channel) -> Answer:
-        with watchdog.watching(channel, connection.silence_limit):
-            note = Note(question=question).SerializeToString()
-            messages.post(channel, messages.NOTE_TABLE, note, None)
-            for _ in range(_DRAWS):
-                answer = schema.parse(Answer, messages.fetch(channel, messages.ANSWER_TABLE, None))
-                if answer and answer.id == question.id:
-                    messages.remove(channel, messages.ANSWER_TABLE, [question.id], None)
-                    return answer
-                time.sleep(_PAUSE_SECONDS)
+        note = Note(question=question).SerializeToString()
+        messages.post(channel, messages.NOTE_TABLE, note, None)
+        for _ in range(_DRAWS):
+            answer = messages.fetch(channel, messages.ANSWER_TABLE, Answer)
+            if answer and answer.id == question.id:
+                messages.remove(channel, messages.ANSWER_TABLE, [question.id], None)
+                return answer
+            time.sleep(_PAUSE_SECONDS)
         raise Unreachable("it is answering others")
 
     try:
-        return connection.attempt(exchange)
+        return connection.watched(exchange)
     finally:
         connection.close()

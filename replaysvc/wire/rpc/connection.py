@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import difflib
-import functools
 import math
 import re
 import threading
@@ -17,21 +17,17 @@ from replaysvc.errors import ReplayError, SpecError
 from replaysvc.wire import declarations
 from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.control_pb2 import Request, Status
-from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.generated.steps_pb2 import LogState
-from replaysvc.wire.rpc import journal, messages, retry, tls, watchdog
+from replaysvc.wire.rpc import messages, retry, tls, watchdog
 from replaysvc.wire.rpc.channel import NO_ANSWER, Channel, Tls, Unreachable, parse_answer
 from replaysvc.wire.rpc.retry import Backoff, Wait, WaitReason
 from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.tables import TableInfo, declared_table, decode_table, with_counts
 
 _Result = TypeVar("_Result")
-# A change to a table waits for its lock, which a checkpoint's snapshot holds.
-_CALL_SECONDS = 10.0
 # Assumed for a name lookup and a handshake, until one has been timed.
 _FIRST_CONNECT_SECONDS = 5.0
 _LONGEST_DRAIN_SECONDS = 30.0
-_POLL_SECONDS = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +44,8 @@ class ServerInfo:
     status_asked_at: float
     # Why this client cannot use some of the tables.
     unusable: dict[str, SpecError]
-    # None if it keeps no journal.
-    journal: journal.Counts | None
+    # How many entries its journal has taken, or None if it keeps no journal.
+    journal_entries: int | None
     # None if it has no step table.
     logs: LogState | None
 
@@ -79,14 +75,17 @@ class Connection:
         self.latest: ServerInfo | None = None
         # The shortest time that the server has taken to answer a call.
         self.round_trip = math.inf
-        # Transfers given up as cut since one last finished. Each may just have been slow.
+        # How many transfers in a row were given up as cut. Each may just have been slow.
         self.abandoned_transfers = 0
-        # Why `make_lasting` is taking long, while it is.
-        self.journal_reason: WaitReason | None = None
+        # Why the attempt in progress is taking long, where it knows.
+        self.wait_reason: WaitReason | None = None
         self._connect_seconds = _FIRST_CONNECT_SECONDS
         self._silent_since = math.inf
         self._lock = threading.Lock()
         self._channel: Channel | None = None
+        # For `recent_info`: the latest fetch and when it began; its result and when that came.
+        self._refreshing: tuple[Task[None] | None, float] = (None, 0.0)
+        self._refreshed: tuple[ServerInfo | None, float] = (None, 0.0)
 
     def __reduce__(self) -> tuple[type[Connection], tuple[str, Tls | None]]:
         return Connection, (self.address, self.tls)
@@ -104,13 +103,13 @@ class Connection:
 
     @property
     def silence_limit(self) -> float:
-        """It grows during an outage, in case that is really a link or a lookup that slowed down."""
+        """Seconds of silence that end an attempt. More in an outage, which may be a slow link."""
         outage = time.monotonic() - self._silent_since
         seconds = max(retry.ATTEMPT_SECONDS, 2 * self._connect_seconds, outage / 2)
         return min(seconds, retry.LONGEST_ATTEMPT_SECONDS)
 
     def drain_seconds(self, size: float) -> float:
-        """How long this many bytes may be moving unseen. It doubles until a transfer finishes."""
+        """How long these bytes may sit in a proxy's buffers. Each abandoned transfer doubles it."""
         seconds = min(size / retry.SLOWEST_BYTES_A_SECOND, _LONGEST_DRAIN_SECONDS)
         return math.ldexp(seconds, min(self.abandoned_transfers, 10))
 
@@ -136,50 +135,64 @@ class Connection:
             suspect = not self.latest and bool(re.search("Socket closed|reset by peer", str(error)))
         return tls.tls_fault(self.address, self.tls) if suspect else None
 
-    def call(self, method: str, request: bytes) -> bytes:
-        """For a call that is harmless to repeat."""
+    def watched(
+        self, action: Callable[[Channel], _Result], size: int = 0, patience: float = 0.0
+    ) -> _Result:
+        """An attempt that sends `size` bytes, and ends if the link goes silent.
 
-        def call(channel: Channel) -> bytes:
-            limit = max(_CALL_SECONDS, self.silence_limit) + self.drain_seconds(len(request))
+        It puts up with silence for `patience` seconds, if that is longer than `silence_limit`.
+        """
+
+        def watch(channel: Channel) -> _Result:
+            limit = max(patience, self.silence_limit) + self.drain_seconds(size)
             try:
                 with watchdog.watching(channel, limit):
-                    answer = channel.call(method, request, None)
+                    result = action(channel)
             except Unreachable:
-                self.abandoned_transfers += channel.went_silent
+                self.abandoned_transfers += size > 0 and channel.went_silent
                 raise
-            self.abandoned_transfers = 0
-            return answer
+            finally:
+                self.wait_reason = None
+            if size:
+                self.abandoned_transfers = 0
+            return result
 
-        return self.attempt(call)
+        return self.attempt(watch)
+
+    def explain_wait(self, reason: WaitReason | None) -> None:
+        self.wait_reason = reason
+
+    def change_table(self, method: str, request: bytes) -> None:
+        """For a call that is harmless to repeat."""
+        self.watched(
+            lambda channel: channel.call(method, request, None),
+            len(request),
+            retry.TABLE_LOCK_SECONDS,
+        )
 
     def post(self, request: Request) -> None:
         """Leaves a request for the supervisor."""
+        message = request.SerializeToString()
+        self.watched(lambda channel: messages.post(channel, messages.REQUEST_TABLE, message, None))
 
-        def post(channel: Channel) -> None:
-            with watchdog.watching(channel, self.silence_limit):
-                messages.post(channel, messages.REQUEST_TABLE, request.SerializeToString(), None)
+    def recent_info(self, patience: float) -> ServerInfo | None:
+        """The info and status as of a moment ago, or None if the server is not answering.
 
-        self.attempt(post)
+        All who follow a server share one fetch in the background, and wait this long for it.
+        """
+        task, began = self._refreshing
+        if not task or (task.is_done and time.monotonic() - began > retry.REFRESH_SECONDS / 2):
+            task = Task(self._refresh)
+            self._refreshing = task, time.monotonic()
+        task.wait(patience)
+        server, answered_at = self._refreshed
+        return server if time.monotonic() - answered_at < 2 * retry.REFRESH_SECONDS else None
 
-    def make_lasting(self, entry: JournalEntry) -> bool:
-        """Has the supervisor apply a deletion or a clear, and sync it. False with no journal."""
-
-        def append(channel: Channel) -> bool:
-            server = self.fetch_info_on(channel, fresh_status=False)
-            if server.journal:
-                fetch = functools.partial(fetch_journal_counts, channel, server)
-                limit = self.silence_limit + self.drain_seconds(entry.ByteSize())
-                with watchdog.watching(channel, max(_CALL_SECONDS, limit)):
-                    journal.append(channel, [entry], fetch, explain)
-            return server.journal is not None
-
-        def explain(reason: WaitReason) -> None:
-            self.journal_reason = reason
-
-        try:
-            return self.attempt(append)
-        finally:
-            self.journal_reason = None
+    def _refresh(self) -> None:
+        server = None
+        with contextlib.suppress(ReplayError, RuntimeError):  # gRPC may start no thread at exit
+            server = self.fetch_info(fresh_status=True)
+        self._refreshed = server, time.monotonic()
 
     def fetch_info(self, timeout: float | None = None, *, fresh_status: bool = False) -> ServerInfo:
         """The status is read once for each engine, unless `fresh_status` is set.
@@ -228,13 +241,12 @@ def identity_of(info: reverb_pb2.ServerInfoResponse) -> int:
     return info.tables_state_id.high << 64 | info.tables_state_id.low
 
 
-def fetch_journal_counts(channel: Channel, server: ServerInfo) -> journal.Counts:
-    """Raises Unreachable unless the same engine answers, since each counts from zero."""
+def fetch_insert_counts(channel: Channel, server: ServerInfo) -> dict[str, int]:
+    """By table. Raises Unreachable unless the same engine answers, since each counts from zero."""
     info = parse_answer(reverb_pb2.ServerInfoResponse, channel.call("ServerInfo", b"", None))
-    counts = journal.counts_in(info)
-    if counts is None or identity_of(info) != server.identity:
+    if identity_of(info) != server.identity:
         raise Unreachable("it restarted")
-    return counts
+    return messages.insert_counts(info)
 
 
 def describe(
@@ -263,8 +275,8 @@ def describe(
         if isinstance(each := declared.get(name), Table):
             tables[name] = with_counts(declared_table(name, each), own)
     tables = dict(sorted(tables.items()))
-    counts = journal.counts_in(info)
-    return ServerInfo(address, identity_of(info), tables, status, asked_at, unusable, counts, logs)
+    entries = messages.insert_counts(info).get(messages.JOURNAL_TABLE)
+    return ServerInfo(address, identity_of(info), tables, status, asked_at, unusable, entries, logs)
 
 
 def call_with_retries(
@@ -279,9 +291,9 @@ def call_with_retries(
         task, seconds = Task(attempt), retry.FAIR_CHANCE_SECONDS
         while not task.wait(seconds):
             is_slow = any(connection.is_transferring for connection in connections)
-            held_back = next(filter(None, (each.journal_reason for each in connections)), None)
+            held_back = next(filter(None, (each.wait_reason for each in connections)), None)
             wait.check_deadline(held_back or (retry.SLOW_LINK if is_slow else reason))
-            seconds = _POLL_SECONDS
+            seconds = retry.POLL_SECONDS
         try:
             return task.result()
         except Unreachable as error:

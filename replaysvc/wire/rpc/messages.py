@@ -1,7 +1,7 @@
-"""Messages between the supervisor and clients, carried by reserved tables.
+"""The reserved tables that carry messages between clients and the supervisor.
 
-The status table holds one item, the newest; reading it consumes nothing. The tables of requests and
-of notes are queues that only the supervisor reads. It leaves answers to notes in a fourth.
+A table of one item holds the newest state, and reading it consumes nothing. A queue is read only by
+the supervisor. docs/architecture.md says what each carries.
 """
 
 from __future__ import annotations
@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import secrets
 from collections.abc import Iterator
+from typing import TypeVar
 
 import cramjam
 import numpy as np
+from google.protobuf.message import Message
 
 from replaysvc.config.model import RESERVED_PREFIX
 from replaysvc.specs.nests import Leaf
@@ -26,12 +28,14 @@ STATUS_TABLE = f"{RESERVED_PREFIX}_status"
 REQUEST_TABLE = f"{RESERVED_PREFIX}_requests"
 NOTE_TABLE = f"{RESERVED_PREFIX}_notes"
 ANSWER_TABLE = f"{RESERVED_PREFIX}_answers"
+JOURNAL_TABLE = f"{RESERVED_PREFIX}_journal"
+SYNCED_TABLE = f"{RESERVED_PREFIX}_synced"
 STEPS_TABLE = f"{RESERVED_PREFIX}_steps"
 LOG_STATE_TABLE = f"{RESERVED_PREFIX}_logs"
-# Each follower of a step table is lent one.
+# Each learner that follows a step table is lent one, through which it gets that table's log.
 MAILBOXES = [f"{RESERVED_PREFIX}_{number}" for number in range(64)]
 MESSAGE_SIGNATURE = Leaf((None,), np.dtype("uint8"))
-_MAX_MESSAGE_BYTES = 1 << 26
+_Message = TypeVar("_Message", bound=Message)
 
 
 def post(channel: Channel, table: str, message: bytes, timeout: float | None, key: int = 0) -> None:
@@ -59,47 +63,37 @@ def raw_request(table: str, content: bytes, key: int = 0, length: int = 1) -> by
     return request.SerializeToString()
 
 
-def endless_request(table: str) -> bytes:
-    """For a queue's items as they come."""
-    return reverb_pb2.SampleRequest(table=table, num_samples=(1 << 31) - 1).SerializeToString()
-
-
 def raw_contents(response: bytes) -> list[bytes]:
-    """Of the items in an answer to that. One that holds something else gives an empty one."""
-    entries = parse_answer(reverb_pb2.SampleResponse, response).entries
-    return [_content_of(entry) for entry in entries if entry.end_of_sequence]
+    """Of the items in a sample response. One that holds something else gives an empty one."""
+    return [content for _, content in _entries_in(response)]
 
 
-def drain(channel: Channel, table: str) -> Iterator[list[bytes]]:
-    """The raw contents of a queue's items as they come. Ends by raising Unreachable."""
+def drain(channel: Channel, table: str) -> Iterator[list[tuple[float, bytes]]]:
+    """A queue's items as they come, each as its time of insertion and its raw content.
+
+    It ends only by raising Unreachable.
+    """
+    request = reverb_pb2.SampleRequest(table=table, num_samples=(1 << 31) - 1)
     with contextlib.closing(Call(channel, "SampleStream")) as call:
-        yield raw_contents(call.ask(endless_request(table)))
+        call.send(request.SerializeToString())
         while True:
-            yield raw_contents(call.receive())
+            yield _entries_in(call.receive())
 
 
-def fetch(channel: Channel, table: str, timeout: float | None) -> bytes:
-    """Samples one message. Raises Unreachable if none comes in time."""
+def unpack(kind: type[_Message], content: bytes, most_bytes: int = 1 << 26) -> _Message | None:
+    """The message in an item's raw content, or None if that holds something else."""
+    with contextlib.suppress(cramjam.DecompressionError):
+        if cramjam.snappy.decompress_raw_len(content) <= most_bytes:
+            return schema.parse(kind, bytes(cramjam.snappy.decompress_raw(content)))
+    return None
+
+
+def fetch(channel: Channel, table: str, kind: type[_Message]) -> _Message | None:
+    """Samples one message, as `unpack` gives it. Raises Unreachable if the table stays empty."""
     request = reverb_pb2.SampleRequest(table=table, num_samples=1)
-    # The server gives up first, so no abandoned request is left to swallow a message.
-    request.rate_limiter_timeout.milliseconds = max(1, int((timeout or 2) * 500))
-    response = channel.exchange("SampleStream", request.SerializeToString(), timeout)
-    for entry in parse_answer(reverb_pb2.SampleResponse, response).entries[:1]:
-        if (message := _message_in(entry)) is not None:
-            return message
-    raise _holds_garbage(table)
-
-
-def follow(channel: Channel, table: str) -> Iterator[list[tuple[float, bytes]]]:
-    """A queue's messages as they come, each with the time of its insertion, until an error."""
-    request = reverb_pb2.SampleRequest(table=table, num_samples=1 << 30)
-    with contextlib.closing(Call(channel, "SampleStream")) as call:
-        response = call.ask(request.SerializeToString())
-        while True:
-            entries = parse_answer(reverb_pb2.SampleResponse, response).entries
-            found = ((entry.info.item.inserted_at, _message_in(entry)) for entry in entries)
-            yield [(at.seconds + at.nanos / 1e9, message) for at, message in found if message]
-            response = call.receive()
+    request.rate_limiter_timeout.milliseconds = 1000
+    contents = raw_contents(channel.exchange("SampleStream", request.SerializeToString(), None))
+    return unpack(kind, contents[0]) if contents else None
 
 
 def remove(channel: Channel, table: str, keys: list[int], timeout: float | None) -> None:
@@ -108,32 +102,32 @@ def remove(channel: Channel, table: str, keys: list[int], timeout: float | None)
 
 
 def fetch_status(channel: Channel) -> Status:
-    status = schema.parse(Status, fetch(channel, STATUS_TABLE, None))
+    status = fetch(channel, STATUS_TABLE, Status)
     if status is None or not status.version:
         raise _holds_garbage(STATUS_TABLE)
     return status
 
 
 def fetch_log_state(channel: Channel) -> LogState:
-    state = schema.parse(LogState, fetch(channel, LOG_STATE_TABLE, None))
+    state = fetch(channel, LOG_STATE_TABLE, LogState)
     if state is None or not state.tables:
         raise _holds_garbage(LOG_STATE_TABLE)
     return state
 
 
-def _content_of(entry: reverb_pb2.SampleResponse.Entry) -> bytes:
-    try:
-        return entry.data[0].data.tensors[0].tensor_content
-    except IndexError:
-        return b""
+def insert_counts(info: reverb_pb2.ServerInfoResponse) -> dict[str, int]:
+    return {each.name: each.rate_limiter_info.insert_stats.completed for each in info.table_info}
 
 
-def _message_in(entry: reverb_pb2.SampleResponse.Entry) -> bytes | None:
-    with contextlib.suppress(cramjam.DecompressionError):
-        content = _content_of(entry)
-        if cramjam.snappy.decompress_raw_len(content) <= _MAX_MESSAGE_BYTES:
-            return bytes(cramjam.snappy.decompress_raw(content))
-    return None
+def _entries_in(response: bytes) -> list[tuple[float, bytes]]:
+    found = []
+    for entry in parse_answer(reverb_pb2.SampleResponse, response).entries:
+        if entry.end_of_sequence:
+            at, tensors = entry.info.item.inserted_at, entry.data and entry.data[0].data.tensors
+            found.append(
+                (at.seconds + at.nanos / 1e9, tensors[0].tensor_content if tensors else b"")
+            )
+    return found
 
 
 def _holds_garbage(table: str) -> Unreachable:

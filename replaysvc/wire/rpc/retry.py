@@ -1,19 +1,23 @@
-"""How long a caller waits, and what it is told meanwhile."""
+"""The client's timeouts, how it retries and polls, and what a waiting caller is told."""
 
 from __future__ import annotations
 
 import math
 import random
 import time
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from replaysvc.errors import ReplayTimeout
 from replaysvc.errors import log as log
 from replaysvc.wire.tables import TableInfo
 
+# Without a timeout, a wait ends once the server has been out of reach for this long.
 UNREACHABLE_SECONDS = 120.0
 # How long a connection may be silent before its attempt is given up: usually, and at most.
 ATTEMPT_SECONDS, LONGEST_ATTEMPT_SECONDS = 2.0, 20.0
+# How long a change to a table may be silent. It waits for the table's lock, which a save holds.
+TABLE_LOCK_SECONDS = 10.0
 # Even a wait whose time is up gives one attempt this long.
 FAIR_CHANCE_SECONDS = 0.5
 # How often a wait checks its deadline, and what it cannot be woken for.
@@ -22,7 +26,7 @@ POLL_SECONDS = 0.05
 REFRESH_SECONDS = 1.0
 # The slowest link assumed where progress cannot be seen, as inside a proxy's buffers.
 SLOWEST_BYTES_A_SECOND = 16 << 10
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
+# A long wait is logged after this long, and then ever less often.
 _FIRST_REPORT_SECONDS = 10.0
 _LONGEST_SILENCE_SECONDS = 600.0
 
@@ -41,6 +45,18 @@ NO_ANSWER_YET = WaitReason("the server has not answered")
 SLOW_LINK = WaitReason("data is moving, but the link is slow", healthy=True)
 
 
+def polling(
+    shortest: float = 0.0005,
+    longest: float = POLL_SECONDS,
+    sleep: Callable[[float], None] = time.sleep,
+) -> Iterator[float]:
+    """Yields the seconds so far: at once, and then after each pause of a quarter of that time."""
+    began = time.monotonic()
+    while True:
+        yield time.monotonic() - began
+        sleep(min(max(shortest, (time.monotonic() - began) / 4), longest))
+
+
 class Backoff:
     """When to try again. The pause is half as long as the outage so far, less a random part."""
 
@@ -55,7 +71,7 @@ class Backoff:
     def note_failure(self) -> None:
         now = time.monotonic()
         self._down_since = min(self._down_since, now)
-        pause = min(max(_FIRST_PAUSE_SECONDS, (now - self._down_since) / 2), _LONGEST_PAUSE_SECONDS)
+        pause = min(max(2 * POLL_SECONDS, (now - self._down_since) / 2), ATTEMPT_SECONDS)
         self.retry_at = now + pause * _jitter.uniform(0.5, 1)
 
     def reset(self) -> None:

@@ -20,7 +20,6 @@ from replaysvc.wire.rpc.connection import Connection, ServerInfo, describe
 from replaysvc.wire.rpc.retry import WaitReason
 from replaysvc.wire.rpc.traffic import Progress
 
-_PROBE_WAIT_SECONDS = 0.05
 # A probe's request and the framing of its answer take less than this.
 _PROBE_OVERHEAD_BYTES = 1024
 _STALLED = WaitReason("the server answers new connections, but this one is slow or cut")
@@ -78,7 +77,7 @@ class Stream:
             progress.expect_answer(unacknowledged_bytes)
             self._bytes_before_probe = unacknowledged_bytes
             probe = self._probe = self.channel.start("ServerInfo")
-        if (answer := self._answer_to(probe, _PROBE_WAIT_SECONDS)) is None:
+        if (answer := self._answer_to(probe, retry.POLL_SECONDS)) is None:
             progress.update()
             if progress.silent_seconds < retry.ATTEMPT_SECONDS:
                 is_slow = progress.bytes_moved > _PROBE_OVERHEAD_BYTES

@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator
 
 from replaysvc.wire.rpc.channel import Channel
+from replaysvc.wire.rpc.retry import ATTEMPT_SECONDS
 from replaysvc.wire.rpc.tasks import start_thread
 from replaysvc.wire.rpc.traffic import Progress
 
 _TICK_SECONDS = 0.2
 # More than a handshake and a small call take.
 _TRANSFER_BYTES = 2048
-_TRANSFER_PAUSE_SECONDS = 2.0
 
 # For each call in progress: its channel, and the seconds of silence that it puts up with.
 _calls: dict[Progress, tuple[Channel, float]] = {}
@@ -37,7 +37,7 @@ def is_transferring(channel: Channel) -> bool:
     return any(
         own is channel
         and progress.bytes_moved > _TRANSFER_BYTES
-        and progress.silent_seconds < _TRANSFER_PAUSE_SECONDS
+        and progress.silent_seconds < ATTEMPT_SECONDS
         for progress, (own, _) in _calls.copy().items()
     )
 

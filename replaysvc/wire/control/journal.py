@@ -8,49 +8,39 @@ any client can ask for, say how many entries the journal has taken and how many 
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
-import cramjam
-
-from replaysvc.config.model import RESERVED_PREFIX, Table
-from replaysvc.wire.codec import schema
+from replaysvc.config.model import Table
 from replaysvc.wire.codec.keys import Keys
 from replaysvc.wire.generated import reverb_pb2
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Call, Channel, parse_answer
-from replaysvc.wire.rpc.retry import WaitReason
+from replaysvc.wire.rpc.connection import Connection, fetch_insert_counts
+from replaysvc.wire.rpc.messages import JOURNAL_TABLE, SYNCED_TABLE
+from replaysvc.wire.rpc.retry import (
+    POLL_SECONDS,
+    REFRESH_SECONDS,
+    TABLE_LOCK_SECONDS,
+    WaitReason,
+    polling,
+)
 
-ENTRY_TABLE = f"{RESERVED_PREFIX}_journal"
-SYNCED_TABLE = f"{RESERVED_PREFIX}_synced"
 # Writers bound what they leave in the queue, so it need not.
 TABLES = {
-    ENTRY_TABLE: Table(
+    JOURNAL_TABLE: Table(
         signature=messages.MESSAGE_SIGNATURE, max_size=1 << 30, sampler="fifo", max_times_sampled=1
     ),
     SYNCED_TABLE: Table(signature=messages.MESSAGE_SIGNATURE, max_size=1),
 }
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.1
-_EXPLAIN_SECONDS = 0.25
+# An entry costs about as much as a block, so unless a caller waits, changes gather for this long.
+GATHER_SECONDS = 0.2
 # Enough to fill a link with a long round trip.
 _ENTRIES_IN_FLIGHT = 16
 _MAX_ENTRY_BYTES = (1 << 31) - 1  # protobuf's own limit
-
-
-class Counts(NamedTuple):
-    """Of one engine's entries."""
-
-    taken: int
-    synced: int
-
-
-def counts_in(info: reverb_pb2.ServerInfoResponse) -> Counts | None:
-    """None if the server has no journal."""
-    inserts = {each.name: each.rate_limiter_info.insert_stats.completed for each in info.table_info}
-    return Counts(inserts[ENTRY_TABLE], inserts[SYNCED_TABLE]) if SYNCED_TABLE in inserts else None
 
 
 def post(channel: Channel, entries: Iterable[JournalEntry]) -> None:
@@ -62,7 +52,7 @@ def post(channel: Channel, entries: Iterable[JournalEntry]) -> None:
 
         waiting = 0
         for entry in entries:
-            call.send(messages.message_request(ENTRY_TABLE, entry.SerializeToString()))
+            call.send(messages.message_request(JOURNAL_TABLE, entry.SerializeToString()))
             waiting += 1
             if waiting >= _ENTRIES_IN_FLIGHT:
                 waiting -= taken()
@@ -73,24 +63,38 @@ def post(channel: Channel, entries: Iterable[JournalEntry]) -> None:
 def append(
     channel: Channel,
     entries: Iterable[JournalEntry],
-    fetch_counts: Callable[[], Counts],
+    fetch_counts: Callable[[], dict[str, int]],
     explain: Callable[[WaitReason], None],
-    pause: Callable[[float], None] = time.sleep,
+    sleep: Callable[[float], None] = time.sleep,
 ) -> None:
     """Returns once the entries are synced. While that takes long, `explain` is told why.
 
-    `fetch_counts` must raise Unreachable if another engine answers.
+    `fetch_counts` is a `fetch_insert_counts` for the channel's engine.
     """
     post(channel, entries)
-    position, synced = fetch_counts()
-    began = explained_at = time.monotonic()
-    while synced < position:
-        now = time.monotonic()
-        if now - explained_at > _EXPLAIN_SECONDS:
-            explained_at, problem = now, _problem_in(messages.fetch_status(channel))
+    position, explained_at = 0, 0.0
+    for waited in polling(0.001, 2 * POLL_SECONDS, sleep):
+        counts = fetch_counts()
+        position = position or counts[JOURNAL_TABLE]
+        if counts[SYNCED_TABLE] >= position:
+            return
+        if waited - explained_at > REFRESH_SECONDS / 4:
+            explained_at, problem = waited, _problem_in(messages.fetch_status(channel))
             explain(WaitReason(f"the server's journal {problem}", healthy=True))
-        pause(min(max(_FIRST_PAUSE_SECONDS, (now - began) / 3), _LONGEST_PAUSE_SECONDS))
-        synced = fetch_counts().synced
+
+
+def submit(connection: Connection, entry: JournalEntry) -> bool:
+    """Has the supervisor apply a deletion or a clear, and sync it. False if there is no journal."""
+
+    def attempt(channel: Channel) -> bool:
+        server = connection.fetch_info_on(channel, fresh_status=False)
+        if server.journal_entries is None:
+            return False
+        fetch_counts = functools.partial(fetch_insert_counts, channel, server)
+        append(channel, [entry], fetch_counts, connection.explain_wait)
+        return True
+
+    return connection.watched(attempt, entry.ByteSize(), TABLE_LOCK_SECONDS)
 
 
 def confirm(channel: Channel, count: int) -> None:
@@ -107,11 +111,8 @@ def confirm(channel: Channel, count: int) -> None:
 
 def unpack(packed: bytes) -> JournalEntry | None:
     """None if the bytes hold something else."""
-    with contextlib.suppress(cramjam.DecompressionError):
-        if cramjam.snappy.decompress_raw_len(packed) <= _MAX_ENTRY_BYTES:
-            entry = schema.parse(JournalEntry, bytes(cramjam.snappy.decompress_raw(packed)))
-            return entry if entry and entry.WhichOneof("change") else None
-    return None
+    entry = messages.unpack(JournalEntry, packed, _MAX_ENTRY_BYTES)
+    return entry if entry and entry.WhichOneof("change") else None
 
 
 def _problem_in(status: Status) -> str:
