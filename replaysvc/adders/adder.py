@@ -35,7 +35,7 @@ class Adder(BaseAdder):
             if _step_type(timestep, "add_first") != _FIRST:
                 raise SpecError("add_first needs an episode's FIRST time step; others go to add")
             recording = self._recording
-            if self._held or (recording and recording.phase != ENDED):
+            if self._first_observations or (recording and recording.phase != ENDED):
                 raise SpecError(
                     "add_first came in mid-episode: end it with a LAST step, or reset()"
                 )
@@ -59,8 +59,8 @@ class Adder(BaseAdder):
                 extras = self._origin.stamp(extras)
             step = observation, action, reward, next_timestep.discount, extras
             recording = self._recording
-            if self._held:
-                recording = self._begin_held(Row(*step))
+            if self._first_observations:
+                recording = self._start_from_step(Row(*step))
             if recording is None or recording.phase == ENDED:
                 raise SpecError(
                     "add came outside an episode: call add_first with a FIRST time step"

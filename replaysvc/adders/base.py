@@ -77,7 +77,11 @@ class BaseAdder:
 
     def add_priority_table(self, table_name: str, priority_fn: Priority) -> None:
         """Also writes every item to another table, at this priority. Call it before any step."""
-        if self._recording or self._held or not hasattr(self._destination, "add_table"):
+        if (
+            self._recording
+            or self._first_observations
+            or not hasattr(self._destination, "add_table")
+        ):
             raise SpecError("add_priority_table must be called before the first step to a server")
         self._destination.add_table(table_name, priority_fn)
 
@@ -93,14 +97,14 @@ class BaseAdder:
         if error is None:
             self.close()
             return
-        # The error must come through, and soon if the user or a timeout has asked for an end.
+        # Closing must not replace the error, nor long delay a Ctrl-C or a timeout.
         self._is_closed = True
         if self._recording:
             is_urgent = isinstance(error, KeyboardInterrupt | ReplayTimeout)
             self._recording.shut_down(1.0 if is_urgent else self._destination.last_flush_seconds)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._recording or self._held:
+        if self._recording or self._first_observations:
             raise ReplayError("an adder pickles only before its first step: ship a new one")
         return {name: value for name, value in vars(self).items() if name != "_in_use"}
 
@@ -110,9 +114,9 @@ class BaseAdder:
         # Held in `add`, `add_first` and `reset`. A second thread is refused, and does not wait.
         self._in_use = threading.Lock()
         self._recording: Recording | None = None
-        # Where the first step says what a step is, first observations wait for it here: each with
-        # its type, and with the environments that it is for.
-        self._held: list[tuple[Nest, Nest, Any]] = []
+        # If the table declares no types, they are taken from the first step. Until then, first
+        # observations wait here, each as its type, its value and its environments.
+        self._first_observations: list[tuple[Nest, Nest, Any]] = []
 
     def _require_usable(self) -> None:
         self._destination.refuse_after_fork()
@@ -135,24 +139,27 @@ class BaseAdder:
             return
         spec = self._destination.observation_type(observation, self._batch)
         self._try_packing(Row(spec, (), (), (), ()), Row(observation, (), (), (), ()), chosen)
-        self._held.append((spec, copy.deepcopy(observation), np.copy(chosen)))
+        self._first_observations.append((spec, copy.deepcopy(observation), np.copy(chosen)))
 
-    def _begin_held(self, step: Row, stepped: Any = True) -> Recording:
-        row = self._destination.row_type(self._held[0][0], step, self._batch)
+    def _start_from_step(self, step: Row, stepped: Any = True) -> Recording:
+        row = self._destination.row_type(self._first_observations[0][0], step, self._batch)
         self._try_packing(row, step, stepped)
         recording = self._recording or self._start(row)
-        for _, observation, chosen in self._held:
+        for _, observation, chosen in self._first_observations:
             if np.any(chosen & (recording.phase < 0)):  # or else an interrupted call has begun them
                 recording.begin(observation, chosen)
-        self._held = []
+        self._first_observations = []
         return recording
 
     def _abandon(self, chosen: Any) -> None:
         if self._in_use.locked():
             self._refuse_second_thread()
         with self._in_use:
-            held = ((spec, value, own & ~np.asarray(chosen)) for spec, value, own in self._held)
-            self._held = [each for each in held if each[2].any()]
+            waiting = (
+                (spec, value, own & ~np.asarray(chosen))
+                for spec, value, own in self._first_observations
+            )
+            self._first_observations = [each for each in waiting if each[2].any()]
             if self._recording and np.any(chosen & (self._recording.phase != ENDED)):
                 self._destination.refuse_after_fork()
                 self._recording.abandon(chosen)
@@ -183,6 +190,6 @@ def shut_down_safely(recording: Recording, timeout: float) -> None:
 
 
 def keep_given_origins(adder: BaseAdder) -> None:
-    """For an import, whose steps were made by others."""
+    """For an import: its steps come with their own actor and policy version."""
     if adder._origin:
         adder._origin.is_given = True

@@ -25,7 +25,7 @@ from replaysvc.watching import reports
 class ServerTables:
     """Implements `Destination`. It asks the server nothing until the first step.
 
-    `kind` is the kind of item that the adder was told to make, if it was.
+    `kind` is the kind of item that an Acme constructor asks for. None follows the tables.
     """
 
     def __init__(self, plan: Plan, kind: Kind | None = None) -> None:

@@ -133,7 +133,7 @@ def _columns(spec: Nest, table: Table | None, batch: Nest, given: Any) -> list[I
     untimed = tuple(f"extras[{name!r}]" for name in untimed_parts(spec))
     columns = []
     for label, leaf in leaves.items():
-        # Where only a signature says so, an array as long as the item reads the same either way.
+        # A signature cannot tell time from another dimension of that size. Both read the same.
         has_time = is_step and leaf.encoded.shape[:1] == spec.start_of_episode.shape
         has_time &= not label.startswith(untimed)
         columns.append(column_for(leaf, label).inline(values[label], has_time, starts, lengths))

@@ -1,4 +1,4 @@
-"""What an adder is told, and the sizes of its blocks and its limits that follow from that."""
+"""An adder's arguments, checked and with their defaults."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def require_name(value: object, label: str) -> None:
 
 
 class Plan(NamedTuple):
-    """Everything that an adder was told."""
+    """Where an adder writes, and how."""
 
     shards: Shards
     priorities: Mapping[str, Priority]  # by table

@@ -117,15 +117,15 @@ class Recording(abc.ABC):
 
 
 class Destination(Protocol):
-    # Who makes the steps. A buffer in this process does not ask.
+    # Stamps steps with their actor and policy version. None for a buffer.
     origin: Origin | None
-    # How long the last flush may take, where nobody can be told of a timeout.
+    # The limit on a flush that cannot raise, as when the adder is garbage collected.
     last_flush_seconds: float
 
     def refuse_after_fork(self) -> None: ...
 
     def declared_row(self) -> Row | None:
-        """None if the first step is to say what a step is."""
+        """The type of a step, or None if it is to be taken from the first one."""
 
     def observation_type(self, observation: Nest, batch: tuple[int, ...]) -> Nest: ...
 

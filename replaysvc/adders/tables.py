@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import tree
 
 from replaysvc.columns.checking import spec_of_values
 from replaysvc.config import items
@@ -49,12 +50,12 @@ def target_for(table: TableInfo, wanted: Kind | None) -> Target:
 
 
 def _same_setting(ours: Any, theirs: Any) -> bool:
-    if isinstance(ours, float) and isinstance(theirs, float):  # a discount, perhaps once float32
-        return bool(np.float32(ours) == np.float32(theirs))
-    mine, other = nests.children(ours), nests.children(theirs)
-    if mine is None or other is None or dict(mine).keys() != dict(other).keys():
-        return bool(ours == theirs)
-    return all(_same_setting(ours[key], theirs[key]) for key, _ in mine)
+    def by_path(setting: Any) -> dict[Any, Any]:
+        # A discount may have passed through float32.
+        pairs = tree.flatten_with_path(setting)
+        return {path: np.float32(x) if isinstance(x, float) else x for path, x in pairs}
+
+    return by_path(ours) == by_path(theirs)
 
 
 def declared_row(targets: list[Target]) -> Row | None:

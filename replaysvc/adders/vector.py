@@ -72,8 +72,8 @@ class VectorAdder(BaseAdder):
                 extras = self._origin.stamp(extras, self._batch)
             step = observations, actions, rewards, discounts, extras
             recording = self._recording
-            if self._held:
-                recording = self._begin_held(Row(*step), self._mask(mask))
+            if self._first_observations:
+                recording = self._start_from_step(Row(*step), self._mask(mask))
             if recording is None:
                 raise SpecError("add came outside an episode: add_first")
             recording.add_vector(step, (terminated, truncated), info, mask)

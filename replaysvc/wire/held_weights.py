@@ -21,7 +21,7 @@ def last_lost(head: WeightsHead, others: Iterable[WeightsHead]) -> int:
     return max([head.last_lost, *lost])
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.heads: dict[str, WeightsHead] = {}
         self.adds_steps = False
@@ -31,7 +31,7 @@ class HeldWeights:
     """Of one client, by the weights' name."""
 
     def __init__(self) -> None:
-        self._thread, self._noting = _Thread(), threading.RLock()
+        self._thread, self._noting = _ThreadState(), threading.RLock()
         self._by_epoch: dict[str, dict[float, WeightsHead]] = {}
         self._fetched: dict[str, WeightsHead] = {}
         self._refreshed: dict[str, WeightsHead] = {}
@@ -51,7 +51,7 @@ class HeldWeights:
         self._thread.heads[name] = head
 
     def note_fetched(self, name: str, head: WeightsHead, replaces_one: bool) -> None:
-        """A thread that keeps weights up to date and adds no steps does so for those that do."""
+        """If the thread only refreshes weights, and adds no steps, adding threads follow it."""
         if (replaces_one or name in self._thread.heads) and not self._thread.adds_steps:
             self._refreshed[name] = head
         self._fetched[name] = head

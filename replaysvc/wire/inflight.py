@@ -26,7 +26,7 @@ class EncodedBlock(NamedTuple):
     # Of this block and all before it.
     total_items: int
     total_bytes: int
-    # A block for a step table is one item. These are its own steps, and those up to it.
+    # A step table's block travels as one item. Its steps, and the total with all earlier blocks'.
     steps: int = 0
     total_steps: int = 0
 
@@ -63,7 +63,7 @@ class InFlight:
         self._blocks: collections.deque[EncodedBlock] = collections.deque()
         self._last_taken = NO_BLOCK  # only its totals
         self._has_journal = False
-        # Of the blocks, counted from the oldest: how many the current stream has had, and any has.
+        # How many of `_blocks` were sent: on the current stream, and on any.
         self._on_stream = self._ever_sent = 0
         self._unacknowledged: set[int] = set()  # the keys of items that are sent and not taken
         self._chunks_on_stream: frozenset[int] = frozenset()
@@ -175,6 +175,7 @@ class InFlight:
         return all(self._unacknowledged.isdisjoint(reversed(keys)) for keys in block.keys.values())
 
 
+# Past this many, older marks are thinned out.
 _MAX_MARKS = 4096
 # A status is up to this old when it is read.
 _STATUS_AGE_SECONDS = 1.5
@@ -185,7 +186,7 @@ class AckHistory:
 
     def __init__(self, server: ServerInfo) -> None:
         self._server = server
-        # A time, and the total acknowledged by then: one for each second with any.
+        # Pairs of a time and the total acknowledged by then, at most one a second.
         self._marks: list[tuple[float, int]] = [(-math.inf, 0)]
 
     @property

@@ -71,7 +71,7 @@ class Mutator:
         # Guards the queues. Reentrant, since a signal handler may update or flush.
         self._lock = threading.RLock()
         self._pending: collections.deque[_Pending] = collections.deque()
-        # Deletions that were ahead of updates which have been dropped. They are sent first.
+        # Deletions that `drop_updates` kept. They are sent first.
         self._overdue: collections.deque[_Pending] = collections.deque()
         self._errors: collections.deque[ReplayError] = collections.deque(maxlen=16)
         self._done = 0  # how many keys have left `_pending`

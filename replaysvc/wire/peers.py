@@ -16,7 +16,7 @@ from typing import Protocol
 
 from replaysvc.lifecycle import Registry
 
-# How long a question waits for this process's own writes to land.
+# How long `can_sample` and `can_insert` wait for this process's own writes to land.
 SETTLE_SECONDS = 0.5
 
 
@@ -27,13 +27,13 @@ class Located(Protocol):
 
 
 class Sender(Located, Protocol):
-    """An adder. `thread` is the one that last added, where that is known."""
+    """An adder. `thread` is the one that last added."""
 
     thread: int
 
     @property
     def steps(self) -> int:
-        """How many it has taken. Only an adder for step tables counts them."""
+        """How many it has recorded."""
 
     def on_the_way(self, table: str) -> int:
         """An upper bound on the finished items, or the steps, that its server has yet to count."""

@@ -53,7 +53,7 @@ class Sampler:
         self._available = 0
         self._item_bytes = _largest_item_bytes(table, signature) if self._consumes else 0
         self._has_measured_items = False
-        # If the server has a journal: how many entries that had before the latest request.
+        # If the server has a journal: how many entries it had taken before the latest request.
         self._journal_entries: int | None = None
         self._reporter: UsedUpReporter | None = None
         self._backoff = Backoff()

@@ -24,8 +24,8 @@ from replaysvc.wire.tables import TableInfo
 from replaysvc.wire.weight_tables import WeightsTables
 
 
-class Found(NamedTuple):
-    """On one shard."""
+class ShardVersion(NamedTuple):
+    """One shard's newest published version, and newest claimed one."""
 
     head: WeightsHead
     claim: WeightsHead
@@ -37,17 +37,17 @@ class Versions:
     def __init__(self, shards: Shards, name: str, *, with_claims: bool) -> None:
         self._shards, self._name, self._tables = shards, name, WeightsTables(name)
         self._with_claims = with_claims
-        # Those known to have these weights. Asking any other would only be refused.
+        # The shards that are known to declare these weights.
         self._declared: set[Connection] = set()
         self._calls: dict[Connection, Call] = {}
-        # For each missing shard: when to ask it again, and the question that was last put to it.
-        self._missing: dict[Connection, tuple[Backoff, Task[Found]]] = {}
+        # For each missing shard: when to ask it again, and its latest request.
+        self._missing: dict[Connection, tuple[Backoff, Task[ShardVersion]]] = {}
 
-    def fetch(self, wait: Wait) -> dict[Connection, Found]:
+    def fetch(self, wait: Wait) -> dict[Connection, ShardVersion]:
         """Of the shards that answer, once one does."""
         return call_with_retries(self.fetch_once, wait, self._shards.connections)
 
-    def fetch_once(self, patience: float = 0.0) -> dict[Connection, Found]:
+    def fetch_once(self, patience: float = 0.0) -> dict[Connection, ShardVersion]:
         """One attempt. Missing shards get `patience` seconds to show that they are back."""
         refuse_after_fork()
         first, *others = self._shards.connections
@@ -61,7 +61,7 @@ class Versions:
             tasks[connection] = Task(functools.partial(self._ask_shard, connection))
             if missing:
                 self._missing[connection] = missing[0], tasks[connection]
-        versions: dict[Connection, Found] = {}
+        versions: dict[Connection, ShardVersion] = {}
         reason = NO_ANSWER
         for connection in sorted(tasks, key=self._missing.__contains__):
             task, is_missing = tasks[connection], connection in self._missing
@@ -80,22 +80,22 @@ class Versions:
             raise Unreachable(reason)
         return versions
 
-    def _ask_shard(self, connection: Connection) -> Found:
+    def _ask_shard(self, connection: Connection) -> ShardVersion:
         version = self._ask(connection)
         self._missing.pop(connection, None)
         self._shards.note_missing(connection.address, None)
         return version
 
-    def _ask(self, connection: Connection) -> Found:
-        def ask(call: Call) -> Found:
+    def _ask(self, connection: Connection) -> ShardVersion:
+        def ask(call: Call) -> ShardVersion:
             head = weight_tables.fetch(call, self._tables.head)
             claim = (
                 weight_tables.fetch(call, self._tables.claim) if self._with_claims else NO_WEIGHTS
             )
             self._calls[connection] = call
-            return Found(head, claim)
+            return ShardVersion(head, claim)
 
-        def fetch(channel: Channel) -> Found:
+        def fetch(channel: Channel) -> ShardVersion:
             # Taken out while it is in use, so that a second thread opens another.
             call = self._calls.pop(connection, None)
             if call and call.channel is channel:

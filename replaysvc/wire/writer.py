@@ -291,7 +291,7 @@ class Writer:
                 self._account_for_restart(connection, server)
                 is_back |= connection is preferred
         if is_back:
-            # Moving with items in flight would store them twice, so new blocks are held back.
+            # Items in flight would be stored on both shards, so new blocks are held back.
             self._use(None)
             self.request_sync()
             if not self.progress.wait_for(self.in_flight.is_stream_idle, REFRESH_SECONDS):

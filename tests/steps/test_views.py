@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import replaysvc
 from replaysvc import SpecError, views
 from replaysvc.adders.sending import flow_control
-from tests.adders.test_items import vector_steps
+from tests.adders.staging.test_items import vector_steps
 from tests.harness import running_server
 from tests.model import Episode, assert_same_items, drain, few_examples, leaf, queue
 from tests.steps import oracle

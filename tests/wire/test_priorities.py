@@ -16,6 +16,7 @@ from replaysvc.datasets import importance_weights
 from replaysvc.datasets.item_tables.sources import Apportioner
 from replaysvc.wire.generated.control_pb2 import Request
 from replaysvc.wire.priorities import PRIORITY_FLOOR
+from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.connection import Connection
 from tests.harness import eventually, running_server
 from tests.model import NUMBERED, ONE_STEP, drain, fill, leaf, queue, step_to
@@ -288,3 +289,14 @@ def test_round_off_is_spread_fairly(weights, size):
 def test_priorities_that_are_no_array_are_refused_by_name(replay):
     with pytest.raises(SpecError, match="priorities is not an array"):
         replay.update_priorities("online", [1, 2], [[1], [1, 2]])
+
+
+def test_those_who_follow_the_status_share_one_fetch(address, monkeypatch):
+    monkeypatch.setattr(retry, "REFRESH_SECONDS", 600)
+    connection = Connection(address)
+    first = connection.recent_info(30)
+    assert first.status.declarations.keys() == TABLES.keys()
+    assert connection.recent_info(30) is first
+    monkeypatch.setattr(retry, "REFRESH_SECONDS", 0.2)
+    eventually(lambda: connection.recent_info(30) not in (None, first))
+    connection.close()

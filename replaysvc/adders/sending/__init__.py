@@ -1,1 +1,1 @@
-"""Makes blocks of items or steps for `wire/writer`, and holds `add` back while there is no room."""
+"""Commits calls, and sends blocks to `wire/writer`: `items` and `steps`, by the kind of table."""

@@ -23,7 +23,7 @@ from replaysvc.wire.inflight import EncodedBlock
 from replaysvc.wire.rpc.retry import WaitReason, log
 from replaysvc.wire.writer import Writer
 
-# Each time that `add` has waited this long for a function, it may complete this many more items.
+# After each wait of this long for the function, `add` may run this many more items ahead of it.
 _PATIENCE_SECONDS, _ITEMS_AHEAD = 0.1, 256
 _MOST_BYTES_AHEAD = 64 << 20
 # A function that has not returned by then may be waiting for a lock that the flushing thread holds.
@@ -36,7 +36,7 @@ class PendingBlock:
 
     block: EncodedBlock
     items: Mapping[Prioritizer, Nest]
-    # Holds the one thread that has claimed the job, under the key 0.
+    # The thread that has claimed it, under the key 0. `setdefault` claims atomically.
     claim: dict[int, int] = dataclasses.field(default_factory=dict)
 
 

@@ -111,7 +111,7 @@ class BlockMaker:
             for maker, each in found.items()
             if maker.prioritizer.block_function
         }
-        # Taken out while it works: if that is interrupted, the next block starts a new one.
+        # An interrupt could leave the encoder half updated, so it is kept only on success.
         encoder, self._encoder = self._encoder, None
         encoder = encoder or BlockEncoder(ring, self._makers, self._salt, self._delta)
         block = encoder.next_block(ring, items, oldest_needed, previous.block)

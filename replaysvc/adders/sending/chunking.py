@@ -31,7 +31,7 @@ _MAX_LIVE_CHUNKS = 4096
 
 
 class BlockEncoder:
-    """Remembers shared chunks from one block to the next. A new encoder would make them again."""
+    """Remembers shared chunks from one block to the next, so that each row is compressed once."""
 
     def __init__(
         self, ring: StagingRing, makers: Sequence[ItemMaker], salt: int, delta: bool

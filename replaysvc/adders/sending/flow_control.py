@@ -15,15 +15,16 @@ from replaysvc.wire.inflight import InFlight
 from replaysvc.wire.rpc.retry import REFRESH_SECONDS
 from replaysvc.wire.rpc.tasks import Task
 
-# On-policy actors must not run ahead of their learner.
+# Items in flight to a queue. Few, since on-policy actors must not run ahead of their learner.
 _QUEUE_ITEMS = 4
-# About one round trip of a block. An actor that sent more often would do little else.
+# The least time between two blocks for a queue: about one round trip.
 _BURST_SECONDS = 0.002
+# Steps in flight to a table with a ratio.
 _RATIO_STEPS = 256
 # Upper limit on items in flight. Flow control lowers it to 1/16 when the server is busy.
 _UNLIMITED_ITEMS = 4096
 _MOST_SHRINKING = 16
-# With this many rows or bytes, a block's fixed cost no longer counts.
+# A block of this many rows or bytes is large enough to make its fixed cost negligible.
 _BLOCK_ROWS, _BLOCK_BYTES = 1024, 4 << 20
 # A shared chunk ends with its block, so each environment should have several rows in one.
 _FEWEST_BLOCK_ROWS = 8
@@ -111,7 +112,7 @@ class ServerLoad:
         return flow.scaled(0.5) if queued > _BACKLOG_SECONDS else flow, pause
 
     def _is_overloaded(self) -> bool:
-        """By the last two answers. It asks again in the background, and never waits."""
+        """Compares the last two counts. It fetches the next in the background, and never waits."""
         is_due = not self._counts or time.monotonic() > self._counts.time + REFRESH_SECONDS / 2
         if is_due and (not self._asking or self._asking.wait(0)):
             self._asking = Task(self._ask)

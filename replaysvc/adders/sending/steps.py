@@ -1,4 +1,4 @@
-"""Records for step tables: sends a writer's blocks to their logs, and keeps to their ratios."""
+"""Records for step tables: sends blocks of steps to their logs, and keeps to their ratios."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ from replaysvc.wire.peers import peers_of, process_id
 from replaysvc.wire.rpc.retry import WaitReason, why_no_inserts
 from replaysvc.wire.tables import TableInfo, with_counts
 
-# Under a ratio, a writer adds this many steps at most before it asks again, or if that is more, a
-# sixteenth of the slack. Writers that start together do not know of each other yet.
+# Under a ratio, a writer asks the server again after 256 steps, or 1/16 of the limiter's slack if
+# that is more. Writers that start together would otherwise each take all of the room.
 _RATIO_STEPS, _SLACK_PARTS = 256, 16
 
 

@@ -41,7 +41,7 @@ class Tails:
         newest, t, run_start = map(np.atleast_1d, cursor[:3])
         if cursor is self._stored_at:  # by a `close` that timed out
             return
-        # A part of an episode is no episode, and a limiter may hold items back for ever.
+        # Not for episode tables, nor where a limiter could block `close`.
         makers = [x for x in self._makers if not (x.has_whole_episodes or x.table.is_rate_limited)]
         run = newest - run_start
         found: dict[ItemMaker, Items] = {}

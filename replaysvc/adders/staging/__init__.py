@@ -1,1 +1,1 @@
-"""Checks the values of a step, copies them, and commits them, for the items of item tables."""
+"""Holds an adder's recent steps, and makes the items of item tables from them."""

@@ -1,4 +1,4 @@
-"""Takes entries out of a reserved queue, for a thread that makes them last."""
+"""Takes entries out of a reserved queue, for a thread that writes them to the disk."""
 
 from __future__ import annotations
 

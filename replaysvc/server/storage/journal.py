@@ -25,7 +25,7 @@ from replaysvc.wire.rpc.channel import Channel
 from replaysvc.wire.rpc.messages import JOURNAL_TABLE
 
 _COMMIT_BYTES = 4 << 20
-# Writers wait once this many times the limit has come since the newest checkpoint.
+# Writers wait once the journal since the newest checkpoint is this many times its limit.
 _FULL = 2
 # With no entries, the tables' counts are still noted this often, if they have changed.
 _IDLE_SECONDS = 0.5

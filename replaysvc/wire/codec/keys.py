@@ -1,8 +1,7 @@
 """The keys of items and chunks, which clients choose.
 
-Each stands for a count of 63 bits. Reverb's hash tables take a key for its own hash, and crawl when
-many keys are alike, so the count's bits are mixed, in a way that can be undone. The top bit is set,
-so every key is ten bytes on the wire, as the fast encoder and decoder need.
+A key is a count of 63 bits, mixed: Reverb uses a key as its own hash, and crawls when many keys are
+alike. The top bit is set, so every key is ten bytes on the wire, as the fast codecs need.
 """
 
 from __future__ import annotations
@@ -17,11 +16,12 @@ _ODD = 0x9E3779B97F4A7C15  # the golden ratio's first bits
 _FACTOR, _INVERSE = np.uint64(_ODD), np.uint64(pow(_ODD, -1, 1 << 63))
 
 
-def keys_of(counts: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def mixed_keys(counts: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return _mixed(counts, _FACTOR) | _TOP_BIT
 
 
 def counts_of(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Undoes `mixed_keys`. Segments that release 0.2 saved have their order in their keys."""
     return _mixed(keys & _LOW_BITS, _INVERSE)
 
 
@@ -45,4 +45,4 @@ class Keys:
     def many(self, count: int) -> NDArray[np.uint64]:
         first = self._next
         self._next += int(count)  # NumPy 2 would try to fit the sum into a count's own dtype
-        return keys_of(np.arange(first, self._next, dtype=np.uint64))
+        return mixed_keys(np.arange(first, self._next, dtype=np.uint64))

@@ -79,7 +79,7 @@ class Shards:
         return first.table(name)
 
     def next_shard(self) -> int:
-        """Deals shards to writers in turn, from a start that differs between processes."""
+        """Gives each new writer the next shard, from a start that differs between processes."""
         start = zlib.crc32(socket.gethostname().encode()) + os.getpid()
         return (start + next(_writers_made)) % len(self.connections)
 

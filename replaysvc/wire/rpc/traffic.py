@@ -66,7 +66,7 @@ class Progress:
         return time.monotonic() - self._moved_at
 
     def expect_answer(self, bytes_ahead: int) -> None:
-        """Starts the silence anew. Only sending what is ahead of the request brings it nearer."""
+        """Restarts the clock. Only the bytes queued before the request count as sent."""
         self._moved_at, self._bytes_ahead = time.monotonic(), bytes_ahead
 
     def update(self) -> None:

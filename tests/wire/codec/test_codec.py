@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from replaysvc import ReplayError
 from replaysvc.specs.nests import DTYPE_NAMES, Leaf, dtype_named
 from replaysvc.wire.codec import encode, encode_fast, schema
-from replaysvc.wire.codec.keys import Keys, counts_of, keys_of
+from replaysvc.wire.codec.keys import Keys, counts_of, mixed_keys
 from replaysvc.wire.codec.responses import ResponseReader
 from replaysvc.wire.generated.reverb_pb2 import InsertRequest, SampleResponse
 
@@ -291,7 +291,7 @@ def test_a_damaged_item_is_named_and_spares_the_others(damage):
 
 @given(st.lists(st.integers(0, 2**63 - 1), min_size=1))
 def test_a_key_has_ten_bytes_and_gives_its_count_back(counts):
-    keys = keys_of(np.array(counts, np.uint64))
+    keys = mixed_keys(np.array(counts, np.uint64))
     assert {len(encode.varint(key)) for key in keys.tolist()} == {10}
     assert counts_of(keys).tolist() == counts
 
@@ -304,6 +304,6 @@ def test_the_keys_of_saved_segments_keep_their_meaning():
 @pytest.mark.parametrize("shift", [0, 6, 46], ids=["items", "segments", "environments"])
 def test_keys_spread_over_a_hash_table_that_does_not_hash_them(shift):
     """Abseil's takes its slot from the bits above the lowest seven."""
-    keys = keys_of(np.arange(4096, dtype=np.uint64) << np.uint64(shift))
+    keys = mixed_keys(np.arange(4096, dtype=np.uint64) << np.uint64(shift))
     slots = (keys >> np.uint64(7)).astype(np.int64) % 8192
     assert np.bincount(slots).max() < 8

@@ -10,7 +10,7 @@ import tree
 import replaysvc
 from replaysvc.checks.rehearsal import rehearsal_adder
 from tests import model
-from tests.adders.test_items import ENDINGS, OBSERVATIONS, contents
+from tests.adders.staging.test_items import ENDINGS, OBSERVATIONS, contents
 from tests.harness import eventually, running_server
 from tests.model import Episode, assert_same_items, expected_items, leaf
 

@@ -137,3 +137,12 @@ def test_an_agent_that_is_truncated_early_keeps_its_discounts(replay, recipe):
     items = sorted((sample.data for sample in drain(replay, "agents")), key=lambda x: x.observation)
     assert [item.discount for item in items] == [1] * 5 + [1] * 5 + [0] * 3
     assert [item.reward for item in items] == [3, 3, 3, 2, 1] + [3] * 6 + [2, 1]
+
+
+def test_final_observations_that_contradict_the_mode_are_refused(replay):
+    no, zeros = np.zeros(2, bool), np.zeros(2)
+    with replay.vector_adder("agents", 2, autoreset_mode="next_step") as adder:
+        adder.add_first(zeros)
+        with pytest.raises(replaysvc.SpecError, match=r"environments \[1\].*'final_obs'"):
+            adder.add(zeros, zeros, zeros, [False, True], no, {"final_obs": [None, 5.0]})
+        assert adder.stats().steps == 0
