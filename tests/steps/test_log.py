@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dm_env
 import numpy as np
 import pytest
 import yaml
@@ -358,3 +359,27 @@ def test_a_client_that_keeps_step_tables_another_way_is_told_to_upgrade(server):
     """Release 0.2 refuses a declaration with a key that it does not know, and says to upgrade."""
     declared = yaml.safe_load(server.start(TABLES).view().status.declarations["steps"])
     assert declared["steps"] == {"log": 1}
+
+
+def test_running_clients_keep_to_the_rate_limit_of_a_restarted_server(server):
+    def limited(ratio):
+        limit = {"min_size": 10, "samples_per_insert": ratio, "error_buffer": 32}
+        return {"steps": table(rate_limit=limit)} if ratio else TABLES
+
+    server.start(limited(16))
+    with connect(server) as replay, replay.buffer("steps") as buffer:
+        with replaysvc.connect(server.address, 5).adder("steps") as adder:
+            add_open(adder, 0, 10)
+            adder.flush()
+            buffer.sample(32)
+            assert not buffer.can_sample()
+            server.stop()
+            server.start(limited(None))
+            buffer.sync()
+            for n in range(10, 1000):  # far past what the old limit let either side do
+                adder.add(n, dm_env.transition(1.0, n + 1))
+            assert len(buffer.sample(100_000).info.key) == 100_000
+        server.stop()
+        server.start(limited(2))
+        buffer.sync()
+        assert not buffer.can_sample(1000)

@@ -39,6 +39,7 @@ class StepSender(Sender):
         self, plan: Plan, tables: list[TableInfo], row: Row, batch: tuple[int, ...], mode: str
     ) -> None:
         super().__init__(plan, tables, row, batch, mode)
+        self._shard = plan.shard
         self._episodes = BlockEpisodes(EpisodeTotals(), np.zeros((self.writer.num_envs, 2)))
         self._rewards = nests.leaves(row.numbered().reward)
         self._dropped, self._has_passed_ratio = 0, False
@@ -176,8 +177,8 @@ class StepSender(Sender):
         """The count of this writer's steps at which a ratio holds it back."""
         counted, state = self._wire.log_state
         limit = math.inf
-        for table in self._tables:
-            if not table.limiter.has_ratio or not self._shards.connections:
+        for table in self._current_tables():
+            if not table.limiter.has_ratio:
                 continue
             counts = state and state.tables[table.name]
             _, ratio, low, high = table.limiter
@@ -193,6 +194,13 @@ class StepSender(Sender):
                 own = steps + _RATIO_STEPS
             limit = min(limit, own)
         return limit
+
+    def _current_tables(self) -> list[TableInfo]:
+        """As the shard last declared them, since a restart may change their rate limits."""
+        if not self._shards.connections:
+            return []
+        server = self._shards.connections[self._shard].latest
+        return [server.tables.get(x.name, x) if server else x for x in self._tables]
 
     def _is_only_learner(self, table: TableInfo, counts: LogCounts, uncounted: int) -> bool:
         """Whether only the adding thread samples, so that it must not wait for samples."""
@@ -215,5 +223,5 @@ class StepSender(Sender):
         _, state = self._wire.log_state
         if not state or self._wire.in_flight.done_items < self._newest[0].total_items:
             return None
-        tables = (with_counts(table, state.tables[table.name]) for table in self._tables)
+        tables = (with_counts(table, state.tables[table.name]) for table in self._current_tables())
         return next(filter(None, map(why_no_inserts, tables)), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import queue
 import secrets
 import threading
@@ -32,6 +33,13 @@ _IDLE_SECONDS = 2.0
 _REPORT_SECONDS, _RATIO_REPORT_SECONDS = 0.25, 0.02
 
 
+@dataclasses.dataclass
+class Declared:
+    """A table as any shard last declared it, since a restart may change its rate limit."""
+
+    table: TableInfo
+
+
 class Follower:
     """Attributes that the copy sets:
 
@@ -50,7 +58,7 @@ class Follower:
     def __init__(
         self,
         connection: Connection,
-        table: TableInfo,
+        declared: Declared,
         request: Follow,
         replayer: Replayer,
         changed: Notifier,
@@ -61,12 +69,8 @@ class Follower:
         self.outage: WaitReason | None = None
         self.failure: ReplayError | None = None
         self.has_ended = self._is_closed = False
-        self._table, self._request, self._replayer, self._changed = (
-            table,
-            request,
-            replayer,
-            changed,
-        )
+        self._declared, self._table, self._request = declared, declared.table, request
+        self._replayer, self._changed = replayer, changed
         # The last request that it has all for, and the copy's count of clears by then.
         self._synced, self._clears = 0, replayer.clears
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -127,15 +131,10 @@ class Follower:
 
         with (
             contextlib.closing(Stream(self.connection, "SampleStream", receive)) as mailbox,
-            contextlib.closing(
-                Stream(
-                    self.connection,
-                    "InsertStream",
-                    acknowledge,
-                )
-            ) as notes,
+            contextlib.closing(Stream(self.connection, "InsertStream", acknowledge)) as notes,
         ):
             require_same_items(self._table, mailbox.server)
+            self._declared.table = mailbox.server.table(self._table.name)
             lease, request = self._lease()
             mailbox.send(request)
             sent, deliveries, heard_at = Receipt(), 0, time.monotonic()
@@ -161,7 +160,7 @@ class Follower:
                         acknowledged.get(timeout=retry.FAIR_CHANCE_SECONDS)
                     return
                 with contextlib.suppress(queue.Empty):
-                    is_urgent = wanted and self._table.limiter.has_ratio
+                    is_urgent = wanted and self._declared.table.limiter.has_ratio
                     self._wakeups.get(
                         timeout=_RATIO_REPORT_SECONDS if is_urgent else _REPORT_SECONDS
                     )

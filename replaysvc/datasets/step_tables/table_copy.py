@@ -25,7 +25,7 @@ from replaysvc.buffer.store import Store
 from replaysvc.buffer.viewers import Viewer
 from replaysvc.config import documents, items, limits
 from replaysvc.config.model import Prioritized
-from replaysvc.datasets.step_tables.follower import Follower
+from replaysvc.datasets.step_tables.follower import Declared, Follower
 from replaysvc.errors import ReplayTimeout, SpecError, log
 from replaysvc.notifier import Notifier
 from replaysvc.progress import progress_bar
@@ -37,7 +37,7 @@ from replaysvc.wire.peers import SETTLE_SECONDS, Sender, peers_of, process_id
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import POLL_SECONDS, Wait, WaitReason
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import TableInfo, combined, with_counts
+from replaysvc.wire.tables import Limiter, TableInfo, combined, with_counts
 
 _BAR_SECONDS = 1.0
 _copies: lifecycle.Registry[TableCopy] = lifecycle.Registry()
@@ -110,7 +110,6 @@ class TableCopy:
         self.wait_reason = retry.NO_ANSWER_YET
         # How many steps this thread's adders had taken when they were last known to have landed.
         self._settled_steps = 0
-        self._has_ratio, self._min_size = table.limiter.has_ratio, table.limiter.min_size
         layout, cursors = (
             Layout(items.row_of(table.declaration)),
             [Cursor() for _ in shards.connections],
@@ -120,6 +119,7 @@ class TableCopy:
         else:
             self._start(layout, options.max_size, options.part or (0, 1), len(cursors))
         rank, world = self._part
+        self._declared = Declared(table)
         self._followers: list[Follower] = []
         for connection, cursor in zip(shards.connections, cursors, strict=True):
             request = Follow(
@@ -132,7 +132,9 @@ class TableCopy:
                 world=world,
             )
             self._followers.append(
-                Follower(connection.another(), table, request, self._replayer, self._changed)
+                Follower(
+                    connection.another(), self._declared, request, self._replayer, self._changed
+                )
             )
         for follower in self._followers:
             weakref.finalize(self, follower.close).atexit = False
@@ -156,6 +158,10 @@ class TableCopy:
     @property
     def has_uncounted_samples(self) -> bool:
         return any(each.samples > each.counted_samples for each in self._followers)
+
+    @property
+    def _limiter(self) -> Limiter:
+        return self._declared.table.limiter
 
     def document(self) -> dict[str, Any]:
         """What `resume` needs besides the steps. The caller holds the store's lock."""
@@ -241,11 +247,11 @@ class TableCopy:
         for follower in self._followers:
             if failure := follower.failure:
                 raise type(failure)(*failure.args)
-        if self._min_size > 1 and self._is_too_small():
+        if self._is_too_small():
             return None
         with self._spending:
             if (
-                self._has_ratio
+                self._limiter.has_ratio
                 and self._credit() < size
                 and not (is_stuck and self._may_pass_ratio(viewer))
             ):
@@ -350,7 +356,7 @@ class TableCopy:
 
     def _tables(self) -> list[TableInfo]:
         """Each shard's counts, with the samples that it has yet to hear of."""
-        tables = [with_counts(self.table, follower.counts) for follower in self._followers]
+        tables = [with_counts(self._declared.table, x.counts) for x in self._followers]
         extra = (follower.samples - follower.counted_samples for follower in self._followers)
         return [
             dataclasses.replace(x, samples=x.samples + n)
@@ -358,7 +364,8 @@ class TableCopy:
         ]
 
     def _is_too_small(self) -> bool:
-        return sum(x.counts.size for x in self._followers) < self._min_size > len(self.store)
+        least = self._limiter.min_size
+        return least > 1 and sum(x.counts.size for x in self._followers) < least > len(self.store)
 
     def _obstacle(self, needs: Sequence[Needs], size: int) -> WaitReason | None:
         if self._is_too_small():
@@ -366,7 +373,7 @@ class TableCopy:
         for each in needs:
             if not self.store.can_draw(each):
                 return WaitReason(self.store.why_nothing(each), healthy=True)
-        if self._has_ratio and self._credit() < size:
+        if self._limiter.has_ratio and self._credit() < size:
             reason = retry.why_no_samples(max(self._tables(), key=lambda x: x.size), size)
             return (
                 reason
@@ -378,12 +385,12 @@ class TableCopy:
     def _steps_short(self, size: int) -> float:
         """At least this many more must be added before a batch can be drawn."""
         tables = self._tables()
-        short = self._min_size - max(sum(table.size for table in tables), len(self.store))
-        if not self._has_ratio:
+        short = self._limiter.min_size - max(sum(table.size for table in tables), len(self.store))
+        if not self._limiter.has_ratio:
             return short
         missing = (
             size - sum(table.samples_allowed for table in tables)
-        ) / self.table.limiter.samples_per_insert
+        ) / self._limiter.samples_per_insert
         return (
             short
             if short > 0
@@ -394,16 +401,16 @@ class TableCopy:
         now = time.monotonic()
         for follower in self._followers:
             was, follower.wanted = follower.wanted, (size, now)
-            if self._has_ratio and (size != was[0] or now - was[1] > 1):
+            if self._limiter.has_ratio and (size != was[0] or now - was[1] > 1):
                 follower.wake()
-        if self._has_ratio:
+        if self._limiter.has_ratio:
             self._peers.note_sampling(self)
 
     def _credit(self) -> int:
         return sum(max(0, follower.allowed - follower.samples) for follower in self._followers)
 
     def _spend(self, size: int) -> None:
-        if not self._has_ratio:  # the shards take turns, in proportion to their inserts
+        if not self._limiter.has_ratio:  # the shards take turns, in proportion to their inserts
             min(self._followers, key=lambda x: x.samples / (1 + x.counts.inserts)).samples += size
             return
         for follower in sorted(self._followers, key=lambda x: x.samples - x.allowed):
