@@ -353,3 +353,21 @@ def test_closing_an_iterator_ends_its_wait(replay):
     batches.close()
     thread.join()
     assert results == ["ended"]
+
+
+def test_ctrl_c_while_a_copy_starts_leaves_no_follower(replay, monkeypatch):
+    started, start = [], threading.Thread.start
+
+    def interrupted(thread):
+        start(thread)
+        if thread.name == "replaysvc-follower":
+            started.append(thread)
+            raise KeyboardInterrupt
+
+    buffer = replay.buffer("steps")
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with contextlib.suppress(KeyboardInterrupt):
+        len(buffer)
+    monkeypatch.undo()
+    eventually(lambda: not started[0].is_alive(), seconds=10)
+    assert len(buffer) == 0

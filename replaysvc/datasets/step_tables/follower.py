@@ -74,6 +74,8 @@ class Follower:
         # The last request that it has all for, and the copy's count of clears by then.
         self._synced, self._clears = 0, replayer.clears
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def start(self) -> None:
         threading.Thread(target=self._run, name="replaysvc-follower", daemon=True).start()
 
     def has_synced(self, request: int) -> bool:

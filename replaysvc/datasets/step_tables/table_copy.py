@@ -137,7 +137,9 @@ class TableCopy:
                 )
             )
         for follower in self._followers:
+            # First, so that Ctrl-C cannot leave a thread which fills a copy that nobody has.
             weakref.finalize(self, follower.close).atexit = False
+            follower.start()
         _copies.add(self)
         self._peers.note_sampling(self)
         lifecycle.shut_down_at_exit(self)
