@@ -371,3 +371,20 @@ def test_ctrl_c_while_a_copy_starts_leaves_no_follower(replay, monkeypatch):
     monkeypatch.undo()
     eventually(lambda: not started[0].is_alive(), seconds=10)
     assert len(buffer) == 0
+
+
+def test_delete_reaches_steps_that_only_a_copy_still_holds(connect, addresses):
+    replay = connect(addresses)
+    buffer = replay.buffer("small")  # with room for both shards
+    for first in (0, 6400):
+        store(replay, "small", [10, 6390], first, shard=0)
+        assert len(buffer) == first + 6400
+    replay.delete("small", buffer.episodes()[0].keys[:1])
+    assert held(buffer) == list(range(10, 12_800))
+
+
+def test_peek_looks_past_deleted_steps(replay):
+    store(replay, "steps", [10])
+    store(replay, "steps", [10], 10)
+    replay.delete("steps", replay.buffer("steps").episodes()[1].keys)
+    assert replay.peek("steps", 3).action.tolist() == [7, 8, 9]

@@ -279,7 +279,8 @@ def _has_passed(written: Written, cursor: Cursor) -> bool:
 def newest_records(log: StepLog, steps: int, most_bytes: int) -> Answer:
     """For `peek`."""
     written, chosen, size = log.written, collections.deque[records.Record](), 0
-    start = max(written.extent.oldest, written.extent.inserts - steps)
+    # The newest steps may all be deleted ones.
+    start = written.extent.oldest + max(0, written.extent.size - steps)
     for record, _ in written.read(written.position_before(start)):
         chosen.append(record)
         size += len(record.payload)

@@ -268,7 +268,10 @@ class StepLog:
         return int(np.count_nonzero(block.starts_episode))
 
     def _deletion(self, edit: Edit) -> bytes:
-        """Names each episode by its newest step, which a follower is the likeliest to hold."""
+        """Also names each episode by its newest step, which a follower is the likeliest to hold.
+
+        The given keys stay, since a copy may hold steps that the log has evicted or lost.
+        """
         numbers, extent = (edit.keys >> np.uint64(1)).astype(np.int64), self._extent
         writers = np.array([x for x in self._writers if x < 1 << 62], np.int64)
         is_wanted = np.searchsorted(np.sort(numbers), [writers, writers + log.NUMBERS_A_WRITER])
@@ -281,7 +284,7 @@ class StepLog:
                 runs.append(encoding.without_columns(record.payload))
                 places.append(np.arange(header.inserts, header.inserts + header.steps))
         if not runs:
-            return log.encode_edit(Edit(edit.keys[:0]))[1]
+            return log.encode_edit(edit)[1]
         block, place = encoding.decode_runs(runs), np.concatenate(places)
         starts, stops = np.sort(extent.deleted[:, 0]), np.sort(extent.deleted.sum(axis=1))
         is_held = (place >= extent.oldest) & (
@@ -290,4 +293,6 @@ class StepLog:
         episodes = np.unique(block.run[is_held & np.isin(block.numbers, numbers)])
         newest = block.numbers[last_steps(block.run, len(block.previous))[episodes]]
         deleted = spans_of(place[is_held & np.isin(block.run, episodes)] + 1) - [1, 0]
-        return log.encode_edit(Edit((newest << 1).view(np.uint64)), deleted)[1]
+        return log.encode_edit(Edit(np.union1d(edit.keys, (newest << 1).view(np.uint64))), deleted)[
+            1
+        ]
