@@ -388,3 +388,22 @@ def test_peek_looks_past_deleted_steps(replay):
     store(replay, "steps", [10], 10)
     replay.delete("steps", replay.buffer("steps").episodes()[1].keys)
     assert replay.peek("steps", 3).action.tolist() == [7, 8, 9]
+
+
+def test_a_slow_learner_with_small_batches_does_not_starve_one_with_large_ones(connect):
+    store(connect(), "ratio", [1100])  # all the slack, which is 1,600 samples
+    small, large, done = connect().buffer("ratio"), connect(timeout=5).buffer("ratio"), []
+
+    def learn_slowly():
+        while not done:
+            small.sample(1)
+            time.sleep(0.1)
+
+    small.sample(1)
+    learner = threading.Thread(target=learn_slowly)
+    learner.start()
+    try:
+        assert len(large.sample(1200).info.key) == 1200
+    finally:
+        done.append(True)
+        learner.join()

@@ -211,15 +211,15 @@ class Followers:
             int(min(table.samples_allowed, 1 << 60)),
             sum(x.credit for x in peers if x is not follower),
         )
-        # One that has waited longer goes first.
-        if follower.credit < wanted:
-            reserved += sum(
-                x.receipt.wanted
-                for x in peers
-                if x.granted_at < follower.granted_at and x.credit < x.receipt.wanted
-            )
-        grant = min(total - reserved, max(wanted, total // max(1, len(self._sampling(table.name)))))
-        if grant >= wanted:
+        # One that has waited longer goes first, but takes no batch that this one was promised.
+        promised = min(total - reserved, wanted * (follower.credit >= wanted))
+        reserved += sum(
+            x.receipt.wanted
+            for x in peers
+            if x.granted_at < follower.granted_at and x.credit < x.receipt.wanted
+        )
+        share = max(wanted, total // max(1, len(self._sampling(table.name))))
+        if (grant := max(promised, min(total - reserved, share))) >= wanted:
             return grant
         # The slack is less than a batch, and each side would wait for the other.
         return wanted if not (reserved or table.inserts_allowed) else 0
