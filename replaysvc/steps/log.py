@@ -54,7 +54,7 @@ class Header(NamedTuple):
     samples: int = 0
     episodes: int = 0
     # The writer's environments are the table's from this one on, which decides whose `part` each
-    # is.
+    # is. The writer sends its shard's index as the least, or each shard would begin with rank 0.
     first_environment: int = 0
     # When it came, in Unix milliseconds.
     time: int = 0

@@ -24,6 +24,7 @@ TABLES = {
     "prioritized": table(sampler={"prioritized": 1.0}),
     "ratio": table(rate_limit=RATIO),
     "tight": table(rate_limit={"min_size": 1, "samples_per_insert": 1, "error_buffer": 4}),
+    "fresh": table(),
     "latent": table(extras={"latent": leaf(2)}),
     "items": {**ONE_STEP, "environment": COUNTED, "max_size": 1000, "sampler": {"prioritized": 1}},
 }
@@ -255,6 +256,15 @@ def test_parts_share_out_the_environments(replay, connect):
     parts = [held(connect().buffer("steps", part=(rank, 3))) for rank in range(3)]
     assert [len(part) for part in parts] == [30] * 3
     assert sorted(n for part in parts for n in part) == sorted(held(replay.buffer("steps")))
+
+
+def test_the_first_actors_of_two_shards_go_to_two_parts(connect, addresses):
+    for shard in range(2):
+        store(connect(addresses), "fresh", [3], 10 * shard, shard=shard)
+    parts = [held(connect(addresses).buffer("fresh", part=(rank, 2))) for rank in range(2)]
+    assert parts == [[0, 1, 2], [10, 11, 12]]
+    with pytest.raises(ReplayTimeout, match=r"no environment .* part=\(2, 3\)"):
+        connect(addresses, 1).buffer("fresh", part=(2, 3)).sample(1)
 
 
 def test_a_client_has_one_copy(replay):

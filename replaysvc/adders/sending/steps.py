@@ -105,7 +105,8 @@ class StepSender(Sender):
                 forget()
                 return
             counts = writer.num_envs, len(block.run), self.id, previous.total_items + 1
-            record = Header(Kind.STEPS, is_last, *counts).pack(), encoding.encode(block)
+            header = Header(Kind.STEPS, is_last, *counts, first_environment=self._shard)
+            record = header.pack(), encoding.encode(block)
             request, key = step_log.insert_request(self._names, *record)
             episodes = self._episodes.after(block, self._rewards)
 

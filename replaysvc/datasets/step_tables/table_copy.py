@@ -374,7 +374,10 @@ class TableCopy:
             return retry.why_no_samples(combined(self._tables()), size)
         for each in needs:
             if not self.store.can_draw(each):
-                return WaitReason(self.store.why_nothing(each), healthy=True)
+                why = self.store.why_nothing(each)
+                if self._part[1] > 1 and not len(self.store):
+                    why = f"no environment that has added steps is in part={self._part}"
+                return WaitReason(why, healthy=True)
         if self._limiter.has_ratio and self._credit() < size:
             reason = retry.why_no_samples(max(self._tables(), key=lambda x: x.size), size)
             return (

@@ -160,7 +160,8 @@ class StepLog:
             return
         else:
             raise MalformedBlock(f"it is of an unknown kind, {header.kind}")
-        first_environment = writer.first_environment if writer else self._environments
+        unused = max(self._environments, header.first_environment % (1 << 16))
+        first_environment = writer.first_environment if writer else unused
         steps = header.steps * (header.kind == Kind.STEPS)
         self._append(
             header._replace(first_environment=first_environment, steps=steps), payload, starts
