@@ -37,7 +37,9 @@ class Replayer:
     def apply(self, records: Iterable[Record], oldest: int = 0) -> None:
         """Leaves out the steps before `oldest`, which counts by the table's inserts."""
         with self._store.lock:
-            self._store.require_room()  # first, since a record counts as seen before it is stored
+            # These fail first, since a record counts as seen before it is stored.
+            self._store.settle()
+            self._store.require_room()
             blocks, steps = list[Record](), 0
             for record in records:
                 header = record.header

@@ -417,3 +417,26 @@ def test_a_slow_learner_with_small_batches_does_not_starve_one_with_large_ones(c
     finally:
         done.append(True)
         learner.join()
+
+
+def test_a_copy_whose_disk_was_full_loses_no_step(replay, tmp_path, monkeypatch):
+    buffer, failures = replay.buffer("steps", path=tmp_path), []
+    column = buffer._store.ring.columns[0]
+
+    def fail(rows, values):
+        failures.append(rows)
+        raise ReplayError("no space left")
+
+    monkeypatch.setattr(column, "put", fail)
+    store(replay, "steps", [10])
+    eventually(lambda: failures)
+    store(replay, "steps", [10], 10)
+    count = len(failures)
+    eventually(lambda: len(failures) > count + 1)
+    monkeypatch.undo()
+
+    def recovered():
+        with contextlib.suppress(ReplayError):
+            return held(buffer)
+
+    assert eventually(recovered) == list(range(20))
