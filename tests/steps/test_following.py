@@ -169,7 +169,9 @@ def test_a_buffer_adds_to_its_table_and_every_learner_gets_that(replay, connect)
     other.sync()
     assert held(buffer) == held(other) == list(range(20))
     assert [episode.ending for episode in other.episodes()] == ["terminated", "truncated"]
-    assert held(pickle.loads(pickle.dumps(buffer))) == list(range(20))
+    with pickle.loads(pickle.dumps(buffer)) as sent:  # as to an actor's process
+        sent.add(20, 20, 1.0, 21, True, False)
+    assert held(sent) == held(other) == list(range(21))
 
 
 def test_the_same_seed_and_steps_give_the_same_batches(replay, connect):

@@ -37,7 +37,7 @@ class TableBuffer(Buffer):
     """Made by `Client.buffer`. What it adds goes to the table, and from there to every learner.
 
     `sample` waits for steps, and for the table's rate limiter. Priorities, `update` and `delete`
-    change only this client's copy. It pickles as a plain `Buffer` of the steps that it holds.
+    change only this client's copy. Like a client it pickles as an address, with no steps.
     """
 
     def __init__(
@@ -115,6 +115,11 @@ class TableBuffer(Buffer):
             self._transitions.shut_down(1.0)
             self._close_meter()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        settings = self._transitions.document(), self._options._replace(resume=None)._asdict()
+        state = self._random.bit_generator.state
+        return reopen, (self._shards, self._table.name, *settings, self._name, state)
+
     def __repr__(self) -> str:
         return f"<replaysvc.Buffer of {self._table.name!r} at {self._shards.name}>"
 
@@ -158,3 +163,14 @@ class TableBuffer(Buffer):
             name: array for name, array in arrays.items() if name not in self._transitions.arrays()
         }
         return saving.Head({**document, "copy": self._copy.document()}, own)
+
+
+def reopen(
+    shards: Shards, table: str, adding: Any, options: Any, name: str | None, state: Any
+) -> TableBuffer:
+    """Pickles name this function, so it stays where it is."""
+    transitions = Transitions(**adding)
+    buffer = TableBuffer(shards, shards.table(table), None, transitions, CopyOptions(), name)
+    # Set afterwards, so that an actor makes no copy.
+    buffer._options, buffer._random.bit_generator.state = CopyOptions(**options), state
+    return buffer
