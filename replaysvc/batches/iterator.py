@@ -50,8 +50,8 @@ class Reading(Protocol):
 
     def open(self) -> Source: ...
 
-    def check_worker(self) -> None:
-        """Warns of, or refuses, being read in a DataLoader's worker."""
+    def for_worker(self, number: int) -> Reading:
+        """As one of a DataLoader's workers is to read it. It may warn, or refuse."""
 
 
 class Batches(Generic[Data]):

@@ -30,15 +30,15 @@ class TorchDataset(torch.utils.data.IterableDataset, Generic[Data]):  # type: ig
         self._image_dtype = image_dtype
 
     def __iter__(self) -> Batches[Data]:
-        in_worker = torch.utils.data.get_worker_info() is not None
-        if in_worker and self._device.type != "cpu":
+        worker = torch.utils.data.get_worker_info()
+        if worker and self._device.type != "cpu":
             raise SpecError(
                 f"a DataLoader worker should not copy to {self._device}: "
                 "use num_workers=0, or leave out device and pass pin_memory=True"
             )
         reading = self._plan()
-        if in_worker:
-            reading.check_worker()
+        if worker:
+            reading = reading.for_worker(worker.id)
         return _TorchBatches(reading, self._device, self._image_dtype)
 
 

@@ -56,9 +56,11 @@ class Mixture(Readable):
         require_count(size, "size")
         return self._draw(size, Choice.of(view, pad_lists, extras))
 
-    def can_sample(self, *, view: View[Any] | None = None) -> bool:
-        """Whether every one of the buffers can."""
-        return all(buffer.can_sample(view=view) for buffer in self._buffers)
+    def can_sample(self, size: int = 1, *, view: View[Any] | None = None) -> bool:
+        """Whether every one of the buffers can give its share."""
+        require_count(size, "size")
+        pairs = zip(self._buffers, np.ceil(size * self._shares).astype(int).tolist(), strict=True)
+        return all(buffer.can_sample(count, view=view) for buffer, count in pairs)
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> tf.Operation | None:
         """As `Buffer.update_priorities`, for those of the buffers that have priorities."""

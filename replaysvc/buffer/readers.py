@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -137,7 +137,7 @@ class BufferReading(NamedTuple):
     def open(self) -> _Draws:
         return _Draws(self)
 
-    def check_worker(self) -> None:
+    def for_worker(self, number: int) -> NoReturn:
         raise SpecError(
             "each DataLoader worker would have its own copy of the buffer, which no later step "
             "reaches: use num_workers=0. Sampling takes less time than a worker would"

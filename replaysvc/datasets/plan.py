@@ -124,7 +124,7 @@ class Reading(NamedTuple):
     def group_size(self) -> int:
         return self.read_ahead[1] // 2 if self.can_group else 1
 
-    def check_worker(self) -> None:
+    def for_worker(self, number: int) -> Reading:
         if any(part.copy for part in self.parts):
             warnings.warn(
                 "each DataLoader worker keeps its own copy of a step table, with priorities that "
@@ -137,6 +137,10 @@ class Reading(NamedTuple):
                 "what they hold is lost when the loader stops. num_workers=0 loses nothing",
                 stacklevel=3,
             )
+        if (seed := self.options.get("seed")) is None:
+            return self
+        # With one seed, all workers would draw the same batches.
+        return self._replace(options={**self.options, "seed": int(seed) + (number << 32)})
 
     def open_stage(self) -> Stage:
         stages: list[MixedTable] = []

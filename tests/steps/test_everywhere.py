@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import types
 from pathlib import Path
 
 import gymnasium
@@ -103,6 +104,17 @@ def test_torch_reads_a_view_and_scales_a_first_rows_image(replay):
     data = next(iter(replay.torch_dataset("stacks", 5, view=view, image_dtype=torch.float32))).data
     assert (data.observation.shape, data.action.shape) == ((5, 2, 3, 4), (5, 4))
     assert 0 < data.observation.max() <= 1
+
+
+@pytest.mark.filterwarnings("ignore:each DataLoader worker")
+def test_data_loader_workers_with_one_seed_draw_different_batches(replay, monkeypatch):
+    torch = pytest.importorskip("torch")
+    dataset, batches = replay.torch_dataset("counted", 20, seed=1), []
+    for number in (0, 1, 1):
+        worker = types.SimpleNamespace(id=number)
+        monkeypatch.setattr(torch.utils.data, "get_worker_info", lambda worker=worker: worker)
+        batches.append(next(iter(dataset)).data.action.tolist())
+    assert batches[0] != batches[1] == batches[2]
 
 
 @pytest.mark.parametrize("has_mask", [True, False])

@@ -442,3 +442,10 @@ def test_a_copy_whose_disk_was_full_loses_no_step(replay, tmp_path, monkeypatch)
             return held(buffer)
 
     assert eventually(recovered) == list(range(20))
+
+
+def test_a_mixture_of_buffers_asks_each_for_its_share(replay):
+    store(replay, "ratio", [1000])  # which allows 800 samples
+    store(replay, "steps", [10])
+    both = replaysvc.mix({replay.buffer("ratio"): 0.5, replay.buffer("steps"): 0.5})
+    assert [both.can_sample(size) for size in (1600, 1602)] == [True, False]
