@@ -20,7 +20,7 @@ def replay_config(request: pytest.FixtureRequest) -> Any:
 
 @pytest.fixture
 def replay_server(replay_config: Any, _replay_servers: _Servers) -> Server:
-    """A real server with empty tables, at `replay_server.address`."""
+    """A real server with empty tables and no weights, at `replay_server.address`."""
     return _replay_servers.empty_one(replay_config)
 
 
@@ -46,10 +46,12 @@ class _Servers:
         text = loading.dump(config)
         if self._last and self._last[0] == text:
             with connect(self._last[1].address, timeout=30) as replay:
-                for table in config.tables:
-                    replay.clear(table)
-        else:
-            self._last = None
-            self._stack.close()
-            self._last = text, self._stack.enter_context(serve(config))
+                # Published weights cannot be taken back.
+                if not any(replay.weights(name).latest() for name in config.weights):
+                    for table in config.tables:
+                        replay.clear(table)
+                    return self._last[1]
+        self._last = None
+        self._stack.close()
+        self._last = text, self._stack.enter_context(serve(config))
         return self._last[1]

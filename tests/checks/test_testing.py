@@ -130,8 +130,9 @@ def test_a_learner_that_expects_another_spec_is_told_as_it_opens(filled, tmp_pat
                 open_data("transitions", 2, expect=expect)
 
 
-def test_the_fixture_gives_each_test_empty_tables(tmp_path):
-    (tmp_path / "replay.yaml").write_text(FILE.replace(", frame_stack_axis: 0", ""))
+def test_the_fixture_gives_each_test_empty_tables_and_no_weights(tmp_path):
+    text = FILE.replace(", frame_stack_axis: 0", "")
+    (tmp_path / "replay.yaml").write_text(f"{text}\nweights: [policy]\n")
     (tmp_path / "test_user.py").write_text("""
 import pytest
 import replaysvc
@@ -147,8 +148,13 @@ def test_inserting(replay_server, replay_config, run):
         replay.insert("transitions", batch.data)
         assert replay.tables()["transitions"].size == 5
     assert len(addresses) == 1
+
+@pytest.mark.parametrize("run", [1, 2])
+def test_publishing(replay_server, run):
+    with replaysvc.connect(replay_server) as replay:
+        assert replay.weights("policy").publish({"bias": 1.0}) == 1
 """)
     command = [sys.executable, "-m", "pytest", "-p", "replaysvc.checks.pytest_plugin"]
     env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert "2 passed" in done.stdout, done.stdout + done.stderr
+    assert "4 passed" in done.stdout, done.stdout + done.stderr
