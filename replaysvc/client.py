@@ -108,9 +108,7 @@ class Client:
 
     def tables(self) -> dict[str, TableInfo]:
         """Each table's settings and counts, summed over the shards that answer."""
-        for copy in self._shards.copies.copy().values():
-            if copy.has_uncounted_samples:
-                copy.sync(every_shard=False)
+        self._report_samples()
         servers = self._shards.fetch_info()
         return {
             name: combined([s.tables[name] for s in servers if name in s.tables])
@@ -444,6 +442,7 @@ class Client:
         what tf.data holds for a `prefetch` or a device.
         """
         reports.send_now(self._shards.connections)  # or copies of cleared items would come later
+        self._report_samples()  # or they would count against the new limiter
         self._updates.clear(table)
         self._updates.withdraw(table)
 
@@ -483,6 +482,12 @@ class Client:
         elif not is_forked():
             self._updates.shut_down(1.0)
             self._release()
+
+    def _report_samples(self) -> None:
+        """Tells the servers now, and not within a second, what was drawn from step tables."""
+        for copy in self._shards.copies.copy().values():
+            if copy.has_uncounted_samples:
+                copy.sync(every_shard=False)
 
     def _release(self) -> None:
         iterators, self._iterators = self._iterators, {}

@@ -97,7 +97,7 @@ class CopyStage:
         self._copy, self._viewer, self._random = copy, viewer, np.random.default_rng(seed)
 
     def draw(self, size: int, room: int, most: int | None = None) -> list[ReplaySample]:
-        if sample := self._copy.try_drawing(self._viewer, size, self._random):
+        if sample := self._copy.draw_for(None, self._viewer, size, self._random):
             return [sample]
         self.wait_reason = self._copy.await_steps(self._viewer, size)
         return []

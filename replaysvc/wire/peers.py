@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+from replaysvc.errors import log
 from replaysvc.lifecycle import Registry
 
 # How long `can_sample` and `can_insert` wait for this process's own writes to land.
@@ -63,6 +64,7 @@ class Peers:
         self.senders, self.readers = Registry[Sender](), Registry[Reader]()
         self.changes = 0
         self._sampler: tuple[int, Callable[[], Located | None]] = (0, lambda: None)
+        self._warned: Callable[[], Located | None] = lambda: None
 
     def senders_to(self, servers: set[int]) -> list[Sender]:
         return [each for each in self.senders if each.identities & servers]
@@ -74,10 +76,26 @@ class Peers:
         """The calling thread samples the table, or is about to, for as long as `source` is open."""
         self._sampler = threading.get_ident(), weakref.ref(source)
 
+    @property
+    def sampling_thread(self) -> int:
+        return self._sampler[0]
+
     def is_sampler(self, identities: set[int]) -> bool:
         """Whether the calling thread is the one that last sampled the table on these servers."""
         thread, source = self._sampler[0], self._sampler[1]()
         return thread == threading.get_ident() and bool(source and source.identities & identities)
+
+    def warn_of_passing_the_ratio(self, table: str, verb: str) -> None:
+        """Once for each sampler, since the server's counts lag behind a thread that passes it."""
+        if self._warned() is not self._sampler[1]():
+            self._warned = self._sampler[1]
+            log.warning(
+                "table %r: this thread %s more than its samples_per_insert allows. It both adds "
+                "and samples, so it is not held back. To keep the ratio, sample while can_sample "
+                "is true",
+                table,
+                verb,
+            )
 
 
 _by_name: dict[str, Peers] = {}

@@ -114,16 +114,26 @@ def test_one_thread_trains_evenly_under_a_ratio_and_stops_cleanly(
 
 
 @pytest.mark.parametrize("batches_a_turn", [0, 40])
-def test_one_thread_that_ignores_the_ratio_is_told_and_not_held(replay, batches_a_turn, caplog):
+@pytest.mark.parametrize("how", ["buffer", "mixture", "one shard down"])
+def test_one_thread_that_ignores_the_ratio_is_told_and_not_held(
+    connect, addresses, how, batches_a_turn, caplog
+):
+    relay = Relay(port_of(addresses[1]))
+    replay = connect([addresses[0], relay.address][: 2 if how == "one shard down" else 1], 10)
+    store(replay, "steps", [10], shard=0)
+    relay.close()
     with replay.buffer("ratio", num_envs=100) as buffer:
         now, never = np.arange(100), np.zeros(100, bool)
         assert not buffer.can_sample()
         for t in range(30):
             buffer.add(now + t, now + t, now, now + t + 1, never, never)
-            for _ in range(batches_a_turn * (t >= 10)):
-                buffer.sample(64)
+            for _ in range((batches_a_turn or t == 10) * (t >= 10)):
+                if how == "mixture":  # which is drawn on another thread
+                    replay.sample({"ratio": 0.5, "steps": 0.5}, 128)
+                else:
+                    buffer.sample(64)
     assert replay.tables()["ratio"].inserts == 3000
-    (warning,) = [record.message for record in caplog.records]
+    (warning,) = [record.message for record in caplog.records if "127.0.0.1" not in record.message]
     assert f"this thread {'samples' if batches_a_turn else 'adds'} more than its" in warning
 
 
@@ -141,8 +151,9 @@ def test_a_ratio_binds_all_learners_together_and_catching_up_earns_nothing(conne
         thread.start()
     for thread in threads:
         thread.join()
-    while buffers[0].can_sample(100):
-        drawn.append(len(buffers[0].sample(100).info.key))
+    for buffer in buffers:  # one that timed out may have been given its share since
+        while buffer.can_sample(100):
+            drawn.append(len(buffer.sample(100).info.key))
     assert sum(drawn) == 8 * 1050 - 7200
     assert not connect().buffer("ratio").can_sample(100)
 
@@ -247,6 +258,13 @@ def test_clear_empties_every_follower_of_every_shard(connect, addresses):
         assert sorted(held(buffer)) == [first + n for n in (*range(5), *range(100, 105))]
         replay.clear("steps")
         assert len(buffer) == 0
+
+
+def test_samples_from_before_a_clear_are_not_counted_after_it(replay):
+    store(replay, "steps", [5])
+    replay.sample("steps", 64)
+    replay.clear("steps")
+    assert replay.tables()["steps"].samples == 0
 
 
 def test_parts_share_out_the_environments(replay, connect):
@@ -449,3 +467,14 @@ def test_a_mixture_of_buffers_asks_each_for_its_share(replay):
     store(replay, "steps", [10])
     both = replaysvc.mix({replay.buffer("ratio"): 0.5, replay.buffer("steps"): 0.5})
     assert [both.can_sample(size) for size in (1600, 1602)] == [True, False]
+
+
+def test_what_is_flushed_just_after_an_outage_is_in_the_copy(connect, addresses):
+    with Relay(port_of(addresses[0])) as relay:
+        buffer = connect(relay.address).buffer("steps")
+        assert len(buffer) == 0
+        relay.close()
+        time.sleep(1)  # by when it tries only now and then
+        relay.reopen()
+        store(connect(), "steps", [10])
+        assert len(buffer) == 10

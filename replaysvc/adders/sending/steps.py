@@ -42,7 +42,7 @@ class StepSender(Sender):
         self._shard = plan.shard
         self._episodes = BlockEpisodes(EpisodeTotals(), np.zeros((self.writer.num_envs, 2)))
         self._rewards = nests.leaves(row.numbered().reward)
-        self._dropped, self._has_passed_ratio = 0, False
+        self._dropped = 0
         # `commit` takes steps up to this count without checking for room. -1 while it drops them.
         self._allowed: float = 0
         # The newest block, and what completes it, so that an interrupted `send` can be finished.
@@ -210,14 +210,8 @@ class StepSender(Sender):
             return False
         _, ratio, low, high = table.limiter
         surplus = (counts.inserts + uncounted) * ratio - counts.samples
-        if surplus > 2 * high - low and not self._has_passed_ratio:
-            self._has_passed_ratio = True
-            log.warning(
-                "table %r: this thread adds more than its samples_per_insert allows. It also "
-                "samples, so it is not held back. To keep the ratio, sample while can_sample is "
-                "true",
-                table.name,
-            )
+        if surplus > 2 * high - low:
+            peers_of(table.name).warn_of_passing_the_ratio(table.name, "adds")
         return True
 
     def _wait_reason(self) -> WaitReason | None:

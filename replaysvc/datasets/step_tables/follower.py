@@ -73,6 +73,7 @@ class Follower:
         self._replayer, self._changed = replayer, changed
         # The last request that it has all for, and the copy's count of clears by then.
         self._synced, self._clears = 0, replayer.clears
+        self._backoff = Backoff()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def start(self) -> None:
@@ -84,15 +85,20 @@ class Follower:
     def wake(self) -> None:
         self._wakeups.put(None)
 
+    def retry(self) -> None:
+        """Ends the pause after an outage, so that callers wait for one more attempt."""
+        self._backoff.reset()
+        self.outage = None
+
     def close(self) -> None:
         self._is_closed = True
         self.wake()
 
     def _run(self) -> None:
-        backoff = Backoff()
+        backoff = self._backoff
         while not self._is_closed:
             try:
-                self._follow(backoff)
+                self._follow()
                 continue
             except Unreachable as error:
                 if self._synced and not (self.outage or self._is_closed):
@@ -118,7 +124,7 @@ class Follower:
         self.has_ended = True
         self._changed.notify()
 
-    def _follow(self, backoff: Backoff) -> None:
+    def _follow(self) -> None:
         """For one lease. It returns if the copy is closed, or was cleared by another shard."""
         responses: list[bytes] = []
         acknowledged: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -170,7 +176,7 @@ class Follower:
                     for content in filter(None, messages.raw_contents(responses.pop())):
                         self._apply(parse_answer(Delivery, content), lease)
                         deliveries += 1
-                        backoff.reset()
+                        self._backoff.reset()
                     mailbox.send(request)
                     heard_at = time.monotonic()
                 elif error := mailbox.error or notes.error:

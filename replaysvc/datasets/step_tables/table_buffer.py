@@ -150,6 +150,7 @@ class TableBuffer(Buffer):
         copy, meter, random = self._copy, self._meter, random or self._random
         lifecycle.refuse_after_fork()
         meter.ask(size)
+        copy.note_sampling()
         if not (sample := copy.try_drawing(found[0], size, random)):
             with meter.waits.timing():
                 sample = copy.draw(found[0], size, random, is_closed)

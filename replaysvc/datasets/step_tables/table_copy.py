@@ -24,9 +24,9 @@ from replaysvc.buffer.selectors import Needs
 from replaysvc.buffer.store import Store
 from replaysvc.buffer.viewers import Viewer
 from replaysvc.config import documents, items, limits
-from replaysvc.config.model import Prioritized
+from replaysvc.config.model import Limiter, Prioritized
 from replaysvc.datasets.step_tables.follower import Declared, Follower
-from replaysvc.errors import ReplayTimeout, SpecError, log
+from replaysvc.errors import ReplayTimeout, SpecError
 from replaysvc.notifier import Notifier
 from replaysvc.progress import progress_bar
 from replaysvc.specs.differences import require_same
@@ -37,9 +37,11 @@ from replaysvc.wire.peers import SETTLE_SECONDS, Sender, peers_of, process_id
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import POLL_SECONDS, Wait, WaitReason
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import Limiter, TableInfo, combined, with_counts
+from replaysvc.wire.tables import TableInfo, combined, with_counts
 
 _BAR_SECONDS = 1.0
+# tf.data draws on threads of its own, so which thread waits cannot be told.
+_ONLY_WRITER = ". Only this process adds: if one thread does both, ask can_sample first"
 _copies: lifecycle.Registry[TableCopy] = lifecycle.Registry()
 _making = threading.RLock()
 
@@ -203,11 +205,12 @@ class TableCopy:
 
     def can_draw(self, needs: Sequence[Needs], size: int) -> bool:
         """Exact for the steps that this thread has added, even if they are still on their way."""
+        self.note_sampling()
         self._want(size)
         self.catch_up()
         if not self._obstacle(needs, size):
             return True
-        own = self._own_senders()
+        own = self._own_senders(threading.get_ident())
         unsettled = sum(sender.steps for sender in own) - self._settled_steps
         if self._are_only_writers(own) and 0 < unsettled < self._steps_short(size):
             return False
@@ -218,26 +221,42 @@ class TableCopy:
         self, viewer: Viewer, size: int, random: np.random.Generator, is_closed: Callable[[], bool]
     ) -> ReplaySample:
         """Waits until it may. Raises StopIteration once `is_closed`."""
-        wait = None
+        wait = Wait(f"no batch from {self._label}", self._timeout)
         while True:
             self.catch_up(is_closed)
-            if sample := self.try_drawing(viewer, size, random, is_stuck=wait is not None):
+            if sample := self.draw_for(threading.get_ident(), viewer, size, random, is_closed):
                 return sample
-            if wait is None:
-                wait = Wait(f"no batch from {self._label}", self._timeout)
-                own = self._own_senders()
-                if sum(sender.steps for sender in own) != self._settled_steps:
-                    self._settle(own, is_closed)
-                continue
             self.wait_reason = self.await_steps(viewer, size)
             wait.check_deadline(self.wait_reason)
             if is_closed():
                 raise StopIteration
 
-    def try_drawing(
-        self, viewer: Viewer, size: int, random: np.random.Generator, is_stuck: bool = False
+    def draw_for(
+        self,
+        thread: int | None,
+        viewer: Viewer,
+        size: int,
+        random: np.random.Generator,
+        is_closed: Callable[[], bool] = bool,
     ) -> ReplaySample | None:
-        """`is_stuck` says that this thread's own steps have landed, and did not help."""
+        """Lets a thread's own steps land if it must. None stands for the one that last sampled."""
+        if sample := self.try_drawing(viewer, size, random):
+            return sample
+        own = self._own_senders(thread or self._peers.sampling_thread)
+        is_settled = sum(sender.steps for sender in own) == self._settled_steps
+        if own and self._is_current and not (is_settled or self._has_passed_ratio):
+            self._settle(own, is_closed)
+        return self.try_drawing(viewer, size, random, may_pass=self._are_only_writers(own))
+
+    def note_sampling(self) -> None:
+        """Then the calling thread's adders do not wait for its own samples."""
+        if self._limiter.has_ratio:
+            self._peers.note_sampling(self)
+
+    def try_drawing(
+        self, viewer: Viewer, size: int, random: np.random.Generator, may_pass: bool = False
+    ) -> ReplaySample | None:
+        """`may_pass` says that nobody else could end a wait for the ratio."""
         self._want(size)
         if self._changes != self._peers.changes:
             self._ask_to_sync()
@@ -252,13 +271,13 @@ class TableCopy:
         if self._is_too_small():
             return None
         with self._spending:
-            if (
-                self._limiter.has_ratio
-                and self._credit() < size
-                and not (is_stuck and self._may_pass_ratio(viewer))
-            ):
+            is_short = self._limiter.has_ratio and self._credit() < size
+            if is_short and not may_pass:
                 return None
             if sample := self.store.draw(viewer, size, random):
+                if is_short:
+                    self._has_passed_ratio = True
+                    self._peers.warn_of_passing_the_ratio(self.table.name, "samples")
                 self._spend(size)
         return sample
 
@@ -274,8 +293,10 @@ class TableCopy:
         self._changed.wait_for(lambda: not obstacle(), POLL_SECONDS)
         if not (reason := obstacle()):
             return WaitReason("other readers take its samples", healthy=True)
-        for sender in self._peers.senders_to(self.identities):
+        for sender in (senders := self._peers.senders_to(self.identities)):
             sender.send_now()
+        if self._limiter.has_ratio and self._are_only_writers(senders):
+            reason = reason._replace(reason=reason.reason + _ONLY_WRITER)
         outages = [follower.outage for follower in self._followers]
         return outages[0] if all(outages) and outages[0] else reason
 
@@ -330,7 +351,11 @@ class TableCopy:
 
     def _ask_to_sync(self) -> None:
         changes = self._peers.changes
+        # A server has taken a change since the last look, so some shard is back.
+        is_back = changes != self._changes and all(x.outage for x in self._followers)
         for follower in self._followers:
+            if is_back:
+                follower.retry()
             follower.sync += 1
             follower.wake()
         self._is_current, self._changes = False, changes
@@ -408,8 +433,6 @@ class TableCopy:
             was, follower.wanted = follower.wanted, (size, now)
             if self._limiter.has_ratio and (size != was[0] or now - was[1] > 1):
                 follower.wake()
-        if self._limiter.has_ratio:
-            self._peers.note_sampling(self)
 
     def _credit(self) -> int:
         return sum(max(0, follower.allowed - follower.samples) for follower in self._followers)
@@ -429,12 +452,14 @@ class TableCopy:
                 follower.wake()
         max(self._followers, key=lambda x: x.counts.writers).samples += size
 
-    def _own_senders(self) -> list[Sender]:
+    def _own_senders(self, thread: int) -> list[Sender]:
         senders = self._peers.senders_to(self.identities)
-        return [sender for sender in senders if sender.thread == threading.get_ident()]
+        return [sender for sender in senders if sender.thread == thread]
 
     def _are_only_writers(self, senders: list[Sender]) -> bool:
-        return len(senders) >= max(1, sum(follower.counts.writers for follower in self._followers))
+        """Of the shards that answer, since writers leave the others."""
+        counts = [follower.counts.writers for follower in self._followers if not follower.outage]
+        return bool(counts) and len(senders) >= max(1, sum(counts))
 
     def _settle(self, senders: list[Sender], is_closed: Callable[[], bool] = bool) -> None:
         self._settled_steps = sum(sender.steps for sender in senders)
@@ -444,18 +469,3 @@ class TableCopy:
                     sender.deliver(4 * SETTLE_SECONDS)
         self._ask_to_sync()
         self.catch_up(is_closed)
-
-    def _may_pass_ratio(self, viewer: Viewer) -> bool:
-        """Where this thread is the only one that adds, nobody else could end its wait."""
-        if any(x.outage for x in self._followers) or not self._are_only_writers(
-            self._own_senders()
-        ):
-            return False
-        if not self._has_passed_ratio and self.store.can_draw(viewer.needs):
-            self._has_passed_ratio = True
-            log.warning(
-                "table %r: this thread samples more than its samples_per_insert allows. It also "
-                "adds, so it is not held back. To keep the ratio, sample while can_sample is true",
-                self.table.name,
-            )
-        return True
