@@ -1,7 +1,7 @@
 """What watching a run costs: `python -m benchmarks.actors`.
 
-Adding and sampling are timed with and without reports by turns. The supervisor gets real notes at the rate of so
-many actor processes, though from a few connections.
+Adding and sampling are timed with and without reports by turns. The supervisor gets real notes at
+the rate of so many actor processes, though from a few connections.
 """
 
 import argparse

@@ -11,6 +11,8 @@ import reverb
 
 
 class _Gym(types.ModuleType):
+    __version__ = "0.26.2"  # Stable-Baselines3 records it in a saved model
+
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)

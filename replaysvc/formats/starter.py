@@ -22,7 +22,7 @@ from replaysvc.formats.sources import open_source
 from replaysvc.gym.starter import environment_text, fields_text
 from replaysvc.specs import nests
 
-# More than a segment, to which a step table rounds its size down.
+# A round `max_size` with this much to spare, so that a few more steps evict no demonstration.
 _SPARE_STEPS = 1000
 
 _TEMPLATE = """\

@@ -65,9 +65,10 @@ def test_clients_get_every_file_but_those_kept_for_saving(server, limit):
     # Idle, because a save or a connection that is closing holds a file for a moment.
     server.start(TABLES, **limited(limit, limit))
     engine = psutil.Process(server.engine_pid)
-    eventually(lambda: server.get("/readyz")[0] == 200 and engine.num_fds() <= 18)
+    own = 18  # gRPC's, the pipes, and the connections of the supervisor and its journal
+    eventually(lambda: server.get("/readyz")[0] == 200 and engine.num_fds() == own)
     with connections(server.port, 300) as made:
-        assert limit - 50 < sum(map(is_answered, made)) <= limit - 32
+        assert sum(map(is_answered, made)) == limit - 32 - own
         eventually(lambda: engine.num_fds() == limit - 32)
 
 

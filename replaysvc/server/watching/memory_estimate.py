@@ -39,10 +39,12 @@ class MemoryEstimate:
         tables, limit = sum(self._tables.values()), status.memory_limit_bytes
         total = tables + self._save + weights
         estimate = f"when full, the tables take about {format_bytes(tables)} before compression"
+        if not tables:
+            estimate = "the tables are kept on the disk"
         if self._save:
             estimate += f", and a save {format_bytes(self._save)} more"
         if weights:
-            estimate += f", and weights {format_bytes(weights)} while they are published"
+            estimate += f", and weights take {format_bytes(weights)} while they are published"
         if total <= limit:
             message = f"{estimate}; the memory limit is {format_bytes(limit)}"
             logs.info("memory_estimate", message, bytes=total)
