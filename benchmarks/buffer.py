@@ -14,7 +14,7 @@ import time
 
 import psutil
 
-from benchmarks import peers, workloads
+from benchmarks import peers
 from benchmarks.harness import Bench, heading, row, times
 from benchmarks.trials import resident_bytes
 from benchmarks.workloads import Stopwatch
@@ -40,11 +40,15 @@ SAMPLING = {
 _filled = {}
 
 
-def filled(name, data, kind, steps):
-    if (key := (name, data, kind, steps)) not in _filled:
+def filled(name, data, kind, steps, envs=1):
+    if (key := (name, data, kind, steps, envs)) not in _filled:
         _filled.clear()
-        _filled[key] = peers.BUFFERS[name](data, kind, 1, steps)
-        _filled[key].fill(steps)
+        buffer = _filled[key] = peers.BUFFERS[name](data, kind, envs, steps)
+        if envs == 1:
+            buffer.fill(steps)
+        else:
+            for step in itertools.islice(buffer.endless_steps(), steps // envs):
+                buffer.add(*step)
     return _filled[key]
 
 
@@ -61,15 +65,13 @@ def repeat(call, count, seconds, finish=lambda: None):
 
 def trial_add(name, data, envs, seconds):
     """Into a buffer that is full already, so that nobody pays for fresh pages."""
-    _filled.clear()
-    buffer = peers.BUFFERS[name](data, "1-step", envs, STEPS[data])
-    steps = itertools.cycle(list(map(buffer.prepared, workloads.transitions(data, envs))))
+    buffer = filled(name, data, "1-step", STEPS[data], envs)
+    steps = buffer.endless_steps()
 
-    def add(calls=10):
-        for step in itertools.islice(steps, calls):
+    def add():
+        for step in itertools.islice(steps, 10):
             buffer.add(*step)
 
-    add(min(STEPS[data] // envs, 50_000) if name == "TorchRL" else STEPS[data] // envs)
     return repeat(add, 10 * envs, seconds, buffer.finish)
 
 
@@ -79,8 +81,7 @@ def trial_sample(name, data, kind, size, seconds, steps=None):
 
 def trial_loop(name, seconds):
     buffer = filled(name, "small", "1-step", STEPS["small"])
-    steps = itertools.cycle(list(map(buffer.prepared, workloads.transitions("small", 1))))
-    draw = buffer.sampler(256)
+    steps, draw = buffer.endless_steps(), buffer.sampler(256)
 
     def turn():
         buffer.add(*next(steps))

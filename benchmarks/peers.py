@@ -6,6 +6,8 @@ sampling. The others do so when adding, at a cost that is left out here. TorchRL
 compiled extension, which does not load with the pinned PyTorch.
 """
 
+import itertools
+
 import numpy as np
 
 import replaysvc
@@ -22,11 +24,19 @@ class _Buffer:
 
     def __init__(self, data, kind, envs, size):
         self.data, self.kind, self.envs, self.size = data, kind, envs, size
+        self._steps = None
         self.seen, self.acted = (workloads.ENVIRONMENTS[data][x] for x in ("observation", "action"))
         self.open()
 
     def prepared(self, step):
         return step
+
+    def endless_steps(self):
+        """Each call goes on where the last one stopped."""
+        if self._steps is None:
+            steps = workloads.transitions(self.data, self.envs)
+            self._steps = itertools.cycle(list(map(self.prepared, steps)))
+        return self._steps
 
     def finish(self):
         """Whatever was put off until the next sample."""

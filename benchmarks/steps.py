@@ -45,11 +45,6 @@ class Table(peers.Ours):
     def finish(self):
         self.buffer.flush()
 
-    def endless_steps(self):
-        return itertools.cycle(
-            list(map(self.prepared, workloads.transitions(self.data, self.envs)))
-        )
-
 
 @contextlib.contextmanager
 def serving(data="small", max_size=MILLION, on_disk=False, shards=1, **settings):
