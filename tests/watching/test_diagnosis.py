@@ -167,6 +167,11 @@ def test_a_learner_says_what_no_count_shows():
     [
         ({"journal": {"error": "No space"}}, "Actors wait for the disk", "The disk takes no"),
         ({"log_error": "No space"}, "Actors wait for the disk", "log of steps cannot be written"),
+        (
+            {"journal": {"error": "No space"}, "log_error": "No space"},
+            "journal cannot be written",
+            "log of steps cannot be written",
+        ),
         ({"journal": {"is_full": True}}, "Actors wait for a checkpoint", "The journal is full"),
     ],
 )

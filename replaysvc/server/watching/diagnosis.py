@@ -126,9 +126,9 @@ class _Side(Generic[Member]):
 def _of_server(seen: Snapshot, actors: _Side[ActorInfo]) -> Iterator[Finding]:
     status, journal = seen.status, seen.status.journal
     if journal.error or status.log_error:
-        file = "The journal" if journal.error else "The log of steps"
         headline = "Actors wait for the disk" if actors.waiting else "The disk takes no writes"
-        detail = f"{file} cannot be written: {journal.error or status.log_error}."
+        errors = {"The journal": journal.error, "The log of steps": status.log_error}
+        detail = " ".join(f"{file} cannot be written: {x}." for file, x in errors.items() if x)
         yield Finding("stalled", headline, detail)
     elif journal.is_full:
         headline = "Actors wait for a checkpoint" if actors.waiting else "The journal is full"
