@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -9,6 +10,8 @@ from tests.harness import ServerProcess
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Tests run side by side, and idle threads of a numerical library spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A script's background job ignores SIGINT, and so would each process that a test sends Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -178,12 +178,12 @@ def test_the_commands_and_the_manuals_page(tmp_path, server):
 
 
 def steps(max_size=1000, **settings):
-    return {"steps": {"segment": 10}, "max_size": max_size, **settings}
+    return {"steps": {}, "max_size": max_size, **settings}
 
 
 N_STEP = {"n_step": {"steps": 3, "discount": 0.9}}
 KINDS = {
-    "steps": ({"steps": {"segment": 10}}, 40),
+    "steps": ({"steps": {}}, 34),
     "n_step": (N_STEP, 38),
     "padded": ({"sequence": {"length": 8, "period": 4}}, 9),
     "whole": ({"sequence": {"length": 8, "period": 4, "end_of_episode": "write"}}, 8),
@@ -216,7 +216,7 @@ def test_a_limiter_that_would_block_is_named_first_and_can_be_waited_for(serve):
     ratio = steps(rate_limit={"samples_per_insert": 32})
     queue = {"episode": {"max_length": 6}, "max_size": 2, "queue": True}
     replay = serve(environment=PLAIN, tables={"ratio": ratio, "queue": queue})
-    with pytest.raises(SpecError, match="limiter would block after 10 of 60 steps"):
+    with pytest.raises(SpecError, match="limiter would block after 9 of 60 steps"):
         import_dataset("minari:d-v0", replay, "ratio")
     with pytest.raises(SpecError, match=r"'queue': the table's limiter would block after 2 of 12"):
         import_dataset("minari:d-v0", replay, "queue")
@@ -425,13 +425,13 @@ def test_an_export_reports_cut_episodes(serve):
         saved = replay.checkpoint()
     report = export_dataset(saved, "minari:whole-v0", "demos")
     assert (report.episodes, report.steps, report.cut_episodes) == (1, 12, 2)
-    assert report.notes[0].startswith("1 episode whose start was evicted or lost: 15 steps left")
-    assert report.notes[1].startswith("1 episode whose end had not arrived or was lost: 13 steps")
+    assert report.notes[0].startswith("1 episode whose start was evicted or lost: 8 steps left")
+    assert report.notes[1].startswith("1 episode whose end had not arrived or was lost: 20 steps")
     assert report.notes[2].startswith("12 steps lost a discount")
     export_dataset(saved, "minari:all-v0", "demos", keep_cut=True)
     episodes = list(minari.load_dataset("all-v0"))
     assert [x.actions.tolist() for x in episodes] == [
-        list(range(*ends)) for ends in ((10, 25), (12,), (13,))
+        list(range(*ends)) for ends in ((17, 25), (12,), (20,))
     ]
     assert all(x.truncations[-1] and not x.terminations.any() for x in episodes)
     with pytest.raises(SpecError, match="holds no whole episode"):
