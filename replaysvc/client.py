@@ -21,8 +21,8 @@ from replaysvc.batches.options import ReadOptions, check_options
 from replaysvc.buffer.transitions import Transitions
 from replaysvc.datasets.peek import RecentItems
 from replaysvc.datasets.plan import Tables, can_sample, plan_reading, shares_of
+from replaysvc.datasets.step_tables.local_store import CopyOptions, read_part
 from replaysvc.datasets.step_tables.table_buffer import TableBuffer
-from replaysvc.datasets.step_tables.table_copy import CopyOptions, read_part
 from replaysvc.datasets.updates import Updates
 from replaysvc.errors import SpecError
 from replaysvc.lifecycle import is_forked

@@ -27,8 +27,9 @@ from replaysvc.datasets.item_tables.sources import open_source
 from replaysvc.datasets.policy_lag import FreshStage, stores_no_versions
 from replaysvc.datasets.read_ahead import Reader
 from replaysvc.datasets.stages import CopyStage, ItemStage, MixedTable, Mixture, Stage
+from replaysvc.datasets.step_tables.local_store import CopyOptions
 from replaysvc.datasets.step_tables.table_buffer import TableBuffer
-from replaysvc.datasets.step_tables.table_copy import CopyOptions, TableCopy, copy_of
+from replaysvc.datasets.step_tables.table_copy import TableCopy, copy_of
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.differences import require_same

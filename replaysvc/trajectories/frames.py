@@ -96,19 +96,6 @@ def fill_stacks(out: NDArray[Any], run: NDArray[Any], oldest: NDArray[np.int64],
         fill_layers(out, [run[oldest + age] for age in range(depth)], axis)
 
 
-def gather_stacks(
-    out: NDArray[Any], run: NDArray[Any], oldest: NDArray[np.int64], axis: int
-) -> None:
-    """As `fill_stacks`, for stacks that begin anywhere and in any order."""
-    ages = np.arange(out.shape[axis])
-    if axis == 1:
-        run.take(oldest[:, None] + ages, axis=0, out=out, mode="clip")
-        return
-    for start in range(0, len(out), _ROWS_IN_CACHE):
-        part = slice(start, start + _ROWS_IN_CACHE)
-        fill_layers(out[part], run.take(oldest[part] + ages[:, None], axis=0), axis)
-
-
 def fill_layers(out: NDArray[Any], layers: Any, axis: int) -> None:
     """Stacks k arrays of frames, oldest first, along an axis of `out`."""
     if not _is_word(out, axis):

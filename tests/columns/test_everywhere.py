@@ -11,7 +11,7 @@ from tests.columns.story import assert_true_to_numbers
 from tests.harness import running_server
 
 KINDS = {
-    "steps": {"steps": {"max_window": 4, "segment": 5}},
+    "steps": {"steps": {}},
     "n_step": {"n_step": {"steps": 2, "discount": 0.5}},
     "padded": {"sequence": {"length": 4, "period": 3, "mask": True}},
     "truncated": {"sequence": {"length": 4, "period": 4, "end_of_episode": "truncate"}},

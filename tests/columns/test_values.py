@@ -44,7 +44,7 @@ GOALS = {key: leaf(None, dtype="int32", max_length=9) for key in ("achieved_goal
 TABLES = {
     **{name: queue(signature=signature) for name, signature in SIGNATURES.items()},
     "chat": {"steps": {}, "max_size": 1000, "environment": {"observation": TEXT, "action": TEXT}},
-    "frames": {"steps": {"max_window": 16}, "max_size": 1000, "environment": CAMERA},
+    "frames": {"steps": {}, "max_size": 1000, "environment": CAMERA},
     "frame_pairs": queue(n_step={"steps": 3, "discount": 1}, environment=CAMERA),
     "goals": {"steps": {}, "max_size": 99, "environment": {"observation": GOALS, "action": leaf()}},
 }

@@ -15,7 +15,7 @@ from tests.harness import PATIENCE, running_server
 
 SCALAR = {"shape": [], "dtype": "float32"}
 KINDS = {
-    "steps": {"steps": {"segment": 4}},
+    "steps": {"steps": {}},
     "n_step": {"n_step": {"steps": 2, "discount": 1.0, "short_starts": False}},
     "sequence": {"sequence": {"length": 4, "period": 2}},
     "truncated": {"sequence": {"length": 4, "period": 2, "end_of_episode": "truncate"}},

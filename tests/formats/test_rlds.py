@@ -36,7 +36,7 @@ TABLE = {
         "observation": {"shape": [2], "dtype": "float32"},
         "action": {"dtype": "int64"},
     },
-    "tables": {"demos": {"steps": {"segment": 4}, "max_size": 1000}},
+    "tables": {"demos": {"steps": {}, "max_size": 1000}},
 }
 
 

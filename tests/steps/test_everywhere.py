@@ -24,7 +24,7 @@ STACKS = {
     "action": leaf(dtype="int32"),
 }
 CARTPOLE = {"observation": leaf(4), "action": leaf(dtype="int64")}
-STEPS = {"steps": {"segment": 16}, "max_size": 10_000}
+STEPS = {"steps": {}, "max_size": 10_000}
 TABLES = {
     "counted": {**STEPS, "environment": COUNTED},
     "episodes": {"episode": {"max_length": 200}, "max_size": 100, "environment": COUNTED},

@@ -24,7 +24,7 @@ KINDS = {
     "n_step": {"n_step": {"steps": 3, "discount": 0.9}},
     "sequence": {"sequence": {"length": 4, "period": 2, "end_of_episode": "zero_pad"}},
     "episode": {"episode": {"max_length": 50}},
-    "steps": {"steps": {"segment": 4}},
+    "steps": {"steps": {}},
 }
 # The keywords of `Episode`, and the observation that they give.
 OBSERVATIONS = {

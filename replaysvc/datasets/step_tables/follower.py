@@ -41,7 +41,9 @@ class Declared:
 
 
 class Follower:
-    """Attributes that the copy sets:
+    """A thread that applies one shard's deliveries to the copy.
+
+    Attributes that the copy sets:
 
         samples: Drawn on this shard's account.
         wanted: The size of the latest batch, and when it was asked for.
@@ -75,6 +77,14 @@ class Follower:
         self._synced, self._clears = 0, replayer.clears
         self._backoff = Backoff()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    @property
+    def credit(self) -> int:
+        return max(0, self.allowed - self.samples)
+
+    @property
+    def uncounted_samples(self) -> int:
+        return self.samples - self.counted_samples
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="replaysvc-follower", daemon=True).start()
@@ -158,11 +168,8 @@ class Follower:
                     is_closed=self._is_closed,
                 )
                 if receipt != sent:
-                    notes.send(
-                        messages.message_request(
-                            messages.NOTE_TABLE, Note(receipt=(sent := receipt)).SerializeToString()
-                        )
-                    )
+                    message, sent = Note(receipt=receipt).SerializeToString(), receipt
+                    notes.send(messages.message_request(messages.NOTE_TABLE, message))
                 if receipt.is_closed:
                     with contextlib.suppress(queue.Empty):
                         acknowledged.get(timeout=retry.FAIR_CHANCE_SECONDS)

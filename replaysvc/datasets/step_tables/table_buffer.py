@@ -22,7 +22,8 @@ from replaysvc.buffer.buffer import Buffer
 from replaysvc.buffer.readers import Choice
 from replaysvc.buffer.store import Store
 from replaysvc.buffer.transitions import Transitions
-from replaysvc.datasets.step_tables.table_copy import CopyOptions, TableCopy, copy_of
+from replaysvc.datasets.step_tables.local_store import CopyOptions
+from replaysvc.datasets.step_tables.table_copy import TableCopy, copy_of
 from replaysvc.specs.arguments import require_count
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.steps.calls import AutoresetMode

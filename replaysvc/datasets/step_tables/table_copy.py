@@ -3,41 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import math
-import operator
 import secrets
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from replaysvc import lifecycle
-from replaysvc.buffer import saving
-from replaysvc.buffer.buffer import read_settings, reading_errors
-from replaysvc.buffer.replaying import Replayer
 from replaysvc.buffer.selectors import Needs
-from replaysvc.buffer.store import Store
 from replaysvc.buffer.viewers import Viewer
-from replaysvc.config import documents, items, limits
-from replaysvc.config.model import Limiter, Prioritized
 from replaysvc.datasets.step_tables.follower import Declared, Follower
+from replaysvc.datasets.step_tables.local_store import CopyOptions, LocalStore
+from replaysvc.datasets.step_tables.rate_limit import RateLimit
 from replaysvc.errors import ReplayTimeout, SpecError
 from replaysvc.notifier import Notifier
 from replaysvc.progress import progress_bar
-from replaysvc.specs.differences import require_same
 from replaysvc.specs.samples import ReplaySample
-from replaysvc.steps.block import Layout
-from replaysvc.wire.generated.steps_pb2 import Cursor, Follow
+from replaysvc.wire.generated.steps_pb2 import Follow
 from replaysvc.wire.peers import SETTLE_SECONDS, Sender, peers_of, process_id
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import POLL_SECONDS, Wait, WaitReason
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import TableInfo, combined, with_counts
+from replaysvc.wire.tables import TableInfo
 
 _BAR_SECONDS = 1.0
 # tf.data draws on threads of its own, so which thread waits cannot be told.
@@ -46,32 +36,11 @@ _copies: lifecycle.Registry[TableCopy] = lifecycle.Registry()
 _making = threading.RLock()
 
 
-class CopyOptions(NamedTuple):
-    """As `Client.buffer` takes them."""
-
-    max_size: int | None = None
-    compress: bool | None = None
-    path: Path | None = None
-    part: tuple[int, int] | None = None
-    resume: Path | None = None
-
-
-def read_part(part: Any) -> tuple[int, int] | None:
-    with contextlib.suppress(TypeError, ValueError):
-        rank, world = map(operator.index, part)
-        if 0 <= rank < world <= limits.MAX_INT32:
-            return rank, world
-    if part is not None:
-        raise SpecError(f"part is {part!r}, expected (rank, world) with 0 <= rank < world")
-    return None
-
-
 def copy_of(shards: Shards, table: TableInfo, options: CopyOptions = CopyOptions()) -> TableCopy:  # noqa: B008
     """The client's one copy. The first call makes it."""
     with _making:
-        if (
-            copy := shards.copies.get(table.name)
-        ) is None or copy.table.declaration != table.declaration:
+        copy: TableCopy | None = shards.copies.get(table.name)
+        if copy is None or copy.table.declaration != table.declaration:
             copy = shards.copies[table.name] = TableCopy(shards, table, options)
     for name, was, now in zip(options._fields, copy.options, options, strict=True):
         if now not in (None, was):
@@ -98,32 +67,21 @@ class TableCopy:
     """
 
     def __init__(self, shards: Shards, table: TableInfo, options: CopyOptions) -> None:
-        assert table.declaration
-        self.table, self.options, self.viewers = table, options, lifecycle.Registry[Viewer]()
+        self.table, self.viewers = table, lifecycle.Registry[Viewer]()
+        self.wait_reason = retry.NO_ANSWER_YET
         self._label, self._timeout = f"{table.name!r} at {shards.name}", shards.timeout
-        self._peers, self._changed, self._spending = (
-            peers_of(table.name),
-            Notifier(),
-            threading.Lock(),
-        )
+        self._local = local = LocalStore(table, options, len(shards.connections), self._label)
+        self.store, self.options = local.store, local.options
+        self._peers, self._changed = peers_of(table.name), Notifier()
+        self._spending = threading.Lock()
         # The process's count of changes when the followers were last asked to sync.
         self._changes, self._is_current = self._peers.changes, False
-        self._has_steps = self._has_passed_ratio = False
-        self.wait_reason = retry.NO_ANSWER_YET
+        self._has_steps, self._has_passed_ratio = bool(options.resume), False
         # How many steps this thread's adders had taken when they were last known to have landed.
         self._settled_steps = 0
-        layout, cursors = (
-            Layout(items.row_of(table.declaration)),
-            [Cursor() for _ in shards.connections],
-        )
-        if options.resume:
-            cursors = self._resume(options.resume, layout, cursors)
-        else:
-            self._start(layout, options.max_size, options.part or (0, 1), len(cursors))
-        rank, world = self._part
-        self._declared = Declared(table)
+        declared, (rank, world) = Declared(table), local.part
         self._followers: list[Follower] = []
-        for connection, cursor in zip(shards.connections, cursors, strict=True):
+        for connection, cursor in zip(shards.connections, local.cursors, strict=True):
             request = Follow(
                 table=table.name,
                 follower=secrets.randbits(64),
@@ -134,10 +92,9 @@ class TableCopy:
                 world=world,
             )
             self._followers.append(
-                Follower(
-                    connection.another(), self._declared, request, self._replayer, self._changed
-                )
+                Follower(connection.another(), declared, request, local.replayer, self._changed)
             )
+        self._limit = RateLimit(declared, self._followers, self.store)
         for follower in self._followers:
             # First, so that Ctrl-C cannot leave a thread which fills a copy that nobody has.
             weakref.finalize(self, follower.close).atexit = False
@@ -161,16 +118,10 @@ class TableCopy:
 
     @property
     def has_uncounted_samples(self) -> bool:
-        return any(each.samples > each.counted_samples for each in self._followers)
-
-    @property
-    def _limiter(self) -> Limiter:
-        return self._declared.table.limiter
+        return any(each.uncounted_samples > 0 for each in self._followers)
 
     def document(self) -> dict[str, Any]:
-        """What `resume` needs besides the steps. The caller holds the store's lock."""
-        cursors = [follower.cursor.SerializeToString().hex() for follower in self._followers]
-        return {"part": self._part, "cursors": cursors, "seen": list(self._replayer.seen.items())}
+        return self._local.document([follower.cursor for follower in self._followers])
 
     def sync(self, every_shard: bool = True) -> None:
         """Waits for all that the servers have now."""
@@ -184,7 +135,7 @@ class TableCopy:
             self._ask_to_sync()
         if self._is_current and not every_shard:
             return
-        requests, began = [follower.sync for follower in self._followers], time.monotonic()
+        requests, began = self._sync_requests(), time.monotonic()
         with contextlib.ExitStack() as stack:
             wait, show = Wait(f"no copy of {self._label}", self._timeout), None
             while not self._changed.wait_for(
@@ -201,18 +152,18 @@ class TableCopy:
                 ):
                     show = show or stack.enter_context(progress_bar())
                     show(f"fetching {self.table.name}", done)
-        self._is_current = requests == [follower.sync for follower in self._followers]
+        self._is_current = requests == self._sync_requests()
 
     def can_draw(self, needs: Sequence[Needs], size: int) -> bool:
         """Exact for the steps that this thread has added, even if they are still on their way."""
         self.note_sampling()
-        self._want(size)
+        self._limit.ask_for(size)
         self.catch_up()
         if not self._obstacle(needs, size):
             return True
         own = self._own_senders(threading.get_ident())
         unsettled = sum(sender.steps for sender in own) - self._settled_steps
-        if self._are_only_writers(own) and 0 < unsettled < self._steps_short(size):
+        if self._are_only_writers(own) and 0 < unsettled < self._limit.steps_short(size):
             return False
         self._settle(own)
         return not self._obstacle(needs, size)
@@ -250,52 +201,50 @@ class TableCopy:
 
     def note_sampling(self) -> None:
         """Then the calling thread's adders do not wait for its own samples."""
-        if self._limiter.has_ratio:
+        if self._limit.has_ratio:
             self._peers.note_sampling(self)
 
     def try_drawing(
         self, viewer: Viewer, size: int, random: np.random.Generator, may_pass: bool = False
     ) -> ReplaySample | None:
         """`may_pass` says that nobody else could end a wait for the ratio."""
-        self._want(size)
+        self._limit.ask_for(size)
         if self._changes != self._peers.changes:
             self._ask_to_sync()
         if not self._is_current:
-            requests = [follower.sync for follower in self._followers]
+            requests = self._sync_requests()
             if self._why_behind(requests, every_shard=False):
                 return None
-            self._is_current = requests == [follower.sync for follower in self._followers]
+            self._is_current = requests == self._sync_requests()
         for follower in self._followers:
             if failure := follower.failure:
                 raise type(failure)(*failure.args)
-        if self._is_too_small():
+        if self._limit.is_below_min_size:
             return None
         with self._spending:
-            is_short = self._limiter.has_ratio and self._credit() < size
+            is_short = self._limit.lacks_credit(size)
             if is_short and not may_pass:
                 return None
             if sample := self.store.draw(viewer, size, random):
                 if is_short:
                     self._has_passed_ratio = True
                     self._peers.warn_of_passing_the_ratio(self.table.name, "samples")
-                self._spend(size)
+                self._limit.spend(size)
         return sample
 
     def await_steps(self, viewer: Viewer, size: int) -> WaitReason:
         """Waits a short while for `try_drawing` to work, and says why it may not."""
 
         def obstacle() -> WaitReason | None:
-            requests = [follower.sync for follower in self._followers]
-            return self._why_behind(requests, every_shard=False) or self._obstacle(
-                [viewer.needs], size
-            )
+            behind = self._why_behind(self._sync_requests(), every_shard=False)
+            return behind or self._obstacle([viewer.needs], size)
 
         self._changed.wait_for(lambda: not obstacle(), POLL_SECONDS)
         if not (reason := obstacle()):
             return WaitReason("other readers take its samples", healthy=True)
         for sender in (senders := self._peers.senders_to(self.identities)):
             sender.send_now()
-        if self._limiter.has_ratio and self._are_only_writers(senders):
+        if self._limit.has_ratio and self._are_only_writers(senders):
             reason = reason._replace(reason=reason.reason + _ONLY_WRITER)
         outages = [follower.outage for follower in self._followers]
         return outages[0] if all(outages) and outages[0] else reason
@@ -306,48 +255,8 @@ class TableCopy:
             follower.close()
         self._changed.wait_for(lambda: all(x.has_ended for x in self._followers), min(timeout, 1.0))
 
-    def _start(
-        self, layout: Layout, max_size: int | None, part: Sequence[int], shards: int
-    ) -> None:
-        sampler, self._part = self.table.sampler, (part[0], part[1])
-        exponent = sampler.prioritized if isinstance(sampler, Prioritized) else None
-        whole = min(math.ceil(self.table.max_size * shards / part[1]), limits.MAX_INT32)
-        self.store = Store(
-            read_settings(
-                whole if max_size is None else max_size,
-                exponent,
-                self.options.compress,
-                self.options.path,
-            )
-        )
-        self._replayer = Replayer(self.store, layout, self._part)
-
-    def _resume(self, folder: Path, layout: Layout, cursors: list[Cursor]) -> list[Cursor]:
-        with reading_errors(folder):
-            head, pages = saving.read_head(folder)
-            settings, saved = head.document["settings"], head.document.get("copy")
-            if not saved:
-                raise SpecError(f"{folder} holds a buffer that followed no table: use Buffer.load")
-            parts = {**settings["environment"], "extras": settings["extras"]}
-            row = items.Row(
-                *(documents.nest_from_document(parts[x], stacks=True) for x in items.Row._fields)
-            )
-            require_same(layout.row, row, f"{folder} holds other steps than {self._label}")
-            for name, was in (("max_size", settings["max_size"]), ("part", tuple(saved["part"]))):
-                if (now := getattr(self.options, name)) not in (None, was):
-                    raise SpecError(f"the copy in {folder} has {name}={was!r}, not {now!r}")
-            path = self.options.path or (folder if settings["path"] else None)
-            compress = (
-                settings["compress"] if self.options.compress is None else self.options.compress
-            )
-            self.options = self.options._replace(path=path, compress=compress)
-            self._start(layout, settings["max_size"], saved["part"], len(cursors))
-            saving.restore(self.store.start(layout), head, pages, saving.read_pages(folder, pages))
-        self._replayer.seen, self._has_steps = dict(saved["seen"]), True
-        # A shard that does not know its cursor sends all that it has, and `seen` sorts that out.
-        return [*(Cursor.FromString(bytes.fromhex(x)) for x in saved["cursors"]), *cursors][
-            : len(cursors)
-        ]
+    def _sync_requests(self) -> list[int]:
+        return [follower.sync for follower in self._followers]
 
     def _ask_to_sync(self) -> None:
         changes = self._peers.changes
@@ -381,76 +290,16 @@ class TableCopy:
         size = sum(follower.counts.size for follower in self._followers)
         return min(1, max(0, 1 - self.steps_behind / size)) if size else 0
 
-    def _tables(self) -> list[TableInfo]:
-        """Each shard's counts, with the samples that it has yet to hear of."""
-        tables = [with_counts(self._declared.table, x.counts) for x in self._followers]
-        extra = (follower.samples - follower.counted_samples for follower in self._followers)
-        return [
-            dataclasses.replace(x, samples=x.samples + n)
-            for x, n in zip(tables, extra, strict=True)
-        ]
-
-    def _is_too_small(self) -> bool:
-        least = self._limiter.min_size
-        return least > 1 and sum(x.counts.size for x in self._followers) < least > len(self.store)
-
     def _obstacle(self, needs: Sequence[Needs], size: int) -> WaitReason | None:
-        if self._is_too_small():
-            return retry.why_no_samples(combined(self._tables()), size)
+        if self._limit.is_below_min_size:
+            return self._limit.why_too_small(size)
         for each in needs:
             if not self.store.can_draw(each):
                 why = self.store.why_nothing(each)
-                if self._part[1] > 1 and not len(self.store):
-                    why = f"no environment that has added steps is in part={self._part}"
+                if self._local.part[1] > 1 and not len(self.store):
+                    why = f"no environment that has added steps is in part={self._local.part}"
                 return WaitReason(why, healthy=True)
-        if self._limiter.has_ratio and self._credit() < size:
-            reason = retry.why_no_samples(max(self._tables(), key=lambda x: x.size), size)
-            return (
-                reason
-                if reason.healthy
-                else WaitReason("other learners hold the rate limiter's credit", True)
-            )
-        return None
-
-    def _steps_short(self, size: int) -> float:
-        """At least this many more must be added before a batch can be drawn."""
-        tables = self._tables()
-        short = self._limiter.min_size - max(sum(table.size for table in tables), len(self.store))
-        if not self._limiter.has_ratio:
-            return short
-        missing = (
-            size - sum(table.samples_allowed for table in tables)
-        ) / self._limiter.samples_per_insert
-        return (
-            short
-            if short > 0
-            else min(missing - len(tables), *(table.inserts_allowed for table in tables))
-        )
-
-    def _want(self, size: int) -> None:
-        now = time.monotonic()
-        for follower in self._followers:
-            was, follower.wanted = follower.wanted, (size, now)
-            if self._limiter.has_ratio and (size != was[0] or now - was[1] > 1):
-                follower.wake()
-
-    def _credit(self) -> int:
-        return sum(max(0, follower.allowed - follower.samples) for follower in self._followers)
-
-    def _spend(self, size: int) -> None:
-        if not self._limiter.has_ratio:  # the shards take turns, in proportion to their inserts
-            min(self._followers, key=lambda x: x.samples / (1 + x.counts.inserts)).samples += size
-            return
-        for follower in sorted(self._followers, key=lambda x: x.samples - x.allowed):
-            part = min(size, max(0, follower.allowed - follower.samples))
-            follower.samples, size = follower.samples + part, size - part
-            if (
-                part
-                and follower.allowed - follower.samples
-                < follower.samples - follower.counted_samples
-            ):
-                follower.wake()
-        max(self._followers, key=lambda x: x.counts.writers).samples += size
+        return self._limit.why_no_credit(size) if self._limit.lacks_credit(size) else None
 
     def _own_senders(self, thread: int) -> list[Sender]:
         senders = self._peers.senders_to(self.identities)
