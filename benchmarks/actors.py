@@ -1,6 +1,6 @@
 """What watching a run costs: `python -m benchmarks.actors`.
 
-Adding and sampling are timed with and without reports by turns. The supervisor gets real notes at
+Adding and sampling are timed with and without reports by turns. The supervisor gets real reports at
 the rate of so many actor processes, though from a few connections.
 """
 
@@ -24,7 +24,7 @@ from replaysvc.adders.watching import activity
 from replaysvc.watching import peek_samples, reports
 from replaysvc.watching.readers import ReaderMeter
 from replaysvc.wire.actors import REPORT_SECONDS
-from replaysvc.wire.generated.watching_pb2 import Copy, Note, Report
+from replaysvc.wire.generated.watching_pb2 import ClientMessage, Copy, Report
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
 
@@ -115,15 +115,15 @@ def adding(rounds, seconds):
             compare(label, functools.partial(add, replay, work), rounds, seconds)
 
 
-def send_notes(address, table, actors, stop):
+def send_reports(address, table, actors, stop):
     """Each actor's report, with as much of a copy as a slow actor may send. Returns how many."""
     copy, sent, began = Copy(table=table, request=bytes(4096), items=16), 0, time.monotonic()
     with contextlib.closing(Channel(address)) as channel:
         while not stop.wait(began + sent * REPORT_SECONDS / len(actors) - time.monotonic()):
             actor = actors[sent % len(actors)]
             report = Report(id=actor, name=f"actor-{actor}", tables=[table], count=sent)
-            note = Note(adders=[report], copies=[copy])
-            messages.post(channel, messages.NOTE_TABLE, note.SerializeToString(), 60)
+            message = ClientMessage(adders=[report], copies=[copy])
+            messages.post(channel, messages.MESSAGE_TABLE, message.SerializeToString(), 60)
             sent += 1
     return sent
 
@@ -146,7 +146,7 @@ def get(address, path):
 def supervising(seconds):
     heading(
         "The supervisor",
-        *("actors", "listed", "notes/s", "its CPU", "engine's CPU", "its MB"),
+        *("actors", "listed", "messages/s", "its CPU", "engine's CPU", "its MB"),
         *("first actors(), ms", "later, ms", "/metrics, ms", "page, ms"),
     )
     table = Work("small", "steps").table("ours")
@@ -159,7 +159,7 @@ def supervising(seconds):
             (supervisor,) = set(psutil.Process().children()) - before
             processes, began = (supervisor, *supervisor.children()), time.monotonic()
             parts = (range(first, count, SENDERS) for first in range(SENDERS))
-            sent = [pool.submit(send_notes, server.address, table, part, stop) for part in parts]
+            sent = [pool.submit(send_reports, server.address, table, part, stop) for part in parts]
             for process in processes:
                 process.cpu_percent()
             time.sleep(max(seconds, 5 * REPORT_SECONDS))
@@ -167,7 +167,7 @@ def supervising(seconds):
             stop.set()
             rate = sum(each.result() for each in sent) / (time.monotonic() - began)
             replay = replaysvc.connect(server.address)
-            with Stopwatch() as first:  # it waits behind any notes that are still unread
+            with Stopwatch() as first:  # it waits behind any messages that are still unread
                 listed = len(replay.actors())
                 waited = 1000 * first.elapsed
             row(

@@ -21,7 +21,7 @@ from replaysvc import lifecycle
 from replaysvc.watching.meters import Rate
 from replaysvc.watching.peek_samples import Copier, RecentBlocks
 from replaysvc.wire.actors import REPORT_SECONDS
-from replaysvc.wire.generated.watching_pb2 import Note, Report
+from replaysvc.wire.generated.watching_pb2 import ClientMessage, Report
 from replaysvc.wire.inflight import EncodedBlock
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Tls, Unreachable
@@ -120,12 +120,12 @@ class _Reporter:
     def _send(self) -> None:
         measured = {source: source.measure() for source in self.sources.copy()}
         blocks = [each.recent_blocks for each in measured.values() if each.recent_blocks]
-        note = Note(copies=self._copier.copies([*blocks, self.inserted]))
+        message = ClientMessage(copies=self._copier.copies([*blocks, self.inserted]))
         for source, measurement in measured.items():
             progress = self.sources[source]
             progress.complete(measurement)
-            (note.readers if progress.is_reader else note.adders).append(measurement.report)
-        is_delivered = not (measured or note.copies) or self._deliver(note)
+            (message.readers if progress.is_reader else message.adders).append(measurement.report)
+        is_delivered = not (measured or message.copies) or self._deliver(message)
         for source, (report, *_) in measured.items():
             progress = self.sources[source]
             if is_delivered:
@@ -135,13 +135,13 @@ class _Reporter:
             if report.is_closed and (is_delivered or not progress.tries_left):
                 del self.sources[source]
 
-    def _deliver(self, note: Note) -> bool:
+    def _deliver(self, message: ClientMessage) -> bool:
         """False if no server answered."""
         for connection in self._connections:
             try:
-                _post(connection, note.SerializeToString())
+                _post(connection, message.SerializeToString())
             except Unreachable:
-                for report in note.adders:
+                for report in message.adders:
                     report.is_failover = True
                 continue
             self._used_at = time.monotonic()
@@ -150,8 +150,10 @@ class _Reporter:
         return False
 
 
-def _post(connection: Connection, note: bytes) -> None:
-    connection.watched(lambda x: messages.post(x, messages.NOTE_TABLE, note, None), len(note))
+def _post(connection: Connection, message: bytes) -> None:
+    connection.watched(
+        lambda x: messages.post(x, messages.MESSAGE_TABLE, message, None), len(message)
+    )
 
 
 _reporters: dict[tuple[tuple[str, Tls | None], ...], _Reporter] = {}

@@ -42,7 +42,7 @@ def reserved_tables(config: Config) -> dict[str, Table]:
         messages.STATUS_TABLE: Table(signature=messages.MESSAGE_SIGNATURE, max_size=1),
         messages.REQUEST_TABLE: _INBOX,
         # Apart from the requests, which many actors' reports would otherwise push out.
-        messages.NOTE_TABLE: _INBOX,
+        messages.MESSAGE_TABLE: _INBOX,
         messages.ANSWER_TABLE: Table(signature=messages.MESSAGE_SIGNATURE, max_size=8),
         **(_FOR_STEPS if any(table.steps for table in config.tables.values()) else {}),
     }

@@ -19,7 +19,7 @@ from replaysvc.server.watching import roster
 from replaysvc.server.watching.roster import Roster
 from replaysvc.watching import reports
 from replaysvc.wire import actors
-from replaysvc.wire.generated.watching_pb2 import Copy, Note, Report
+from replaysvc.wire.generated.watching_pb2 import ClientMessage, Copy, Report
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
 from tests.harness import PATIENCE, cli, eventually, numbers, running_server
@@ -37,7 +37,7 @@ def post(address, *notes):
     with contextlib.closing(Channel(address)) as channel:
         for note in notes:
             message = note if isinstance(note, bytes) else note.SerializeToString()
-            messages.post(channel, messages.NOTE_TABLE, message, PATIENCE)
+            messages.post(channel, messages.MESSAGE_TABLE, message, PATIENCE)
 
 
 def test_an_actor_is_listed_with_its_counts_from_its_first_step_until_after_it_closes(replay):
@@ -253,7 +253,7 @@ def test_two_thousand_actors_are_listed_in_few_series_and_a_small_status():
     with running_server(CONFIG) as server:
         replay = replaysvc.connect(server.address, 30)
         crowd = [Report(id=i, name=f"{i:0>200}", count=i, tables=["free"]) for i in range(2000)]
-        post(server.address, Note(adders=crowd))
+        post(server.address, ClientMessage(adders=crowd))
         assert [actor.steps for actor in replay.actors().values()] == list(range(2000))
         values = metrics(server)
         assert values["actors", "adding"] + values["actors", "silent"] == 2000
@@ -266,7 +266,7 @@ def test_two_thousand_actors_are_listed_in_few_series_and_a_small_status():
         odd = Report(id=2**63, name="\x1b" * 9999, mean_return=nan, recent_episodes=1)
         odd.per_second = odd.idle_seconds = odd.total_return = odd.seconds = odd.waiting_share = nan
         copies = [Copy(table="unknown"), Copy(table="free", request=b"\xff", items=1)]
-        post(server.address, b"\xff\xff", Note(adders=[odd], readers=[odd], copies=copies))
+        post(server.address, b"\xff\xff", ClientMessage(adders=[odd], readers=[odd], copies=copies))
         actor = replay.actors()["\x1b" * 200]
         assert (actor.mean_return, actor.steps_per_second) == (None, 0)
         learner = replay.learners()["\x1b" * 200]
@@ -281,7 +281,7 @@ def test_two_thousand_actors_are_listed_in_few_series_and_a_small_status():
 def test_a_question_is_answered_after_two_thousand_actors_have_each_reported_alone(server):
     server.start({"t": {**ONE_STEP, "environment": NUMBERED, "max_size": 99}})
     reports = (Report(id=i % 2000, name=str(i % 2000), count=i) for i in range(6000))
-    post(server.address, *(Note(adders=[report]) for report in reports))
+    post(server.address, *(ClientMessage(adders=[report]) for report in reports))
     with replaysvc.connect(server.address, 5) as replay:
         assert sorted(x.steps for x in replay.actors().values()) == list(range(4000, 6000))
 

@@ -15,8 +15,8 @@ from replaysvc.notifier import Notifier
 from replaysvc.steps.log import records_in
 from replaysvc.wire.control.questions import ask_one
 from replaysvc.wire.generated.reverb_pb2 import SampleRequest
-from replaysvc.wire.generated.steps_pb2 import Cursor, Delivery, Follow, LogCounts, Receipt
-from replaysvc.wire.generated.watching_pb2 import Note, Question
+from replaysvc.wire.generated.steps_pb2 import Cursor, Delivery, Follow, FollowerState, LogCounts
+from replaysvc.wire.generated.watching_pb2 import ClientMessage, Question
 from replaysvc.wire.rpc import messages, retry
 from replaysvc.wire.rpc.channel import Unreachable, parse_answer
 from replaysvc.wire.rpc.connection import Connection
@@ -149,17 +149,17 @@ class Follower:
 
         with (
             contextlib.closing(Stream(self.connection, "SampleStream", receive)) as mailbox,
-            contextlib.closing(Stream(self.connection, "InsertStream", acknowledge)) as notes,
+            contextlib.closing(Stream(self.connection, "InsertStream", acknowledge)) as outbox,
         ):
             require_same_items(self._table, mailbox.server)
             self._declared.table = mailbox.server.table(self._table.name)
             lease, request = self._lease()
             mailbox.send(request)
-            sent, deliveries, heard_at = Receipt(), 0, time.monotonic()
+            sent, deliveries, heard_at = FollowerState(), 0, time.monotonic()
             while self._clears == self._replayer.clears:
                 size, asked_at = self.wanted
                 wanted = size * (time.monotonic() - asked_at < _IDLE_SECONDS)
-                receipt = Receipt(
+                state = FollowerState(
                     lease=lease,
                     deliveries=deliveries,
                     samples=self.samples,
@@ -167,10 +167,10 @@ class Follower:
                     sync=self.sync,
                     is_closed=self._is_closed,
                 )
-                if receipt != sent:
-                    message, sent = Note(receipt=receipt).SerializeToString(), receipt
-                    notes.send(messages.message_request(messages.NOTE_TABLE, message))
-                if receipt.is_closed:
+                if state != sent:
+                    message, sent = ClientMessage(follower=state).SerializeToString(), state
+                    outbox.send(messages.message_request(messages.MESSAGE_TABLE, message))
+                if state.is_closed:
                     with contextlib.suppress(queue.Empty):
                         acknowledged.get(timeout=retry.FAIR_CHANCE_SECONDS)
                     return
@@ -186,7 +186,7 @@ class Follower:
                         self._backoff.reset()
                     mailbox.send(request)
                     heard_at = time.monotonic()
-                elif error := mailbox.error or notes.error:
+                elif error := mailbox.error or outbox.error:
                     raise Unreachable("its supervisor is silent") if mailbox.expired else error
                 elif time.monotonic() - heard_at > _QUIET_SECONDS:
                     mailbox.probe()

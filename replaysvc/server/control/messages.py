@@ -15,7 +15,7 @@ from replaysvc.server.storage.step_tables import StepLogs
 from replaysvc.server.watching.peek_cache import MAX_BYTES
 from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.generated.control_pb2 import Request
-from replaysvc.wire.generated.watching_pb2 import Answer, Note, Question
+from replaysvc.wire.generated.watching_pb2 import Answer, ClientMessage, Question
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
 from replaysvc.wire.rpc.retry import TABLE_LOCK_SECONDS
@@ -58,9 +58,9 @@ class MessageReader:
                     self._carry_out(request)
 
     def _read_notes(self) -> None:
-        for batch in messages.drain(self._channel, messages.NOTE_TABLE):
+        for batch in messages.drain(self._channel, messages.MESSAGE_TABLE):
             for at, content in batch:
-                self._handle(messages.unpack(Note, content) or Note(), at)
+                self._handle(messages.unpack(ClientMessage, content) or ClientMessage(), at)
 
     def _remove_old_answers(self) -> None:
         now = time.monotonic()
@@ -87,15 +87,15 @@ class MessageReader:
             case _:
                 reply(self._state, [request.id], error="this server is too old for that request")
 
-    def _handle(self, note: Note, at: float) -> None:
-        self._state.adders.add(note.adders)
-        self._state.readers.add(note.readers)
-        if note.HasField("receipt"):
-            self._logs.followers.take_receipt(note.receipt)
-        for copy in note.copies:
+    def _handle(self, message: ClientMessage, at: float) -> None:
+        self._state.adders.add(message.adders)
+        self._state.readers.add(message.readers)
+        if message.HasField("follower"):
+            self._logs.followers.take_state(message.follower)
+        for copy in message.copies:
             self._state.copies.add(copy, at)
-        if key := note.question.id:
-            answer = self._answer(note.question).SerializeToString()
+        if key := message.question.id:
+            answer = self._answer(message.question).SerializeToString()
             self._answered_at[key] = time.monotonic()
             messages.post(self._channel, messages.ANSWER_TABLE, answer, TABLE_LOCK_SECONDS, key)
 

@@ -18,7 +18,7 @@ from replaysvc.server.storage.draining import Inbox
 from replaysvc.server.storage.log_storage import Position
 from replaysvc.server.storage.step_log import StepLog, Written
 from replaysvc.steps import log as records
-from replaysvc.wire.generated.steps_pb2 import Cursor, Delivery, Follow, LogCounts, Receipt
+from replaysvc.wire.generated.steps_pb2 import Cursor, Delivery, Follow, FollowerState, LogCounts
 from replaysvc.wire.generated.watching_pb2 import Answer
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Call
@@ -29,8 +29,8 @@ _DELIVERY_BYTES = 2 << 20
 # about a millisecond of the learner's time.
 _PACE_SECONDS = 0.02
 _HEARTBEAT_SECONDS = 1.0
-# A follower that owes a receipt for this long loses its share of a ratio, and if another needs it,
-# its mailbox.
+# A follower that has not answered for this long loses its share of a ratio, and if another needs
+# it, its mailbox.
 _SILENT_SECONDS = 10.0
 _REMEMBERED_FOLLOWERS = 4096
 
@@ -44,7 +44,7 @@ class _Follower:
     # Of its samples, how many the table has counted.
     samples: int
     position: Position | None = None
-    receipt: Receipt = dataclasses.field(default_factory=Receipt)
+    state: FollowerState = dataclasses.field(default_factory=FollowerState)
     deliveries: int = 0
     sent_at: float = -math.inf
     is_behind: bool = True
@@ -58,7 +58,7 @@ class _Follower:
 
     @property
     def is_ready(self) -> bool:
-        return self.receipt.lease == self.lease and self.receipt.deliveries == self.deliveries
+        return self.state.lease == self.lease and self.state.deliveries == self.deliveries
 
     @property
     def is_silent(self) -> bool:
@@ -110,26 +110,24 @@ class Followers:
             self._unflushed.append(follower.mailbox)
             return Answer(id=lease, mailbox=follower.mailbox)
 
-    def take_receipt(self, receipt: Receipt) -> None:
+    def take_state(self, state: FollowerState) -> None:
         with self._lock:
-            if not (follower := self._followers.get(receipt.lease)):
+            if not (follower := self._followers.get(state.lease)):
                 return
             log, new = (
                 self._logs[follower.request.table],
-                max(0, receipt.samples - follower.samples),
+                max(0, state.samples - follower.samples),
             )
-            self._has_new_counts |= bool(new) or bool(receipt.wanted) != bool(
-                follower.receipt.wanted
-            )
+            self._has_new_counts |= bool(new) or bool(state.wanted) != bool(follower.state.wanted)
             log.samples, follower.samples = min(log.samples + new, 1 << 63), follower.samples + new
             self._samples.pop(follower.request.follower, None)
             self._samples[follower.request.follower] = follower.samples
             if len(self._samples) > _REMEMBERED_FOLLOWERS:
                 del self._samples[next(iter(self._samples))]
-            if receipt.sync > follower.sync[0]:
-                follower.sync = receipt.sync, log.written.extent.records
-            follower.receipt = receipt
-            if receipt.is_closed:
+            if state.sync > follower.sync[0]:
+                follower.sync = state.sync, log.written.extent.records
+            follower.state = state
+            if state.is_closed:
                 self._release(follower)
         self.wake()
 
@@ -161,7 +159,7 @@ class Followers:
 
     def _sampling(self, table: str) -> list[_Follower]:
         own = (x for x in self._followers.copy().values() if x.request.table == table)
-        return [x for x in own if x.receipt.wanted and not x.is_silent]
+        return [x for x in own if x.state.wanted and not x.is_silent]
 
     def _next_delivery(self, follower: _Follower) -> Delivery | None:
         """None if it has no need of one yet."""
@@ -170,7 +168,7 @@ class Followers:
         with self._lock:
             counts, samples = self.counts(log.name), follower.samples
             allowed = samples + self._grant(follower, counts)
-            wanted, credit = follower.receipt.wanted, follower.credit
+            wanted, credit = follower.state.wanted, follower.credit
             is_awaited = (
                 follower.is_behind
                 or follower.synced < follower.sync[0]
@@ -200,7 +198,7 @@ class Followers:
         """How many samples it may draw from now on. All followers together keep to the ratio."""
         table, wanted = (
             with_counts(self._logs[follower.request.table].table, counts),
-            follower.receipt.wanted,
+            follower.state.wanted,
         )
         if not (table.limiter.has_ratio and wanted) or table.size < table.limiter.min_size:
             return 0
@@ -214,9 +212,9 @@ class Followers:
         # One that has waited longer goes first, but takes no batch that this one was promised.
         promised = min(total - reserved, wanted * (follower.credit >= wanted))
         reserved += sum(
-            x.receipt.wanted
+            x.state.wanted
             for x in peers
-            if x.granted_at < follower.granted_at and x.credit < x.receipt.wanted
+            if x.granted_at < follower.granted_at and x.credit < x.state.wanted
         )
         share = max(wanted, total // max(1, len(self._sampling(table.name))))
         if (grant := max(promised, min(total - reserved, share))) >= wanted:

@@ -150,7 +150,7 @@ class Roster:
         self._spread_steps += span * rate
 
     def _checked(self, given: Report) -> Report:
-        """A copy of bounded size. The report itself would keep its whole `Note` in memory."""
+        """A copy of bounded size. The report itself would keep its whole message in memory."""
         given.DiscardUnknownFields()
         given.name = given.name[:MAX_NAME_LENGTH]
         given.wait_reason = given.wait_reason[:_MAX_REASON_LENGTH]

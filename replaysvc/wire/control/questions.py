@@ -6,7 +6,7 @@ import secrets
 import time
 
 from replaysvc.errors import ReplayError
-from replaysvc.wire.generated.watching_pb2 import Answer, Note, Question
+from replaysvc.wire.generated.watching_pb2 import Answer, ClientMessage, Question
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel, Unreachable
 from replaysvc.wire.rpc.connection import Connection, call_with_retries
@@ -49,8 +49,8 @@ def ask_one(connection: Connection, question: Question) -> Answer:
     """One attempt. It closes the connection."""
 
     def exchange(channel: Channel) -> Answer:
-        note = Note(question=question).SerializeToString()
-        messages.post(channel, messages.NOTE_TABLE, note, None)
+        message = ClientMessage(question=question).SerializeToString()
+        messages.post(channel, messages.MESSAGE_TABLE, message, None)
         for _ in range(_DRAWS):
             answer = messages.fetch(channel, messages.ANSWER_TABLE, Answer)
             if answer and answer.id == question.id:

@@ -79,7 +79,7 @@ class Follow(_message.Message):
     samples: int
     def __init__(self, table: _Optional[str] = ..., follower: _Optional[int] = ..., process: _Optional[int] = ..., cursor: _Optional[_Union[Cursor, _Mapping]] = ..., most_steps: _Optional[int] = ..., rank: _Optional[int] = ..., world: _Optional[int] = ..., samples: _Optional[int] = ...) -> None: ...
 
-class Receipt(_message.Message):
+class FollowerState(_message.Message):
     __slots__ = ("lease", "deliveries", "samples", "wanted", "sync", "is_closed")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     DELIVERIES_FIELD_NUMBER: _ClassVar[int]

@@ -6,19 +6,19 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Note(_message.Message):
-    __slots__ = ("adders", "readers", "copies", "question", "receipt")
+class ClientMessage(_message.Message):
+    __slots__ = ("adders", "readers", "copies", "question", "follower")
     ADDERS_FIELD_NUMBER: _ClassVar[int]
     READERS_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
     QUESTION_FIELD_NUMBER: _ClassVar[int]
-    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWER_FIELD_NUMBER: _ClassVar[int]
     adders: _containers.RepeatedCompositeFieldContainer[Report]
     readers: _containers.RepeatedCompositeFieldContainer[Report]
     copies: _containers.RepeatedCompositeFieldContainer[Copy]
     question: Question
-    receipt: _steps_pb2.Receipt
-    def __init__(self, adders: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., readers: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., question: _Optional[_Union[Question, _Mapping]] = ..., receipt: _Optional[_Union[_steps_pb2.Receipt, _Mapping]] = ...) -> None: ...
+    follower: _steps_pb2.FollowerState
+    def __init__(self, adders: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., readers: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., copies: _Optional[_Iterable[_Union[Copy, _Mapping]]] = ..., question: _Optional[_Union[Question, _Mapping]] = ..., follower: _Optional[_Union[_steps_pb2.FollowerState, _Mapping]] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("id", "name", "tables", "count", "per_second", "seconds", "idle_seconds", "waiting_share", "is_closed", "delivered", "actor_id", "episodes", "total_return", "recent_episodes", "mean_return", "mean_length", "policy_version", "is_failover", "batch_size", "steps_behind", "wait_reason", "age_seconds", "is_missing")

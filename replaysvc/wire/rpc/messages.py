@@ -26,7 +26,7 @@ from replaysvc.wire.rpc.channel import Call, Channel, Unreachable, parse_answer
 STATUS_VERSION = 1
 STATUS_TABLE = f"{RESERVED_PREFIX}_status"
 REQUEST_TABLE = f"{RESERVED_PREFIX}_requests"
-NOTE_TABLE = f"{RESERVED_PREFIX}_notes"
+MESSAGE_TABLE = f"{RESERVED_PREFIX}_notes"  # under the name that clients of 0.2 post to
 ANSWER_TABLE = f"{RESERVED_PREFIX}_answers"
 JOURNAL_TABLE = f"{RESERVED_PREFIX}_journal"
 SYNCED_TABLE = f"{RESERVED_PREFIX}_synced"
