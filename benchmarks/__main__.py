@@ -23,7 +23,7 @@ def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--rounds", type=int, default=3, help="for each median")
-    parser.add_argument("--seconds", type=float, default=2.0, help="of each measurement")
+    parser.add_argument("--seconds", type=float, default=1.0, help="of each measurement")
     parser.add_argument("--chart", metavar="SVG", help="draw the ratios of adding and sampling")
     arguments = parser.parse_args()
     # The server warns that its many tables could not all be full at once.

@@ -41,7 +41,9 @@ _filled = {}
 
 
 def filled(name, data, kind, steps, envs=1):
-    if (key := (name, data, kind, steps, envs)) not in _filled:
+    # Ours stores the same for every view.
+    stored = kind == "prioritized" if name == "ours" else kind
+    if (key := (name, data, stored, steps, envs)) not in _filled:
         _filled.clear()
         buffer = _filled[key] = peers.BUFFERS[name](data, kind, envs, steps)
         if envs == 1:
@@ -49,6 +51,7 @@ def filled(name, data, kind, steps, envs=1):
         else:
             for step in itertools.islice(buffer.endless_steps(), steps // envs):
                 buffer.add(*step)
+    _filled[key].kind = kind
     return _filled[key]
 
 
@@ -157,13 +160,16 @@ def buffer_memory(bench):
 
 def buffer_scale(bench):
     heading("The buffer: at 10 million steps, in samples a second", *COLUMNS[:2], "of 1 million")
-    for label, (data, kind, size) in SAMPLING.items():
-        if size in (16, 256):
-            small, large = (
-                bench.call(trial_sample, "ours", data, kind, size, bench.seconds, steps).rate
-                for steps in (10**6, 10**7)
-            )
-            row(label, large, times(large, small))
+    with Bench(bench.rounds, bench.seconds) as small:
+        works = [(label, *work) for label, work in SAMPLING.items() if work[2] in (16, 256)]
+        for label, *work in sorted(works, key=lambda x: x[2] == "prioritized"):
+
+            def measure(steps, work=work):
+                own = small if steps == 10**6 else bench
+                return own.call(trial_sample, "ours", *work, bench.seconds, steps)
+
+            (before, _), (after, _) = bench.medians([10**6, 10**7], measure).values()
+            row(label, after, times(after, before))
 
     heading("The buffer: saving", "work", "first, s", "first, MB", "second, s", "second, MB")
     for label, data in (("a million small steps", "small"), ("50,000 Atari steps", "atari_first")):

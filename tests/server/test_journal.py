@@ -325,7 +325,7 @@ def test_large_weights_travel_in_parts_and_count_in_the_estimate_of_memory(serve
     with replaysvc.connect(server.start().address, PATIENCE) as replay:
         replay.weights("policy").publish(values)
     later = server.wait_for_event("memory_estimate", 2)
-    assert "weights 120 MB" in later["message"]
+    assert "weights take 120 MB" in later["message"]
     growth = later["bytes"] - server.events("memory_estimate")[0]["bytes"]
     assert growth == pytest.approx(6 * values.nbytes, rel=0.01)
     server.kill()
