@@ -9,6 +9,7 @@ import itertools
 import os
 import resource
 import statistics
+import sys
 import tempfile
 import time
 
@@ -109,6 +110,9 @@ def step_adding(bench):
 
 def act_for_ever(address, ready, rate=10_000, adders=1):
     """Each adder is one environment, and takes `rate` steps a second."""
+    if adders > 10:
+        # A thread that waits for the GIL wakes at this interval, and each adder has five threads.
+        sys.setswitchinterval(0.5)
     replay, (first, steps) = replaysvc.connect(address), workloads.episodes("small")[0]
     made = [replay.adder("steps") for _ in range(adders)]
     ready.wait()
@@ -226,7 +230,7 @@ def crowd(address, roles, seconds):
         for role, process in zip(roles, processes, strict=True):
             groups[role.func].append(psutil.Process(process.pid))
         readings = []
-        for pause in (10, seconds):
+        for pause in (10 + len(roles) * 2, seconds):  # a thousand adders are slow to connect
             time.sleep(pause)
             cpu = [
                 sum(sum(x.cpu_times()[:2]) for x in each) for each in (servers(), *groups.values())
@@ -264,7 +268,7 @@ def step_limits(bench):
             row(
                 label,
                 offered,
-                *crowd(address, actors(*groups) + learners(count, has_parts), 5 * bench.seconds),
+                *crowd(address, actors(*groups) + learners(count, has_parts), 10 * bench.seconds),
             )
 
     columns = "added a second", "server, MB", "disk, MB", "fetched a second", "learner, MB"

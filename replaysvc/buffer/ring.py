@@ -100,7 +100,10 @@ class Ring:
         """A step's key is twice its number."""
         if self._keys is not None:
             return self._keys.take(rows, mode="clip")
-        return (self.ids(rows) + (self._spans.newest_number - self._spans.newest_id)) << 1
+        # As `ids`, with the constants added up first.
+        first = self.count - self.capacity + self._spans.newest_number - self._spans.newest_id
+        keys: Ints = (rows - self.count) % self.capacity + first
+        return keys + keys
 
     def keys(self, rows: Ints) -> Ints:
         """A last row's key is one more than its step's, and that of padding is 0."""
@@ -143,7 +146,7 @@ class Ring:
 
     def read(self, columns: list[int], rows: Ints) -> list[NDArray[Any]]:
         """New arrays, shaped [*rows.shape, ...]."""
-        lasts = np.nonzero(rows > self.capacity)
+        lasts = (rows > self.capacity).nonzero()
         if not len(lasts[0]):
             return self.read_steps(columns, rows)
         arrays, slots = self.read_steps(columns, rows), rows[lasts] - self.capacity

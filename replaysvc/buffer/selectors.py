@@ -62,13 +62,13 @@ class Uniform:
     def draw(self, size: int, random: np.random.Generator) -> tuple[Ints, Any]:
         """The rows, and the probability of each, or of all."""
         held = min(self._ring.count, self._ring.capacity)
-        if size >= self.count and self.count < held:
+        if self.count == held:
+            return _below(held, size, random), 1 / held
+        if size >= self.count:
             rows = np.flatnonzero(self._can_start[:held])
             return rows.take(_below(self.count, size, random)), 1 / self.count
-        rows = _below(held, size if self.count == held else 8 + size * held // self.count, random)
-        while self.count < held:
-            if len(rows := rows[self._can_start.take(rows)]) >= size:
-                break
+        rows = _below(held, 8 + size * held // self.count, random)
+        while len(rows := rows[self._can_start.take(rows)]) < size:
             more = 8 + 2 * (size - len(rows)) * held // self.count
             rows = np.concatenate([rows, _below(held, more, random)])
         return rows[:size], 1 / self.count
@@ -151,4 +151,4 @@ def judge(ring: Ring, rows: Ints, needs: Needs) -> tuple[Flags, Flags]:
 
 def _below(limit: int, count: int, random: np.random.Generator) -> NDArray[np.int64]:
     """As `random.integers`, which takes three times as long for a batch."""
-    return (random.random(count) * limit).astype(np.int64)
+    return (random.random(count) * float(limit)).astype(np.int64)

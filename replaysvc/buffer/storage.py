@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
+import mmap
 import os
 import shutil
 import tempfile
@@ -32,6 +33,7 @@ INDEX_BYTES = 12
 # The most that compression is hoped to save, before any row has been seen.
 _BEST_RATIO = 12
 _ROWS_A_KEY_FRAME = 256
+_HUGE_BYTES = 2 << 20
 _BYTES = Leaf((), nests.STRING)
 
 
@@ -60,6 +62,8 @@ class Storage(NamedTuple):
     def array(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
         """Zeros, which take no memory until they are written to."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
+        if self.path is None and size >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+            return _on_huge_pages(shape, np.dtype(dtype))
         if self.path is None or not size:
             return nests.zeros(shape, np.dtype(dtype))
         with _naming(self.path), tempfile.TemporaryFile(dir=self.path) as file:
@@ -73,6 +77,19 @@ class Storage(NamedTuple):
         if _is_large(leaf) and (self.compress or self.path):
             return _RowsAsStrings(leaf, self.rows(_BYTES, count), count, self.compress)
         return _ArrayRows(leaf, self.array((count, *leaf.fixed_shape), leaf.dtype))
+
+
+def _on_huge_pages(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Zeros. Reading random rows of small pages spends most of its time finding the pages."""
+    if dtype.hasobject:
+        return nests.zeros(shape, dtype)
+    try:
+        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(error) from None
+    with contextlib.suppress(OSError):  # the kernel may have none
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def choose_storage(

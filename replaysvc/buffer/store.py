@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -209,13 +208,15 @@ class Store:
 def info_of(ring: Ring, rows: Ints, keys: Ints, probability: Any) -> SampleInfo:
     """`probability` is one for all, or one for each. A buffer does not count `times_sampled`."""
     size = len(rows)
-    priority = _filled(size, 1.0).copy() if ring.priorities is None else ring.priorities.take(rows)
+    priority = _full(size, 1.0) if ring.priorities is None else ring.priorities.take(rows)
     if isinstance(probability, float):
-        probability = _filled(size, 1.0) * probability
-    table_size = _filled(size, 1) * len(ring)
+        probability = _full(size, probability)
+    table_size = _full(size, len(ring), np.int64)
     return SampleInfo(keys.view(np.uint64), probability, table_size, priority, np.zeros(size, "i4"))
 
 
-@functools.lru_cache(maxsize=16, typed=True)
-def _filled(size: int, value: float) -> NDArray[Any]:
-    return np.full(size, value, np.int64 if type(value) is int else np.float64)
+def _full(size: int, value: float, dtype: Any = np.float64) -> NDArray[Any]:
+    """As `np.full`, which takes three times as long for a batch."""
+    array = np.empty(size, dtype)
+    array.fill(value)
+    return array

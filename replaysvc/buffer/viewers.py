@@ -81,7 +81,9 @@ class _Transitions(Viewer):
         super().__init__(items.spec_of(kind, row), pad_lists)
         self.needs, self._returns = Needs(kind.steps), Returns(row, kind)
         self._observation, self._extras = map(nests.leaves, (columns.observation, columns.extras))
-        self._first = nests.leaves((columns.observation, columns.action))
+        # Over one step, a plain reward and discount are the stored ones.
+        self._has_sums = kind.steps > 1 or not self._returns.is_plain
+        self._first = nests.leaves(columns[: 2 if self._has_sums else 4])
 
     def gather(self, ring: Ring, rows: Ints, random: np.random.Generator) -> Gathered:
         walk, after = [rows], ring.link.take(rows)
@@ -90,9 +92,10 @@ class _Transitions(Viewer):
                 break
             walk.append(after)
             after = ring.following(after)
-        steps = np.array(walk) if len(walk) > 1 else rows[None]
         leaves = ring.read_steps(self._first, rows)
-        leaves += self._returns(lambda c: ring.columns[c].take(steps), steps < ring.capacity)
+        if self._has_sums:
+            steps = np.array(walk)
+            leaves += self._returns(lambda c: ring.columns[c].take(steps), steps < ring.capacity)
         leaves += ring.read(self._observation, after)
         leaves += ring.read_steps(self._extras, rows)
         return Gathered(ring.step_keys(rows), leaves)

@@ -90,13 +90,16 @@ class Returns:
         # The usual case needs no casts and no broadcasting: all are scalars of one wide type.
         types = {(x.shape, x.dtype) for x in nests.leaves(results)}
         types |= {(leaves[c].shape, leaves[c].dtype) for c in nests.leaves(terms[:2])}
-        self._is_plain = len(self._terms) == 1 and types in ({((), np.dtype(x))} for x in "fd")
+        self.is_plain = len(self._terms) == 1 and types in ({((), np.dtype(x))} for x in "fd")
+        if self.is_plain:
+            reward, discount, agent_discount, _, leaf = self._terms[0]
+            self._plain_terms = reward, discount, agent_discount.astype(leaf.dtype)
 
     def __call__(self, read: Callable[[int], NDArray[Any]], is_inside: NDArray[Any]) -> list[Any]:
         """`read` gives a column as [steps, transitions, ...], like `is_inside`."""
-        if self._is_plain:
-            reward, discount, agent_discount, _, leaf = self._terms[0]
-            terms: Any = read(reward), read(discount), agent_discount.astype(leaf.dtype), is_inside
+        if self.is_plain:
+            reward, discount, agent_discount = self._plain_terms
+            terms: Any = read(reward), read(discount), agent_discount, is_inside
             return list(n_step_returns(*terms))
         pairs = [_returns(read(r), read(d), is_inside, *rest) for r, d, *rest in self._terms]
         return [pair[part] for part in (0, 1) for pair in pairs]

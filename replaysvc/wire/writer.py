@@ -19,7 +19,15 @@ from replaysvc.wire.inflight import AckHistory, EncodedBlock, InFlight, has_all_
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import Unreachable, parse_answer
 from replaysvc.wire.rpc.connection import Connection, ServerInfo
-from replaysvc.wire.rpc.retry import POLL_SECONDS, REFRESH_SECONDS, Backoff, Wait, WaitReason, log
+from replaysvc.wire.rpc.retry import (
+    ATTEMPT_SECONDS,
+    POLL_SECONDS,
+    REFRESH_SECONDS,
+    Backoff,
+    Wait,
+    WaitReason,
+    log,
+)
 from replaysvc.wire.rpc.shards import Shards, require_same_items
 from replaysvc.wire.rpc.stream import Stream
 from replaysvc.wire.step_log import refusal_in
@@ -110,6 +118,7 @@ class Writer:
         wait = Wait(f"no acknowledgement from {self._name}", timeout)
         # The server may be back, and this caller may not wait as long as the back-off.
         self._backoffs[self._shard].retry_at = -math.inf
+        self._probe_at = min(self._probe_at, time.monotonic() + 2 * POLL_SECONDS)
         self._wake_by(self._probe_at)
 
         def is_done_or_sync() -> bool:
@@ -176,7 +185,9 @@ class Writer:
             yield request
 
     def _expect_progress(self) -> None:
-        self._probe_at = time.monotonic() + 2 * POLL_SECONDS
+        # No limiter holds steps back, and probes from every adder would load a busy server further.
+        patience = ATTEMPT_SECONDS if self._has_steps else 2 * POLL_SECONDS
+        self._probe_at = time.monotonic() + patience
 
     def _receive(self, connection: Connection, response: bytes | None) -> None:
         if response is None:
