@@ -29,9 +29,9 @@ test-slow: .venv/dev.stamp .venv-newest/newest.stamp
 NEWEST_TESTS := .venv-newest/bin/pytest -q -n 3 --dist loadfile -m "not slow and not reverb"
 test-newest: .venv-newest/newest.stamp
 	.venv-newest/bin/replaysvc install-engine
-	$(NEWEST_TESTS) tests/formats tests/buffer/test_saving.py tests/buffer/test_draws.py \
+	$(NEWEST_TESTS) tests/formats tests/buffer/test_draws.py \
 		$(addprefix tests/server/test_,engine.py install.py) \
-		$(addprefix tests/,steps/test_everywhere.py gym/test_record.py checks/test_testing.py)
+		$(addprefix tests/,steps/test_everywhere.py gym/test_record.py)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

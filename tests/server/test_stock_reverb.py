@@ -83,6 +83,7 @@ def test_a_damaged_stock_checkpoint_is_refused(stock, server, tmp_path):
     assert (code, "chunks.tfrecord is cut short" in error) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_writer_that_keeps_resending_a_bad_priority_is_told_so(reverb, server):
     server.start({"t": numbers(sampler={"prioritized": 1})})
     writer = reverb.Client(server.address).trajectory_writer(1)

@@ -68,7 +68,7 @@ def unevenness(draws, expected):
     return counts[expected].var() * len(expected) / counts[expected].mean() / (len(expected) - 1)
 
 
-@pytest.mark.parametrize("table", ["steps", "episodes"])
+@pytest.mark.parametrize("table", ["steps", pytest.param("episodes", marks=pytest.mark.slow)])
 def test_steps_are_equally_likely_whatever_their_episodes(replay, table):
     total = store(replay, table, LENGTHS, flush=True)
     with replay.batches(table, 500, view=views.NStep(2, 1), reuse=1) as batches:
@@ -85,7 +85,7 @@ def test_even_an_iterators_first_batch_is_an_independent_even_sample(replay, tab
     assert unevenness(np.stack(draws), range(total)) < 1.8
 
 
-@pytest.mark.parametrize("table", ["steps", "episodes"])
+@pytest.mark.parametrize("table", ["steps", pytest.param("episodes", marks=pytest.mark.slow)])
 def test_rare_long_items_have_their_share_from_the_start(replay, table):
     short = store(replay, table, [1] * 256, flush=True)
     store(replay, table, [64], first=short)
