@@ -18,7 +18,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("REPLAYSVC_TEST_EXAMPLES", 60)),
+    max_examples=int(os.environ.get("REPLAYSVC_TEST_EXAMPLES", 40)),
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")

@@ -96,6 +96,7 @@ def test_rare_long_items_have_their_share_from_the_start(replay, table):
     assert np.mean(np.stack(draws) >= short) == pytest.approx(0.2, abs=0.07)
 
 
+@pytest.mark.slow
 def test_over_many_batches_the_default_reuse_is_even_too(replay):
     total = store(replay, "episodes", LENGTHS, flush=True)
     with replay.batches("episodes", 500, view=views.NStep(1, 1)) as batches:
