@@ -173,9 +173,9 @@ def account(servers, reports):
     verdicts = []
     for table in KEEPING:
         resent = sum(stats[table].items_resent for _, stats in actors)
-        size = {"transitions": 1, "sequences": SEQUENCE_STEPS, "episodes": EPISODE_STEPS}
+        size = {"sequences": SEQUENCE_STEPS, "episodes": EPISODE_STEPS}
         verdicts += [
-            _compare(table, stored[table], steps, resent * size.get(table, 10**3)),
+            _compare(table, stored[table], steps, resent * size.get(table, 1)),
             _is_in_order(table, stored[table]),
         ]
     verdicts.append(_compare("queue", [read, *stored["queue"]], steps, "any", on_their_way))
