@@ -62,10 +62,8 @@ class Storage(NamedTuple):
     def array(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
         """Zeros, which take no memory until they are written to."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if self.path is None and size >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-            return _on_huge_pages(shape, np.dtype(dtype))
         if self.path is None or not size:
-            return nests.zeros(shape, np.dtype(dtype))
+            return _in_memory(shape, np.dtype(dtype), size)
         with _naming(self.path), tempfile.TemporaryFile(dir=self.path) as file:
             if hasattr(os, "posix_fallocate"):  # a full disk under a mapping would kill the process
                 os.posix_fallocate(file.fileno(), 0, size)
@@ -79,12 +77,12 @@ class Storage(NamedTuple):
         return _ArrayRows(leaf, self.array((count, *leaf.fixed_shape), leaf.dtype))
 
 
-def _on_huge_pages(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Zeros. Reading random rows of small pages spends most of its time finding the pages."""
-    if dtype.hasobject:
+def _in_memory(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> NDArray[Any]:
+    """Zeros. A large array asks for huge pages, on which random rows are found sooner."""
+    if size < _HUGE_BYTES or dtype.hasobject or not hasattr(mmap, "MADV_HUGEPAGE"):
         return nests.zeros(shape, dtype)
     try:
-        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(error) from None
     with contextlib.suppress(OSError):  # the kernel may have none

@@ -34,7 +34,11 @@ class MessageReader:
         self._state, self._logs, self._checkpoints = state, logs, checkpoints
         self._answered_at: dict[int, float] = {}  # by the question's id
         self._channel, self._closed = Channel(address), threading.Event()
-        jobs = (self._read_requests, 0.02), (self._read_notes, 0.02), (self._remove_old_answers, 2)
+        jobs = [
+            (self._read_requests, 0.02),
+            (self._read_messages, 0.02),
+            (self._remove_old_answers, 2),
+        ]
         self._threads = [threading.Thread(target=self._repeat, args=x, daemon=True) for x in jobs]
         for thread in self._threads:
             thread.start()
@@ -57,7 +61,7 @@ class MessageReader:
                 if request := messages.unpack(Request, content):
                     self._carry_out(request)
 
-    def _read_notes(self) -> None:
+    def _read_messages(self) -> None:
         for batch in messages.drain(self._channel, messages.MESSAGE_TABLE):
             for at, content in batch:
                 self._handle(messages.unpack(ClientMessage, content) or ClientMessage(), at)

@@ -14,7 +14,7 @@ from replaysvc.notifier import Notifier
 from replaysvc.server import logs
 from replaysvc.server.engine_handle import Engine
 from replaysvc.server.settings import Settings
-from replaysvc.server.storage.draining import Inbox, draining
+from replaysvc.server.storage.draining import IDLE_SECONDS, RETRY_SECONDS, Inbox, draining
 from replaysvc.server.watching.state import ServerState
 from replaysvc.steps.records import RecordWriter
 from replaysvc.wire.control import journal
@@ -27,9 +27,6 @@ from replaysvc.wire.rpc.messages import JOURNAL_TABLE
 _COMMIT_BYTES = 4 << 20
 # Writers wait once the journal since the newest checkpoint is this many times its limit.
 _FULL = 2
-# With no entries, the tables' counts are still noted this often, if they have changed.
-_IDLE_SECONDS = 0.5
-_RETRY_SECONDS = 0.5
 _REPORT_SECONDS = 0.25
 
 
@@ -90,7 +87,7 @@ class Journal:
         channel, stop = inbox.channel, inbox.stop
         position, noted, counter = 0, None, _Counter(self._config, channel)
         while not stop.is_set():
-            has_room = self._has_saved.wait_for(lambda: self._room > 0, _IDLE_SECONDS)
+            has_room = self._has_saved.wait_for(lambda: self._room > 0, IDLE_SECONDS)
             entries = inbox.take(min(self._room, _COMMIT_BYTES)) if has_room else []
             self._waiting_since = time.monotonic()
             commit = JournalCommit(position=position, time=time.time())
@@ -100,7 +97,7 @@ class Journal:
             counts = {name: (each.inserts, each.reads) for name, each in commit.tables.items()}
             if commit.entries or counts != noted:
                 while not self._try_writing(commit):
-                    if stop.wait(_RETRY_SECONDS):
+                    if stop.wait(RETRY_SECONDS):
                         return
             if count := len(commit.entries):
                 journal.confirm(channel, count)
@@ -185,6 +182,6 @@ class _Counter:
                     reads[table.name] = limiter.sample_stats.completed
         if time.monotonic() >= self._next_at:
             self._reads, self._next_reads = self._next_reads or reads, reads
-            self._next_at = time.monotonic() + _IDLE_SECONDS
+            self._next_at = time.monotonic() + IDLE_SECONDS
         for name, count in reads.items():
             commit.tables[name].reads = min(count, self._reads[name])  # a clear resets the count

@@ -20,7 +20,7 @@ from replaysvc.config.model import Config
 from replaysvc.server import logs
 from replaysvc.server.engine_handle import Engine
 from replaysvc.server.settings import Settings
-from replaysvc.server.storage.draining import Inbox, draining
+from replaysvc.server.storage.draining import RETRY_SECONDS, Inbox, draining
 from replaysvc.server.storage.followers import Followers
 from replaysvc.server.storage.step_log import StepLog
 from replaysvc.server.watching.state import ServerState
@@ -34,7 +34,6 @@ from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Call
 
 _COMMIT_BYTES = 8 << 20
-_RETRY_SECONDS = 0.5
 _KEPT_REFUSALS = 64
 
 
@@ -159,7 +158,7 @@ class StepLogs:
                 return self._note_error("")
             except OSError as error:
                 self._note_error(logs.printable(error.strerror or str(error)))
-                if inbox.stop.wait(_RETRY_SECONDS):
+                if inbox.stop.wait(RETRY_SECONDS):
                     raise
 
     def _note_error(self, problem: str) -> None:

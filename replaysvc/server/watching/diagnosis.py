@@ -155,7 +155,7 @@ def _of_server(seen: Snapshot, actors: _Side[ActorInfo]) -> Iterator[Finding]:
 def _of_table(
     table: TableInfo, flow: Flow, actors: _Side[ActorInfo], learners: _Side[LearnerInfo]
 ) -> Finding | None:
-    name, who = repr(table.name), f"{actors.describe()} {learners.describe()}"
+    name = repr(table.name)
     # An actor that waits most of the time may still add, and one that runs may have no item yet.
     is_written = bool(
         flow.inserts_per_second or actors.running or any(x.steps_per_second for x in actors.waiting)
@@ -185,6 +185,7 @@ def _of_table(
         return Finding("note", f"Nothing has been added to {name}", "No actor writes to it yet.")
     if not (is_written or is_read):
         level = _warning_if(actors.has_failed or learners.has_failed)
+        who = f"{actors.describe()} {learners.describe()}"
         return Finding(level, f"Neither side of {name} runs", who)
     if not is_written:
         detail = f"Nothing has been added for {duration(flow.seconds_without_insert)}."
