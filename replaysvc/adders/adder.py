@@ -8,7 +8,7 @@ from replaysvc.adders.base import BaseAdder
 from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Nest
-from replaysvc.steps.calls import ENDED
+from replaysvc.steps.calls import ENDED, OUTSIDE_AN_EPISODE
 
 if TYPE_CHECKING:
     from dm_env import TimeStep
@@ -61,10 +61,8 @@ class Adder(BaseAdder):
             recording = self._recording
             if self._first_observations:
                 recording = self._start_from_step(Row(*step))
-            if recording is None or recording.phase == ENDED:
-                raise SpecError(
-                    "add came outside an episode: call add_first with a FIRST time step"
-                )
+            if recording is None:
+                raise SpecError(OUTSIDE_AN_EPISODE)
             recording.add(step, bool(step_type == _LAST))
 
     def reset(self, timeout_ms: int | None = None) -> None:

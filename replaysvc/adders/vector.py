@@ -75,7 +75,7 @@ class VectorAdder(BaseAdder):
             if self._first_observations:
                 recording = self._start_from_step(Row(*step), self._mask(mask))
             if recording is None:
-                raise SpecError("add came outside an episode: add_first")
+                raise SpecError(calls.OUTSIDE_AN_EPISODE)
             recording.add_vector(step, (terminated, truncated), info, mask)
 
     def reset(self, mask: ArrayLike | None = None) -> None:

@@ -36,6 +36,7 @@ _FLAGS = (bool, np.bool_)
 # In place of `info`, where the caller has put the final observations in itself.
 _FINALS_GIVEN: dict[str, Any] = {}
 
+OUTSIDE_AN_EPISODE = "add came outside an episode: call add_first"
 _ONLY_RESETS = (
     "under autoreset_mode='next_step' the call after an episode's end only resets, so its "
     "observation is the final one and its reward 0, but here {}. Give the environments' own "
@@ -84,10 +85,11 @@ class OneEnvironment(StepWriter):
 
     def step(self, values: tuple[Any, ...], is_last: bool) -> Tick:
         """`values` are the parts of a `Row`, with the observation that followed."""
-        _, _, _, before, _, steps = self.ticks[-1]
+        _, _, _, before, phase, steps = self.ticks[-1]
+        if before is None or phase == ENDED:
+            raise SpecError(OUTSIDE_AN_EPISODE)
         observation, action, reward, discount, extras = values
         pack_observation, pack_action, pack_reward, pack_discount, pack_extras = self.packer.pack
-        assert before is not None
         step = [*before]
         outcome: list[Any] = []
         pack_action(action, step)
@@ -172,7 +174,7 @@ class ManyEnvironments(StepWriter):
         if phase is self._all_playing and mask is None:
             return self._tick(before, values, flags, info, self.packer.pack.observation)
         moved = self._all if mask is None else self.packer.flags(mask, "mask")
-        refuse(moved & (phase == ENDED), "add came outside an episode: add_first")
+        refuse(moved & (phase == ENDED), OUTSIDE_AN_EPISODE)
         if before is None:
             return self.ticks[-1]._replace(step=None, events=None)
         stepped = moved & (phase == PLAYING)

@@ -22,7 +22,7 @@ from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 from replaysvc.steps.block import Layout
-from replaysvc.trajectories import frames
+from replaysvc.trajectories.frames import ShiftCheck
 from replaysvc.trajectories.windows import Flags
 
 # The packed leaves of a nest, in order.
@@ -46,11 +46,12 @@ class Packer:
             layout.row.observation, "next_observation", self._leaf_packer
         )
         self.observation_leaves = layout.last_leaves[: layout.observation_count]
-        self.stacks = [
-            (column, label, leaf.frame.nbytes)
+        # By column, of the frame stacks.
+        self.stacks = {
+            column: ShiftCheck(leaf, label, math.prod(batch))
             for column, (label, leaf) in enumerate(nests.labelled_leaves(layout.row))
             if leaf.frame_stack_axis is not None and leaf.nbytes
-        ]
+        }
         self.alive = self.discounts(np.zeros(batch, bool))
 
     def ignore(self, environments: Flags | bool) -> None:
@@ -134,17 +135,8 @@ class Packer:
         return list(map(packed_array, arrays))
 
     def require_shifted(self, before: Packed, after: Packed, stepped: Flags | bool = True) -> None:
-        """Each frame stack must be the one before it, less its oldest frame, plus a new one."""
-        rows = math.prod(self.batch)
-        for column, label, frame_bytes in self.stacks:
-            leaf = self.observation_leaves[column]
-            is_flat = rows == 1 and leaf.frame_stack_axis == 0
-            if is_flat and after[column].startswith(memoryview(before[column])[frame_bytes:]):
-                continue
-            old, new = (np.frombuffer(each[column], np.uint8) for each in (before, after))
-            if stepped is not True:
-                old, new = old.reshape(rows, -1)[stepped], new.reshape(rows, -1)[stepped]
-            frames.require_shifted(old, new, leaf, label)
+        for column, check in self.stacks.items():
+            check(before[column], after[column], stepped)
 
     def _leaf_packer(self, leaf: Leaf, label: str) -> Store:
         return _leaf_packer(leaf, label, self.batch, self._strict, self._state)

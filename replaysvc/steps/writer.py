@@ -123,7 +123,7 @@ class StepWriter:
             return None
         if not is_open.item():
             return None
-        for column, *_ in self.packer.stacks:
+        for column in self.packer.stacks:
             leaf = self.layout.declared[column]
             frame = unpack([step[column]], leaf, 1)[0].take(0, leaf.frame_stack_axis)
             step = [*step[:column], frame.tobytes(), *step[column + 1 :]]

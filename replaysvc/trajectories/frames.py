@@ -9,7 +9,6 @@ its newest. Padding at the end gives none, and padding at the start counts as ro
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -23,29 +22,41 @@ _WORD = np.dtype("<u4")
 _ROWS_IN_CACHE = 16
 
 
-def require_shifted(before: NDArray[Any], after: NDArray[Any], leaf: Leaf, label: str) -> None:
-    """Each stack must be the one before it, less its oldest frame, plus a new one."""
-    depth, *inner = leaf.fixed_shape[leaf.frame_stack_axis :]
-    run = math.prod(inner) * leaf.dtype.itemsize  # the bytes of a frame that lie together
-    # Comparing flat bytes is several times faster than comparing strided views.
-    old, new = before.reshape(-1).view(np.uint8), after.reshape(-1).view(np.uint8)
-    differs = old[run:] != new[: len(new) - run]
-    if run * depth < len(old):
-        differs &= _older_frames(len(old), depth, run)
-    if np.count_nonzero(differs):
-        raise SpecError(
+class ShiftCheck:
+    """Checks that each stack is the one before it, less its oldest frame, plus a new one.
+
+    It compares the stacks' bytes, which is several times faster than comparing strided views.
+    """
+
+    def __init__(self, leaf: Leaf, label: str, stacks: int) -> None:
+        depth, *inner = leaf.fixed_shape[leaf.frame_stack_axis :]
+        self._run = math.prod(inner) * leaf.dtype.itemsize  # the bytes of a frame that lie together
+        self._stack_bytes, self._compared = leaf.nbytes, stacks * leaf.nbytes - self._run
+        # Which bytes belong to any frame but the newest. None if all that are compared do.
+        self._is_older: NDArray[np.bool_] | None = None
+        if (groups := stacks * leaf.nbytes // (depth * self._run)) > 1:
+            is_older = (np.arange(depth) < depth - 1).repeat(self._run)
+            self._is_older = np.tile(is_older, groups)[: self._compared]
+        self._problem = (
             f"{label} is not a stack of the last {depth} frames along axis "
             f"{leaf.frame_stack_axis}: its older frames differ from the previous observation's "
             "newer ones"
         )
 
-
-@functools.lru_cache(maxsize=8)
-def _older_frames(size: int, frames: int, run: int) -> NDArray[np.bool_]:
-    """Which bytes of stacks belong to any frame but the newest, less the very last run."""
-    is_older = np.ones(size, bool)
-    is_older.reshape(-1, frames, run)[:, -1] = False
-    return is_older[: size - run]
+    def __call__(self, before: bytes, after: bytes, chosen: Any) -> None:
+        """`chosen` is True, or has a flag for each stack that is to be checked."""
+        if self._is_older is None:
+            is_shifted = after.startswith(memoryview(before)[self._run :])
+            is_wrong = not is_shifted and bool(np.any(chosen))
+        else:
+            old = np.frombuffer(before, np.uint8, self._compared, self._run)
+            differs = old != np.frombuffer(after, np.uint8, self._compared)
+            differs &= self._is_older
+            is_wrong = np.count_nonzero(differs) > 0 and (
+                chosen is True or chosen[differs.nonzero()[0] // self._stack_bytes].any()
+            )
+        if is_wrong:
+            raise SpecError(self._problem)
 
 
 def oldest_frames(start_of_episode: NDArray[np.bool_], depth: int, count: int) -> NDArray[np.int64]:

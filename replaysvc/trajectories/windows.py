@@ -37,8 +37,10 @@ class Windowing(NamedTuple):
     spans: Callable[[Ints, Flags], Spans]
     # Takes `t` alone: whether an episode that stopped there would leave a step out of its items.
     has_tail: Callable[[Any], Any]
-    # How far an item can start behind the step that completes it, and the steps between two items.
+    # How far an item can start behind the step that completes it.
     reach: int
+    # In mid-episode, an item is complete at row `first`, and another after each `period` rows.
+    first: int
     period: int
     # If so, `t` counts rows since the adder's start or reset, and not since the episode's start.
     crosses_episodes: bool = False
@@ -46,19 +48,20 @@ class Windowing(NamedTuple):
 
 def windowing_of(kind: NStep | Sequence | Episode) -> Windowing:
     if isinstance(kind, Episode):
-        sizes = kind.max_length, kind.max_length
-        return Windowing(count_episodes, episodes, lambda t: t > 0, *sizes)
+        never = kind.max_length
+        return Windowing(count_episodes, episodes, lambda t: t > 0, kind.max_length, never, never)
     if isinstance(kind, NStep):
-        rule: dict[str, Any] = {"steps": kind.steps, "short_starts": kind.short_starts}
-        count, spans = (functools.partial(f, **rule) for f in (count_transitions, transitions))
-        return Windowing(
-            count, spans, functools.partial(_has_later_starts, **rule), kind.steps + 1, 1
+        count, spans, has_tail = (
+            functools.partial(function, steps=kind.steps, short_starts=kind.short_starts)
+            for function in (count_transitions, transitions, _has_later_starts)
         )
+        first = 1 if kind.short_starts else kind.steps
+        return Windowing(count, spans, has_tail, kind.steps + 1, first, period=1)
     count, spans, has_tail = (
         functools.partial(f, kind=kind) for f in (count_sequences, sequences, _is_inside_a_window)
     )
-    crosses_episodes = kind.end_of_episode == "continue"
-    return Windowing(count, spans, has_tail, kind.length + 1, kind.period, crosses_episodes)
+    first, crosses_episodes = kind.length - kind.pad_start, kind.end_of_episode == "continue"
+    return Windowing(count, spans, has_tail, kind.length + 1, first, kind.period, crosses_episodes)
 
 
 def count_transitions(t: Any, last: Any, steps: int, short_starts: bool) -> Any:
@@ -105,9 +108,8 @@ def numbered(counts: Ints) -> tuple[Ints, Ints]:
 
 
 def _has_later_starts(t: Any, steps: int, short_starts: bool) -> Any:
-    return count_transitions(t, True, steps, short_starts) > count_transitions(
-        t, False, steps, short_starts
-    )
+    at_an_end = count_transitions(t, True, steps, short_starts)
+    return at_an_end > count_transitions(t, False, steps, short_starts)
 
 
 def _is_inside_a_window(t: Any, kind: Sequence) -> Any:

@@ -42,7 +42,7 @@ class BlockMaker:
 
     @property
     def complete_items(self) -> int:
-        """All so far, in blocks or not."""
+        """All that the stage has counted, in blocks or not."""
         cursor, job = self._progress
         return job.block.total_items + self._stage.cursor.items - cursor.items
 
@@ -69,6 +69,7 @@ class BlockMaker:
     def make(self) -> int:
         """Submits all that is complete, and returns how many items that makes in all."""
         with self._lock:
+            self._stage.copy_waiting()
             before, cursor = self._progress, self._stage.cursor
             self._submit(before.job)  # again, in case an interrupt cut the last call short
             ring, job = self._stage.ring, before.job

@@ -48,7 +48,7 @@ class ItemSender(Sender):
     ) -> None:
         makers = [_item_maker(plan, target, row) for target in targets]
         super().__init__(plan, [target.table for target in targets], row, batch, mode)
-        self.stage = stage = Stage(self.writer, makers)
+        self._stage = stage = Stage(self.writer, makers)
         self.flow = flow_for(plan.options, makers, stage.num_envs)
         self._priorities = BlockPriorities(self._wire, [maker.prioritizer for maker in makers])
         self._blocks = BlockMaker(stage, self._priorities, plan.options.delta_encoded)
@@ -57,25 +57,27 @@ class ItemSender(Sender):
         self._block_rows = block_rows(plan.options, stage.ring.leaves, stage.num_envs)
         self._has_item_functions = any(maker.prioritizer.item_function for maker in makers)
         self._abandoned_episodes = 0
-        # Below this count of items there is room and no block is due, so `add` checks neither.
-        self._fits_until = 0
+        # This many more calls are sure to have room and to leave no block due, if no more than so
+        # many of them end an episode.
+        self._unchecked_calls = self._unchecked_ends = 0
+        self._may_complete_items = False  # those calls
         # How many items the tables had taken when the last one was dropped.
         self._dropped_at = -1
         self._register()
 
-    @property
-    def steps(self) -> int:
-        return self.stage.cursor.steps
-
     def commit(self, tick: Tick) -> None:
+        self._unchecked_calls -= 1
+        if tick.events:  # an episode ends; with no step, it was abandoned
+            self._unchecked_ends = self._unchecked_ends - 1 if tick.step else -1
         has_error = self._wire.failure or self._priorities.error
-        items = self.stage.commit_plain_step(tick, 0 if has_error else self._fits_until)
-        if items is None:
-            items, self._fits_until = self._commit_any(tick), 0
+        if self._unchecked_calls < 0 or self._unchecked_ends < 0 or has_error:
+            self._commit_with_checks(tick)
+            return
+        self.writer.ticks.append(tick)
         if self.is_closed:  # by another thread, whose last flush may have missed this step
             self._require_open()
-        if items and (not self._fits_until or self._wire.timer_at == math.inf):
-            self._send_when_due(items)
+        if self._wire.timer_at == math.inf and self._may_complete_items:
+            self._start_timer(self._options.max_delay)
 
     def send(self) -> None:
         self._make_blocks()
@@ -84,6 +86,7 @@ class ItemSender(Sender):
     send_now = send
 
     def on_the_way(self, table: str) -> int:
+        self._stage.copy_waiting()
         unsent = self._blocks.complete_items - self._wire.in_flight.total_items
         return unsent + self._wire.waiting_for(table)
 
@@ -109,27 +112,41 @@ class ItemSender(Sender):
         return dataclasses.replace(
             super().stats(),
             items_sent=self._blocks.newest_block.total_items,
-            items_dropped=self.stage.cursor.dropped + self._lost(),
+            items_dropped=self._stage.cursor.dropped + self._lost(),
             episodes_abandoned=self._abandoned_episodes,
             episodes_too_short=self._tails.short_episodes,
         )
 
     def activity(self) -> Activity:
         has_stopped = self._has_stopped  # first, so that a last report has the last counts
+        self._stage.copy_waiting()
         # An adder whose table has changed under it has items that no longer fit.
         blocks = None if self._wire.failure else self._blocks.recent
         return Activity(
             self.steps, self._episodes.totals(), self._waits.so_far(), has_stopped, blocks
         )
 
-    def _commit_any(self, tick: Tick) -> int:
+    def _commit_with_checks(self, tick: Tick) -> None:
+        self._unchecked_calls = 0
+        self._stage.copy_waiting()
+        items = self._stage_call(tick)
+        self._require_open()
+        if items:
+            self._send_when_due(items)
+        most, block_items, burst, _ = self.flow
+        room = min(block_items - 1 - self._blocks.unsent_items, most - self._not_taken())
+        self._may_complete_items = room > 0 and not (burst or self._has_item_functions)
+        room *= self._may_complete_items
+        self._unchecked_calls, self._unchecked_ends = self._stage.calls_that_may_wait(room)
+
+    def _stage_call(self, tick: Tick) -> int:
         """Returns how many items the call completed that are to be sent."""
-        stage = self.stage
+        stage = self._stage
         if tick.step is None and tick.events:  # from `abandon`
             self._tails.note_reset(tick.events.is_cut)
             self._give_up(tick.events.is_cut)
             return 0
-        if stage.cursor.clock >= stage.reserved_until:
+        if stage.is_full:
             self._make_room_in_stage()
         try:
             new = stage.write(tick)
@@ -148,7 +165,7 @@ class ItemSender(Sender):
         """Sends what is complete, so that the ring may overwrite all but what later items need."""
         self.send()
         self._episodes.count()
-        self.stage.reserve(self._blocks.rows_to_keep(), self._block_rows)
+        self._stage.reserve(self._blocks.rows_to_keep(), self._block_rows)
 
     def _count_episodes(self, tick: Tick, new: NewRows) -> None:
         if new.reward_rows is not None:
@@ -160,16 +177,16 @@ class ItemSender(Sender):
 
     def _give_up(self, chosen: Any) -> None:
         """Ends these environments' episodes with no further item."""
-        if np.any(chosen & (self.stage.cursor.t >= 0)):
+        if np.any(chosen & (self._stage.cursor.t >= 0)):
             self.send()
         self._episodes.give_up(chosen)
-        self._abandoned_episodes += self.stage.cut_episodes(self.writer.abandon(chosen), chosen)
+        self._abandoned_episodes += self._stage.cut_episodes(self.writer.abandon(chosen), chosen)
 
     def _drop_long_episodes(self, chosen: Any) -> SpecError:
         self._give_up(chosen)
         which = f"environments {np.flatnonzero(chosen)[:10].tolist()}: " if np.ndim(chosen) else ""
         return SpecError(
-            f"{which}{self.label}the episode is longer than max_length ({self.stage.max_rows} "
+            f"{which}{self.label}the episode is longer than max_length ({self._stage.max_rows} "
             "rows, one more than its actions) and was dropped; start the next with add_first"
         )
 
@@ -218,11 +235,7 @@ class ItemSender(Sender):
             self.flow = self.flow.scaled(1.05)
             self.send()
             self._keep_to_users_limit()
-            return
-        if not (burst or self._has_item_functions):
-            room = min(block_items - self._blocks.unsent_items, most - self._not_taken())
-            self._fits_until = self.stage.cursor.items + room
-        if self._wire.timer_at == math.inf:
+        elif self._wire.timer_at == math.inf:
             self._start_timer(burst or self._options.max_delay)
 
     def _keep_to_users_limit(self) -> None:
@@ -241,7 +254,6 @@ class ItemSender(Sender):
         self._wait_for(lambda: condition() or lets_add_go_on(), None, advice)
 
     def _make_blocks(self) -> int:
-        self._fits_until = 0
         self._wire.cancel_timer()
         return self._blocks.make()
 

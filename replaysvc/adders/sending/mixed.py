@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-
-import numpy as np
+import operator
 
 from replaysvc.adders.recording import AdderStats, Recording
 from replaysvc.adders.sending.items import ItemSender
@@ -26,15 +25,15 @@ class MixedSender(Recording):
 
     def commit(self, tick: Tick) -> None:
         """The step tables get a call if and only if the item tables did, even under Ctrl-C."""
-        stage = self._items.stage
-        admitted, before = self._steps.admit(tick), stage.cursor
+        committed = self._items.writer.ticks
+        admitted, before = self._steps.admit(tick), committed[-1]
         try:
             self._items.commit(tick)
         finally:
-            if stage.cursor.clock > before.clock:
+            if (newest := committed[-1]) is tick:
                 self._steps.append(admitted)
-            elif stage.cursor is not before:  # episodes were given up, as for being too long
-                self._steps.append(self.writer.abandon(np.asarray(stage.cursor.t != before.t)))
+            elif newest is not before:  # episodes were given up, as for being too long
+                self._steps.append(self.writer.abandon(newest.events.is_cut))
 
     def flush(self, timeout: float | None) -> None:
         self._steps.flush(timeout)
@@ -51,7 +50,8 @@ class MixedSender(Recording):
 
     def stats(self) -> AdderStats:
         ours, theirs = (dataclasses.astuple(each.stats()) for each in (self._items, self._steps))
-        return AdderStats(ours[0], *(a + b for a, b in zip(ours[1:], theirs[1:], strict=True)))
+        sums = AdderStats(*map(operator.add, ours, theirs))
+        return dataclasses.replace(sums, steps=self._steps.steps)
 
     def activity(self) -> Activity:
         items, steps = self._items.activity(), self._steps.activity()

@@ -49,8 +49,8 @@ class Sender(Recording):
         return set() if self._has_stopped else self._shards.identities
 
     @property
-    @abc.abstractmethod
-    def steps(self) -> int: ...
+    def steps(self) -> int:
+        return int(self.writer.ticks[-1].steps)
 
     @abc.abstractmethod
     def send(self) -> None:

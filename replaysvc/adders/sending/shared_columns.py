@@ -44,6 +44,8 @@ class SharedColumn:
         # For the block being built: the keys that its items use, and the chunks that are new.
         self._used: set[int] = set()
         self._new: list[tuple[int, int, NDArray[Any]]] = []
+        # And the results of `slices`, since one transition's next observation is another's first.
+        self._slices: dict[tuple[int, int], list[Slice]] = {}
 
     @property
     def is_stack(self) -> bool:
@@ -51,6 +53,46 @@ class SharedColumn:
 
     def slices(self, ring: StagingRing, start: int, stop: int, limit: int) -> list[Slice]:
         """Points at the rows from `start` to `stop`. A new chunk may run on to `limit`."""
+        if (known := self._slices.get((start, stop))) is None:
+            known = self._slices[start, stop] = self._find_slices(ring, start, stop, limit)
+        return known.copy()
+
+    def padding(self, count: int, value: NDArray[Any] | None, episode: int) -> list[Slice]:
+        """Slices of `count` rows of padding. Those of a frame stack start with a whole stack."""
+        if not count:
+            return []
+        count += self._older_frames
+        rows, key = min(count, self.chunk_rows), self._keys.one()
+        block = nests.zeros((rows, *self._leaf.frame.fixed_shape), self._leaf.dtype)
+        if value is not None:
+            block[:] = value
+        self._used.add(key)
+        self._new.append((key, episode, block))
+        return [(key, 0, min(rows, count - done)) for done in range(0, count, rows)]
+
+    def finish_block(self) -> dict[int, bytes]:
+        """The chunks that the block's items use, by key. Compresses those that are new."""
+        new, used = self._new, self._used
+        self._new, self._used, self._slices = [], set(), {}
+
+        def compress(part: range) -> None:
+            for key, episode, rows in new[part.start : part.stop]:
+                self._encoded[key] = encode.encode_chunk(key, episode, rows, self._delta)
+
+        in_parts(compress, len(new), sum(rows.nbytes for _, _, rows in new))
+        return {key: self._encoded[key] for key in used}
+
+    def release(self, ring: StagingRing, oldest_needed: Ints) -> list[int]:
+        """Forgets the chunks that no later item can need, and returns the keys of the rest."""
+        older = np.clip(ring.t[ring.rows(oldest_needed)], 0, self._older_frames)
+        first = (oldest_needed - older).tolist()
+        for env, chunks in self._chunks.items():
+            chunks[:] = [chunk for chunk in chunks if chunk.stop > first[env]]
+        kept = [chunk.key for chunks in self._chunks.values() for chunk in chunks]
+        self._encoded = {key: self._encoded[key] for key in kept}
+        return kept
+
+    def _find_slices(self, ring: StagingRing, start: int, stop: int, limit: int) -> list[Slice]:
         chunks, skipped = self._chunks[start >> ENV_SHIFT], 0
         if self._older_frames:
             t = ring.t.item(ring.rows(start))
@@ -71,40 +113,6 @@ class SharedColumn:
             slices.append((key, offset, older + end - first - offset))
             start, skipped = end, 0
         return slices
-
-    def padding(self, count: int, value: NDArray[Any] | None, episode: int) -> list[Slice]:
-        """Slices of `count` rows of padding. Those of a frame stack start with a whole stack."""
-        if not count:
-            return []
-        count += self._older_frames
-        rows, key = min(count, self.chunk_rows), self._keys.one()
-        block = nests.zeros((rows, *self._leaf.frame.fixed_shape), self._leaf.dtype)
-        if value is not None:
-            block[:] = value
-        self._used.add(key)
-        self._new.append((key, episode, block))
-        return [(key, 0, min(rows, count - done)) for done in range(0, count, rows)]
-
-    def finish_block(self) -> dict[int, bytes]:
-        """The chunks that the block's items use, by key. Compresses those that are new."""
-        new, used, self._new, self._used = self._new, self._used, [], set()
-
-        def compress(part: range) -> None:
-            for key, episode, rows in new[part.start : part.stop]:
-                self._encoded[key] = encode.encode_chunk(key, episode, rows, self._delta)
-
-        in_parts(compress, len(new), sum(rows.nbytes for _, _, rows in new))
-        return {key: self._encoded[key] for key in used}
-
-    def release(self, ring: StagingRing, oldest_needed: Ints) -> list[int]:
-        """Forgets the chunks that no later item can need, and returns the keys of the rest."""
-        older = np.clip(ring.t[ring.rows(oldest_needed)], 0, self._older_frames)
-        first = (oldest_needed - older).tolist()
-        for env, chunks in self._chunks.items():
-            chunks[:] = [chunk for chunk in chunks if chunk.stop > first[env]]
-        kept = [chunk.key for chunks in self._chunks.values() for chunk in chunks]
-        self._encoded = {key: self._encoded[key] for key in kept}
-        return kept
 
     def _new_chunk(self, ring: StagingRing, start: int, limit: int) -> _Chunk:
         """Ends with its episode at the latest, since Reverb counts episodes by their chunks."""

@@ -50,10 +50,6 @@ class StepSender(Sender):
         self._lock = threading.RLock()  # reentrant, since a signal handler may close the adder
         self._register()
 
-    @property
-    def steps(self) -> int:
-        return int(self.writer.ticks[-1].steps)
-
     def commit(self, tick: Tick) -> None:
         if tick[5] > self._allowed or self.writer.is_full():
             tick = self.admit(tick)

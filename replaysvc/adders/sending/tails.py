@@ -47,7 +47,8 @@ class Tails:
         found: dict[ItemMaker, Items] = {}
         added = (x.count(t, run, True) - x.count(t, run, False) for x in makers)
         # After a step was refused for its text, the tail is about as large as the refused item.
-        if self._stage.text_room >= 0 and any(np.any(count[t > 0]) for count in added):
+        is_too_large = self._stage.strings and self._stage.strings.has_refused
+        if not is_too_large and any(np.any(count[t > 0]) for count in added):
             # On a copy, since another thread may be in the middle of an `add`.
             ring = self._stage.ring.grown(self._stage.ring.capacity, newest)
             ring.mark_last(ring.rows(newest[t > 0]))

@@ -47,12 +47,19 @@ class ItemMaker:
         if isinstance(kind, Sequence) and kind.end_of_episode == "write":
             self.min_rows = kind.length - kind.pad_start
         self._count, self._spans, self._has_tail = windowing[:3]
-        # The most rows that an item usually spans, and the steps between two items.
-        self.reach, self.period, self.crosses_episodes = windowing[3:]
+        self.reach, self._first, self.period, self.crosses_episodes = windowing[3:]
+        # An episode's end adds no more items than this many steps in mid-episode would.
+        self.steps_an_end = self.reach + 2 * self.period
 
     def count(self, t: Any, run: Any, last: Any) -> Any:
         """How many items new rows complete. `run` is their position since the last reset."""
         return self._count(run if self.crosses_episodes else t, last)
+
+    def steps_within(self, items: int, t: int, run: int) -> int:
+        """The most steps after a row that complete no more than so many items, if none is last."""
+        position = run if self.crosses_episodes else t
+        earlier = max(0, (position - self._first) // self.period + 1)
+        return self._first + (earlier + items) * self.period - 1 - position
 
     def prioritize(self, ring: StagingRing, items: Items, encoded: Ints) -> None:
         """Runs the function of one item. `encoded` is each environment's newest row in a block."""

@@ -8,17 +8,20 @@ wraps or grows.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.config.chunk_sizes import LARGE_ROW_BYTES
 from replaysvc.config.items import Row
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
-from replaysvc.steps.packing import unpack
+from replaysvc.steps.packing import Packed, unpack
 from replaysvc.trajectories.builders import IS_LAST
-from replaysvc.trajectories.windows import Ints, numbered
+from replaysvc.trajectories.windows import Flags, Ints, numbered
 
 ENV_SHIFT = 46
 # Counting starts here, so that looking back from an early row never borrows from the high bits.
@@ -43,15 +46,14 @@ class StagingRing:
         # Each row's position in its episode, and whether it ends the episode.
         self.t = np.full(rows, -1, np.int64)
         self.is_last = np.zeros(rows, bool)
-        # The stage's clock when a row completed items that are to be sent; 0 if it did not.
+        # Above 0 if a row completed items that are to be sent. For a vector it is the stage's
+        # clock at that time, which orders the items of all environments.
         self.completed_at = np.zeros(rows, np.int64)
-        # Writable views of those three; a memoryview sets a scalar twice as fast.
-        marks = self.t, self.is_last, self.completed_at
-        self.marks: tuple[Any, ...] = marks if batch else tuple(each.data for each in marks)
         places = [_place(index, column) for index, column in enumerate(self.columns)]
         observations = len(nests.leaves(spec.observation))
         self._observation_places, self._other_places = places[:observations], places[observations:]
         self._after_observation = self.columns[observations:]
+        self._no_step = [bytes(size) for _, _, size in places]
 
     def write(self, step: Any, outcome: Any, rows: Any, next_rows: Any, t: Any) -> None:
         """Takes packed values. A step, if there is one, completes `rows`, which hold its
@@ -68,9 +70,32 @@ class StagingRing:
                 flat[rows * size : rows * size + size] = step[index]
             for index, flat, size in self._observation_places:
                 flat[next_rows * size : next_rows * size + size] = outcome[index]
-        positions, is_last, completed_at = self.marks
-        positions[next_rows], is_last[next_rows], completed_at[next_rows] = t, False, 0
-        is_last[rows] = False  # an interrupted `cut_episodes` may have set it
+        self.t[next_rows], self.is_last[next_rows], self.completed_at[next_rows] = t, False, 0
+        self.is_last[rows] = False  # an interrupted `cut_episodes` may have set it
+
+    def write_run(
+        self,
+        steps: Sequence[Packed | None],
+        observations: Sequence[Packed],
+        newest: int,
+        t: Ints,
+        is_last: Flags,
+        item_counts: Ints,
+    ) -> None:
+        """Adds one environment's rows after the step index `newest`. They must not wrap around.
+
+        Each has an observation, and the step that led to it, or None if it is an episode's first.
+        """
+        first = self.rows(newest) + 1
+        end, filled = first + len(steps), [step or self._no_step for step in steps]
+        for index, flat, size in self._other_places:
+            _copy_rows(map(itemgetter(index), filled), flat[(first - 1) * size :], size)
+        for index, flat, size in self._observation_places:
+            _copy_rows(map(itemgetter(index), observations), flat[first * size :], size)
+        self.t[first:end], self.is_last[first:end] = t, is_last
+        self.completed_at[first:end] = item_counts
+        if is_last[-1]:
+            self.mark_last(end - 1)
 
     def grown(self, rows: int, newest: Ints) -> StagingRing:
         """A copy with room for this many rows an environment."""
@@ -125,3 +150,10 @@ def _place(index: int, column: NDArray[Any]) -> tuple[int, Any, int]:
     flat = column.reshape(-1)
     view = flat if column.dtype.hasobject else flat.view(np.uint8).data
     return index, view, len(view) // len(column)
+
+
+def _copy_rows(rows: Iterable[bytes], target: memoryview, size: int) -> None:
+    """Small rows are joined first. For large ones, that second copy costs more than it saves."""
+    start = 0
+    for part in rows if size >= LARGE_ROW_BYTES else [b"".join(rows)]:
+        target[start : (start := start + len(part))] = part

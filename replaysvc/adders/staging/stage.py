@@ -3,27 +3,26 @@
 A call is first written to rows that nothing reads yet. It is then committed, by replacing the
 cursor in one assignment. So a call that is refused or interrupted has either added its whole step
 or changed nothing, and other threads can read committed rows without a lock.
+
+Most calls for one environment need no check here. Like a step table's, they are committed by
+appending them to the writer's ticks, and `copy_waiting` later brings many into the ring at once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import sys
+import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaysvc.adders.staging.item_makers import ItemMaker
 from replaysvc.adders.staging.rows import ENV_SHIFT, FIRST_INDEX, StagingRing
-from replaysvc.config import limits
-from replaysvc.errors import SpecError
+from replaysvc.adders.staging.strings import StringBudget
 from replaysvc.steps.calls import ENDED, PLAYING
 from replaysvc.steps.writer import Events, StepWriter, Tick
-from replaysvc.trajectories.windows import Ints
-from replaysvc.wire.codec.encode import stored_bytes
-
-# Strings may be far larger than estimated, so a block also ends after this many bytes of them.
-_BLOCK_STRING_BYTES = 8 << 20
-_MOST_CACHED_COUNTS = 1 << 14
+from replaysvc.trajectories.windows import Flags, Ints
 
 
 class EpisodeTooLong(Exception):
@@ -37,7 +36,6 @@ class Cursor(NamedTuple):
     t: Any  # that row's position in its episode, or `ENDED` between episodes
     run_start: Any  # the step index of the first row since a reset
     clock: int = 0  # no environment has added more rows than this
-    steps: int = 0
     items: int = 0  # completed, and kept to be sent
     dropped: int = 0  # completed, and dropped for lack of room
 
@@ -47,7 +45,6 @@ class NewRows(NamedTuple):
 
     newest: Any  # for the cursor, as is `t`
     t: Any
-    steps: int = 0
     items: int = 0
     # The step indices of the rows that complete those items, and their places in the ring.
     indices: Any = None
@@ -69,52 +66,69 @@ class Stage:
         if batch:
             first = (np.arange(self.num_envs, dtype=np.int64) << ENV_SHIFT) + FIRST_INDEX
             self.cursor = Cursor(first - 1, np.full(batch, ENDED), first)
-        # `reserve` is due when the clock reaches this.
-        self.reserved_until = 0
-        # Items are checked for too much text only once this many more bytes of it have come.
-        self.text_room = limits.MAX_ITEM_BYTES
-        self._string_bytes = 0  # since old ones were last dropped
-        self._has_strings = writer.has_strings
-        # The writer checks each call against the one before, so a commit leaves its tick here.
+        # None if a step has no strings.
+        self.strings = StringBudget(makers) if writer.has_strings else None
+        self._reserved_until = 0  # by the clock
+        # The first is in the ring, and any others wait for `copy_waiting`.
         self._ticks = writer.ticks
+        self._lets_calls_wait = not (batch or self.strings)
+        # An episode's end counts as this many steps. One that may be too short is always checked.
+        self._steps_an_end = max(sys.maxsize if x.min_rows else x.steps_an_end for x in makers)
+        self._copying = threading.RLock()  # reentrant, since a signal handler may flush
         self._all = np.ones(batch, bool)
-        # How many items a row completes: by its `t`, or if it is last by `-t`.
-        self._counts: dict[int, int] = {}
-        self._can_cache = not any(maker.crosses_episodes for maker in makers)
-        self._is_plain = not (batch or self._has_strings)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether `reserve` must be called before the next `write`."""
+        has_many_strings = self.strings is not None and self.strings.fill_a_block
+        return self.cursor.clock >= self._reserved_until or has_many_strings
 
     def reserve(self, older_rows: int, new_rows: int) -> None:
         """Makes room for `new_rows` an environment, which must not overwrite its `older_rows`."""
+        newest = np.atleast_1d(self.cursor.newest)
         # One call can add two rows, and write one more.
         if (needed := older_rows + new_rows + 3) > self.ring.capacity:
-            self.ring = self.ring.grown(needed, np.atleast_1d(self.cursor.newest))
-        if self._string_bytes > _BLOCK_STRING_BYTES:
-            self.ring.drop_strings(older_rows + 1, np.atleast_1d(self.cursor.newest))
-            self._string_bytes = 0
-        self.reserved_until = self.cursor.clock + new_rows
+            self.ring = self.ring.grown(needed, newest)
+        if self.strings:
+            self.strings.free_old(self.ring, older_rows + 1, newest)
+        self._reserved_until = self.cursor.clock + new_rows
 
-    def commit_plain_step(self, tick: Tick, most_items: int) -> int | None:
-        """`write` and `commit` in half the time, for one environment's step in mid-episode.
+    def calls_that_may_wait(self, most_items: int) -> tuple[int, int]:
+        """How many more calls need no check, and how many of those may end an episode.
 
-        Returns how many items it completes. None, with nothing changed, if the call is of another
-        kind, or would bring the count of items to `most_items`.
+        They then complete at most `most_items`.
         """
-        newest, t, run_start, clock, steps, items, dropped = self.cursor
-        step, outcome, events, _, _, _ = tick
-        if events or not step or not self._is_plain or clock >= self.reserved_until:
-            return None
-        count = self._counts.get(t + 1)
-        if count is None or (count and items + count >= most_items):
-            return None
-        ring = self.ring
-        row = (newest + 1) & (ring.capacity - 1)
-        ring.write(step, outcome, newest & (ring.capacity - 1), row, t + 1)
-        if count:
-            ring.marks[2][row] = clock + 1
-        fields = newest + 1, t + 1, run_start, clock + 1, steps + 1, items + count, dropped
-        # `Cursor(...)` takes twice as long.
-        self.cursor, self._ticks[-1] = tuple.__new__(Cursor, fields), tick
-        return count
+        if not self._lets_calls_wait:
+            return 0, 0
+        newest, t, run_start, clock, _, _ = self.cursor
+        each, run = most_items // len(self.makers), newest - run_start
+        steps = min([maker.steps_within(each, t, run) for maker in self.makers])
+        to_ring_end = self.ring.capacity - 1 - self.ring.rows(newest)
+        calls = min(steps, self._reserved_until - clock, self.max_rows - 1 - t, to_ring_end)
+        return calls, (steps - calls) // self._steps_an_end
+
+    def copy_waiting(self) -> None:
+        """Brings the ring and the cursor up to date with the ticks. Any thread may call it."""
+        if len(self._ticks) == 1:
+            return
+        with self._copying:
+            old, waiting = self.cursor, self._ticks[1:]
+            if not (size := len(waiting)):
+                return
+            steps, _, events, observations, phases, _ = zip(*waiting, strict=True)
+            is_first, is_last = _are_none(steps), ~_are_none(events)
+            after = np.arange(1, size + 1)
+            t = after - np.maximum.accumulate(np.where(is_first, after, -old.t))
+            counts = self._count(t, after + (old.newest - old.run_start), is_last) * ~is_first
+            self.ring.write_run(steps, observations, old.newest, t, is_last, counts)
+            new = old._replace(
+                newest=old.newest + size,
+                t=t.item(-1) if phases[-1] == PLAYING else ENDED,
+                clock=old.clock + size,
+                items=old.items + int(counts.sum()),
+            )
+            if self.cursor is old:  # or else a signal handler has copied them meanwhile
+                self.cursor, self._ticks[:size] = new, []
 
     def write(self, tick: Tick) -> NewRows:
         """Copies a first observation or a step into the ring."""
@@ -129,16 +143,13 @@ class Stage:
         if t >= self.max_rows:
             raise EpisodeTooLong(True)
         ring.write(tick.step, tick.outcome, ring.rows(index - 1), row, t)
-        if self._has_strings:
-            self._require_room_for_text(tick, index)
-        if (count := self._counts.get(key := -t if is_last else t)) is None:
-            count = int(self._count(t, index - cursor.run_start, is_last))
-            if self._can_cache and t <= _MOST_CACHED_COUNTS:
-                self._counts[key] = count
+        if self.strings:
+            self.strings.add_step(tick, ring, index, cursor.run_start)
+        count = int(self._count(t, index - cursor.run_start, is_last))
         if is_last:
             ring.mark_last(row)
-            return NewRows(index, ENDED, 1, count, index, row, lengths=t)
-        return NewRows(index, t, 1, count, index, row)
+            return NewRows(index, ENDED, count, index, row, lengths=t)
+        return NewRows(index, t, count, index, row)
 
     def prioritize(self, new: NewRows, encoded: Ints) -> None:
         """Runs the priority functions of single items, on the items that new rows complete."""
@@ -149,15 +160,15 @@ class Stage:
 
     def commit(self, tick: Tick, new: NewRows, is_kept: bool) -> None:
         """Makes the new rows part of the stage. Their items are to be sent, or dropped."""
-        _, _, run_start, clock, steps, kept, dropped = self.cursor
+        _, _, run_start, clock, kept, dropped = self.cursor
         clock += new.most_rows
         if is_kept:
             self.ring.completed_at[new.rows] = clock
             kept += new.items
         else:
             dropped += new.items
-        cursor = Cursor(new.newest, new.t, run_start, clock, steps + new.steps, kept, dropped)
-        self.cursor, self._ticks[-1] = cursor, tick
+        cursor = Cursor(new.newest, new.t, run_start, clock, kept, dropped)
+        self.cursor, self._ticks[:] = cursor, [tick]
 
     def cut_episodes(self, tick: Tick, chosen: Any) -> int:
         """Cuts off the chosen environments' episodes. Returns how many of those had a step."""
@@ -169,7 +180,7 @@ class Stage:
         run_start = np.where(has_steps, newest + 1, run_start)
         ended = newest, np.where(chosen, ENDED, t), run_start
         cursor = Cursor._make([*(x if self.ring.batch else int(x[0]) for x in ended), *old[3:]])
-        self.cursor, self._ticks[-1] = cursor, tick
+        self.cursor, self._ticks[:] = cursor, [tick]
         return int(np.count_nonzero(has_steps))
 
     def _write_vector(self, tick: Tick) -> NewRows:
@@ -191,58 +202,34 @@ class Stage:
         newest, t = cursor.newest + stepped, cursor.t + stepped
         if np.count_nonzero(too_long := t >= self.max_rows):
             raise EpisodeTooLong(too_long)
-        rows, next_rows, steps = ring.rows(cursor.newest), ring.rows(newest), self.num_envs
+        rows, next_rows = ring.rows(cursor.newest), ring.rows(newest)
         reward_rows = rows
         if stepped is not True:
             rows[~stepped] = next_rows[~stepped] = ring.scrap_row
-            reward_rows, steps = np.minimum(rows, ring.zero_row), int(np.count_nonzero(stepped))
+            reward_rows = np.minimum(rows, ring.zero_row)
         ring.write(tick.step, tick.outcome, rows, next_rows, t)
-        if self._has_strings:
-            self._require_room_for_text(tick, newest)
+        if self.strings:
+            self.strings.add_step(tick, ring, newest, cursor.run_start)
         counts = self._count(t, newest - cursor.run_start, ends) * (self._all & stepped)
         some, lengths = counts > 0, None
         if ends is not False:
             ring.mark_last(next_rows[ends])
             lengths, t = t[ends], np.where(ends, ENDED, t)
         items = int(counts.sum())
-        return NewRows(newest, t, steps, items, newest[some], next_rows[some], lengths, reward_rows)
+        return NewRows(newest, t, items, newest[some], next_rows[some], lengths, reward_rows)
 
     def _write_first(self, tick: Tick, rows: Any) -> None:
         self.ring.write(None, tick.observation, rows, rows, 0)
-        if self._has_strings:
-            self._count_strings(tick.observation or ())
+        if self.strings:
+            self.strings.add(tick.observation or ())
 
     def _count(self, t: Any, run: Any, last: Any) -> Any:
         """How many items new rows complete, over all the tables."""
-        return sum(maker.count(t, run, last) for maker in self.makers)
+        return sum([maker.count(t, run, last) for maker in self.makers])
 
-    def _count_strings(self, packed: Iterable[Any]) -> None:
-        size = sum(stored_bytes(leaf) for leaf in packed if type(leaf) is not bytes)
-        self._string_bytes += size
-        self.text_room -= size
-        if self._string_bytes > _BLOCK_STRING_BYTES:
-            self.reserved_until = 0
 
-    def _require_room_for_text(self, tick: Tick, newest: Any) -> None:
-        """No declaration bounds an item's text. Takes the step indices of the rows just written."""
-        assert tick.step is not None and tick.outcome is not None
-        self._count_strings([*tick.step[len(tick.outcome) :], *tick.outcome])
-        if self.text_room >= 0:
-            return
-        ring, newest = self.ring, np.atleast_1d(newest)
-        t, run = ring.t[ring.rows(newest)], newest - self.cursor.run_start
-        earlier = np.zeros_like(newest)
-        for maker in self.makers:
-            position = run if maker.crosses_episodes else t
-            earlier = np.maximum(earlier, np.minimum(position, maker.reach - 1))
-        sizes = ring.text_bytes(newest, earlier)
-        if sizes.max() > limits.MAX_ITEM_BYTES:
-            rows = earlier[sizes.argmax()] + 1
-            raise SpecError(
-                f"with this step, {rows} rows hold {sizes.max():,} bytes of text, and the limit "
-                "for an item is 1 GiB: shorten the texts or the items"
-            )
-        self.text_room = limits.MAX_ITEM_BYTES - int(sizes.max())
+def _are_none(values: Sequence[Any]) -> Flags:
+    return np.array([value is None for value in values])
 
 
 def completed_steps(ring: StagingRing, since: Cursor, until: Cursor) -> Ints:

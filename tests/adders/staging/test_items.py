@@ -106,7 +106,30 @@ def send_in_blocks(adder, in_blocks):
     """Queues keep the order that these tests need, but would otherwise get items one by one."""
     if in_blocks:
         sender = adder._recording
-        sender.flow = sender.flow._replace(block_items=500)
+        sender.flow = sender.flow._replace(block_items=500, burst_seconds=None)
+
+
+@few_examples
+@given(table_choices, episode_lengths, st.integers(1, 60))
+def test_calls_that_skip_the_checks_never_pass_the_size_of_a_block(
+    replay, monkeypatch, choice, lengths, block_items
+):
+    monkeypatch.setattr(flow_control, "_BLOCK_ROWS", 1024)
+    observation, indices = choice
+    names = [f"{observation}{index}" for index in indices]
+    episodes = make_episodes(sum(lengths), lengths * 3, observation)
+    with replay.adder(names, max_in_flight_items=10_000, max_delay=60) as adder:
+        for episode in episodes:
+            adder.add_first(dm_env.restart(episode.observations[0]))
+            sender = adder._recording
+            sender.flow = sender.flow._replace(block_items=block_items, burst_seconds=None)
+            for step in episode.steps():
+                adder.add(*step)
+                sender._stage.copy_waiting()
+                assert sender._blocks.unsent_items < block_items
+    for name in names:
+        found = [sample.data for sample in drain(replay, name)]
+        assert_same_items(found, expected_items(TABLES[name], episodes))
 
 
 def vector_steps(streams, mode):
