@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rich.console import Console
 
+# Where there is no bar, long work logs how far it has come this often.
+PROGRESS_SECONDS = 3.0
+
 
 @contextlib.contextmanager
 def progress_bar(console: Console | None = None) -> Iterator[Callable[[str, float], None]]:

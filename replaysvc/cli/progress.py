@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from replaysvc.cli import output
-from replaysvc.progress import progress_bar
-
-_LOG_SECONDS = 5.0
+from replaysvc.progress import PROGRESS_SECONDS, progress_bar
 
 
 @contextlib.contextmanager
@@ -26,7 +24,7 @@ def reading_progress() -> Iterator[Callable[[Path | str, float], None]]:
         nonlocal last_logged
         label = output.text(f"reading {subject.name if isinstance(subject, Path) else subject}")
         show_bar(label.plain, done)
-        if not console.is_terminal and time.monotonic() - last_logged > _LOG_SECONDS:
+        if not console.is_terminal and time.monotonic() - last_logged > PROGRESS_SECONDS:
             last_logged = time.monotonic()
             console.print(f"{label.plain}: {done:.0%}", soft_wrap=True)
 

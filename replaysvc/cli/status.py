@@ -29,12 +29,12 @@ from replaysvc.wire.actors import (
     learners_of,
 )
 from replaysvc.wire.control.questions import NotKept, ask
-from replaysvc.wire.rpc.connection import ServerInfo, call_with_retries
-from replaysvc.wire.rpc.retry import Wait
+from replaysvc.wire.rpc.connection import call_with_retries
+from replaysvc.wire.rpc.retry import REFRESH_SECONDS, Wait
+from replaysvc.wire.rpc.server_info import ServerInfo
 from replaysvc.wire.rpc.shards import Shards
 
 _JSON_VERSION = 1
-_WATCH_SECONDS = 1.0
 _MOST_LISTED = 20
 _STATE_STYLES = {"silent": "red", "waiting": "yellow", "idle": "yellow"}
 
@@ -117,7 +117,7 @@ def _watch(shards: Shards, timeout: float) -> Iterator[dict[str, Any]]:
                     )
         yield report
         earlier, earlier_at = view, now
-        time.sleep(_WATCH_SECONDS)
+        time.sleep(REFRESH_SECONDS)
 
 
 def _render(report: dict[str, Any]) -> RenderableType:

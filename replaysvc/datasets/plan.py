@@ -30,7 +30,7 @@ from replaysvc.datasets.stages import CopyStage, ItemStage, MixedTable, Mixture,
 from replaysvc.datasets.step_tables.local_store import CopyOptions
 from replaysvc.datasets.step_tables.table_buffer import TableBuffer
 from replaysvc.datasets.step_tables.table_copy import TableCopy, copy_of
-from replaysvc.errors import SpecError
+from replaysvc.errors import SpecError, log
 from replaysvc.specs import nests
 from replaysvc.specs.differences import require_same
 from replaysvc.specs.nests import Leaf, Nest
@@ -38,7 +38,6 @@ from replaysvc.specs.samples import ReplaySample
 from replaysvc.views import View
 from replaysvc.wire import limiter
 from replaysvc.wire.peers import peers_of
-from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
 

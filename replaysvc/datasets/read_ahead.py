@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, TypeVar
 
 from replaysvc import lifecycle
 from replaysvc.datasets.stages import Stage
-from replaysvc.errors import ReplayError, ReplayTimeout
+from replaysvc.errors import ReplayError, ReplayTimeout, log
 from replaysvc.notifier import Notifier
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.watching.readers import ReaderMeter
 from replaysvc.wire.peers import peers_of
 from replaysvc.wire.rpc import retry
-from replaysvc.wire.rpc.retry import POLL_SECONDS, Wait, WaitReason, log
+from replaysvc.wire.rpc.retry import POLL_SECONDS, Wait, WaitReason
 
 if TYPE_CHECKING:
     from replaysvc.datasets.plan import Reading

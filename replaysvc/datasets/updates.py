@@ -20,7 +20,7 @@ from replaysvc.errors import ReplayTimeout, SpecError
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.arrays import as_array
 from replaysvc.steps.log import Edit, Header, Kind, encode_edit
-from replaysvc.wire import step_log
+from replaysvc.wire.control import step_log
 from replaysvc.wire.control.clear import clear_table
 from replaysvc.wire.mutator import MAX_PENDING_UPDATES, Mutation, Mutator
 from replaysvc.wire.peers import peers_of
@@ -36,7 +36,7 @@ class Updates:
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
-        self._mutators = [Mutator(connection) for connection in shards.connections]
+        self._mutators = [Mutator(watcher) for watcher in shards.watchers.values()]
         self._tables: dict[str, TableInfo] = {}
 
     def update(self, tables: str | Iterable[str], keys: Any, priorities: Any) -> Any:

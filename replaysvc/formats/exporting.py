@@ -17,7 +17,7 @@ from replaysvc.config import items
 from replaysvc.config.items import Row
 from replaysvc.datasets.offline.saved import Progress, SavedReplay, episodes_of, open_checkpoint
 from replaysvc.datasets.offline.stores import Episode
-from replaysvc.errors import SpecError
+from replaysvc.errors import SpecError, log
 from replaysvc.formats.common import (
     Report,
     blank_row,
@@ -28,7 +28,6 @@ from replaysvc.formats.common import (
 )
 from replaysvc.specs import nests
 from replaysvc.specs.messages import likely_fix
-from replaysvc.wire.rpc.retry import log
 
 _CUT_START = "whose start was evicted or lost"
 _CUT_END = "whose end had not arrived or was lost"

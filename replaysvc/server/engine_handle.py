@@ -27,10 +27,10 @@ from replaysvc.wire.codec import schema
 from replaysvc.wire.control import journal
 from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
 from replaysvc.wire.reserved import item_tables, reserved_tables
+from replaysvc.wire.rpc.retry import POLL_SECONDS
 
 # Relative to the engine's folder: Reverb reads the path as a glob, and deletes what matches.
 _SAVES = "unpublished"
-_TICK_SECONDS = 0.05
 
 # The only signs that Reverb gives of these faults are lines in its log.
 _WORKER_DIED = "worker encountered a fatal error"
@@ -103,7 +103,7 @@ class Engine:
             "restore": checkpoint and str(checkpoint),
         }
         self.command(plan, while_waiting)
-        while not self._has_logged_loading.wait(_TICK_SECONDS):
+        while not self._has_logged_loading.wait(POLL_SECONDS):
             self.require_alive()
 
     def command(self, message: Any, while_waiting: Callable[[], None]) -> None:
@@ -113,7 +113,7 @@ class Engine:
             print(json.dumps(message), file=self._process.stdin, flush=True)
         while True:
             try:
-                answer = self._answers.get(timeout=_TICK_SECONDS)
+                answer = self._answers.get(timeout=POLL_SECONDS)
                 break
             except queue.Empty:
                 self.require_alive()

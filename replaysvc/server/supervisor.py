@@ -29,8 +29,8 @@ from replaysvc.server.storage.saving import SaveAbandoned, SaveFailed, Saver, is
 from replaysvc.server.storage.step_tables import StepLogs
 from replaysvc.server.watching import admin
 from replaysvc.server.watching.state import ServerState
+from replaysvc.wire.rpc.retry import POLL_SECONDS
 
-_TICK_SECONDS = 0.05
 # After an engine has served this long, the counts of crashes and repairs in a row start again.
 _STEADY_SECONDS = 60
 _MAX_CRASHES_IN_A_ROW = 5
@@ -201,7 +201,7 @@ class _Supervisor:
                     self._start_save(engine, reason)
                 if self._journal:
                     self._journal.report()
-                time.sleep(_TICK_SECONDS)
+                time.sleep(POLL_SECONDS)
 
     def _reason_to_save(self, engine: Engine) -> str | None:
         if not self._checkpoint_requests.empty():
@@ -301,7 +301,7 @@ class _Supervisor:
 
     def _wait_until(self, deadline: Callable[[], float]) -> None:
         while time.monotonic() < deadline() and not self._stop.requested:
-            time.sleep(_TICK_SECONDS)
+            time.sleep(POLL_SECONDS)
 
 
 def _is_prioritized(table: Table) -> bool:

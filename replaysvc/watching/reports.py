@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from replaysvc import lifecycle
+from replaysvc.errors import log
 from replaysvc.watching.meters import Rate
 from replaysvc.watching.peek_samples import Copier, RecentBlocks
 from replaysvc.wire.actors import REPORT_SECONDS
@@ -26,13 +27,11 @@ from replaysvc.wire.inflight import EncodedBlock
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Tls, Unreachable
 from replaysvc.wire.rpc.connection import Connection
-from replaysvc.wire.rpc.retry import log
+from replaysvc.wire.rpc.retry import FAIR_CHANCE_SECONDS
 from replaysvc.wire.rpc.tasks import Task, start_thread
 
 # The shortest time between reports, however often adders and readers open and close.
 _PAUSE_SECONDS = 0.25
-# How long a question to the supervisor waits for this process's reports to get there first.
-_FLUSH_SECONDS = 0.5
 # A closed adder's memory is held until its last report is delivered, or this many have failed.
 _LAST_TRIES = 5
 
@@ -115,7 +114,7 @@ class _Reporter:
         for source in self.sources.copy():
             source.shut_down(max(0.25, deadline - time.monotonic()))
         if self.has_news:
-            Task(self.send).wait(2 * _FLUSH_SECONDS)
+            Task(self.send).wait(2 * FAIR_CHANCE_SECONDS)
 
     def _send(self) -> None:
         measured = {source: source.measure() for source in self.sources.copy()}
@@ -197,7 +196,7 @@ def send_now(servers: Sequence[Connection]) -> None:
     lifecycle.refuse_after_fork()
     own = {(each.address, each.tls) for each in servers}
     chosen = [each for key, each in _reporters.copy().items() if own.intersection(key)]
-    deadline = time.monotonic() + _FLUSH_SECONDS
+    deadline = time.monotonic() + FAIR_CHANCE_SECONDS
     for task in [Task(each.send) for each in chosen if each.has_news or each.sending.locked()]:
         task.wait(deadline - time.monotonic())
 

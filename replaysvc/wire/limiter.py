@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import time
 from collections.abc import Callable, Sequence
 
 from replaysvc.errors import ReplayError
 from replaysvc.wire.generated.reverb_pb2 import SampleRequest
-from replaysvc.wire.peers import SETTLE_SECONDS, peers_of
+from replaysvc.wire.peers import peers_of
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Call, Channel
 from replaysvc.wire.rpc.connection import Connection
-from replaysvc.wire.rpc.retry import ATTEMPT_SECONDS
+from replaysvc.wire.rpc.retry import ATTEMPT_SECONDS, FAIR_CHANCE_SECONDS, polling
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.tables import TableInfo
@@ -77,18 +76,17 @@ def _settled_answer(
     Whether the server already counts an unacknowledged item cannot be known, and a wrong yes
     would leave a single thread waiting for itself.
     """
-    deadline = time.monotonic() + SETTLE_SECONDS
-    while True:
+    for waited in polling():
         # Counted before the server is asked, so that no item is missed between the two.
         known, senders = shards.identities, peers_of(name).senders_to(shards.identities)
         unsent = sum(sender.on_the_way(name) for sender in senders)
         tables = [info.table(name) for info in shards.fetch_info()]
         answers = {is_allowed(tables, 0), is_allowed(tables, unsent)}
-        if (len(answers) == 1 and known == shards.identities) or time.monotonic() > deadline:
-            return all(answers)
+        if (len(answers) == 1 and known == shards.identities) or waited > FAIR_CHANCE_SECONDS:
+            break
         for sender in senders:
             sender.send_now()
-        time.sleep(0.0005)
+    return all(answers)
 
 
 def _after(table: TableInfo, items: int) -> TableInfo:

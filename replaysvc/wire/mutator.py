@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc import lifecycle
-from replaysvc.errors import ReplayError
+from replaysvc.errors import ReplayError, log
 from replaysvc.notifier import Notifier
 from replaysvc.wire.codec import encode
 from replaysvc.wire.control import journal, max_priority
@@ -22,8 +22,9 @@ from replaysvc.wire.generated.reverb_pb2 import MutateRequest
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import Unreachable
 from replaysvc.wire.rpc.connection import Connection
-from replaysvc.wire.rpc.retry import Backoff, Wait, WaitReason, log
+from replaysvc.wire.rpc.retry import Backoff, Wait, WaitReason
 from replaysvc.wire.rpc.tasks import start_thread
+from replaysvc.wire.rpc.watcher import Watcher
 
 MAX_PENDING_UPDATES = 1_000_000
 # Waiting mutations share a call, or a link with a long round trip could never keep up.
@@ -64,8 +65,8 @@ class Mutator:
     The public methods may be interrupted anywhere: each changes state in one assignment or append.
     """
 
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
+    def __init__(self, watcher: Watcher) -> None:
+        self.connection = watcher.connection
         self.failure: Unreachable | None = None  # of the last attempt
         self._down_since: float | None = None
         # Guards the queues. Reentrant, since a signal handler may update or flush.
@@ -79,7 +80,7 @@ class Mutator:
         self._running = threading.Lock()  # held by the thread that sends
         self._sending: Connection | None = None
         self._is_reading_arrays = False
-        self._maximums = max_priority.Reporter(connection)
+        self._maximums = max_priority.Reporter(watcher)
 
     @property
     def submitted(self) -> int:

@@ -17,9 +17,6 @@ from typing import Protocol
 from replaysvc.errors import log
 from replaysvc.lifecycle import Registry
 
-# How long `can_sample` and `can_insert` wait for this process's own writes to land.
-SETTLE_SECONDS = 0.5
-
 
 class Located(Protocol):
     @property

@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.config.model import Prioritized
-from replaysvc.errors import SpecError
+from replaysvc.errors import SpecError, log
 from replaysvc.wire.control import max_priority
 from replaysvc.wire.rpc.connection import Connection
-from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.tables import TableInfo
 
 # If every priority is zero, Reverb samples the same one or two items for ever.

@@ -7,7 +7,7 @@ import queue
 import time
 
 from replaysvc.config.model import Episode, Sequence
-from replaysvc.errors import ReplayError
+from replaysvc.errors import ReplayError, log
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec.decode import Record
@@ -17,7 +17,7 @@ from replaysvc.wire.generated.reverb_pb2 import SampleRequest
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import Unreachable
 from replaysvc.wire.rpc.connection import Connection
-from replaysvc.wire.rpc.retry import POLL_SECONDS, Backoff, WaitReason, log
+from replaysvc.wire.rpc.retry import POLL_SECONDS, Backoff, WaitReason
 from replaysvc.wire.rpc.shards import require_same_items
 from replaysvc.wire.rpc.stream import Stream
 from replaysvc.wire.tables import TableInfo

@@ -12,14 +12,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 from replaysvc.errors import ReplayError
 from replaysvc.notifier import Notifier
-from replaysvc.wire import step_log
-from replaysvc.wire.control import journal
+from replaysvc.wire.control import journal, step_log
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.generated.steps_pb2 import LogState
 from replaysvc.wire.inflight import EncodedBlock, InFlight
-from replaysvc.wire.rpc.connection import fetch_insert_counts
 from replaysvc.wire.rpc.messages import JOURNAL_TABLE
 from replaysvc.wire.rpc.retry import POLL_SECONDS, REFRESH_SECONDS, WaitReason
+from replaysvc.wire.rpc.server_info import fetch_insert_counts
 from replaysvc.wire.rpc.stream import Stream
 
 # Takes the newest block that is now safe, if there is a new one, and the state of the step logs.

@@ -16,8 +16,9 @@ from replaysvc.wire.generated.weights_pb2 import WeightsHead
 from replaysvc.wire.held_weights import NO_WEIGHTS
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import NO_ANSWER, Call, Channel, Unreachable
-from replaysvc.wire.rpc.connection import Connection, ServerInfo, call_with_retries
+from replaysvc.wire.rpc.connection import Connection, call_with_retries
 from replaysvc.wire.rpc.retry import Backoff, Wait
+from replaysvc.wire.rpc.server_info import ServerInfo
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.tables import TableInfo

@@ -11,14 +11,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from replaysvc.errors import ReplayError
+from replaysvc.errors import ReplayError, log
 from replaysvc.notifier import Notifier
+from replaysvc.wire.control.step_log import refusal_in
 from replaysvc.wire.generated.reverb_pb2 import InsertResponse
 from replaysvc.wire.generated.steps_pb2 import LogState
-from replaysvc.wire.inflight import AckHistory, EncodedBlock, InFlight, has_all_taken
+from replaysvc.wire.inflight import EncodedBlock, InFlight
+from replaysvc.wire.losses import AckHistory, has_all_taken
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import Unreachable, parse_answer
-from replaysvc.wire.rpc.connection import Connection, ServerInfo
+from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import (
     ATTEMPT_SECONDS,
     POLL_SECONDS,
@@ -26,11 +28,10 @@ from replaysvc.wire.rpc.retry import (
     Backoff,
     Wait,
     WaitReason,
-    log,
 )
+from replaysvc.wire.rpc.server_info import ServerInfo
 from replaysvc.wire.rpc.shards import Shards, require_same_items
 from replaysvc.wire.rpc.stream import Stream
-from replaysvc.wire.step_log import refusal_in
 from replaysvc.wire.syncing import JournalSyncer, LogSyncer, Syncer
 from replaysvc.wire.tables import TableInfo
 from replaysvc.wire.weight_versions import reserve_stamped
@@ -293,12 +294,13 @@ class Writer:
     def _check_servers(self, stream: Stream) -> None:
         """Follows the status, notices restarts of other shards, and returns to its own shard."""
         preferred, is_back = self._shards.connections[self._preferred], False
+        watchers = self._shards.watchers
         if self._follow_status:
-            stream.connection.recent_info(0)
+            watchers[stream.connection].recent()
         others = {each for each, history in self._histories.items() if not history.is_empty}
         for connection in (others | {preferred}) - {stream.connection}:
             # Only a short wait, so that a silent shard delays neither timers nor sending.
-            if server := connection.recent_info(0.02):
+            if server := watchers[connection].recent(0.02):
                 self._account_for_restart(connection, server)
                 is_back |= connection is preferred
         if is_back:

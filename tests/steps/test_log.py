@@ -19,7 +19,7 @@ from replaysvc.config import items
 from replaysvc.steps import encoding
 from replaysvc.steps.block import Block, Layout
 from replaysvc.steps.log import Header, Kind
-from replaysvc.wire import step_log
+from replaysvc.wire.control import step_log
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import Wait
 from tests.disk import Disk

@@ -18,6 +18,7 @@ from replaysvc.wire.generated.control_pb2 import Request
 from replaysvc.wire.priorities import PRIORITY_FLOOR
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.connection import Connection
+from replaysvc.wire.rpc.watcher import Watcher
 from tests.harness import eventually, running_server
 from tests.model import NUMBERED, ONE_STEP, drain, fill, leaf, queue, step_to
 
@@ -293,10 +294,10 @@ def test_priorities_that_are_no_array_are_refused_by_name(replay):
 
 def test_those_who_follow_the_status_share_one_fetch(address, monkeypatch):
     monkeypatch.setattr(retry, "REFRESH_SECONDS", 600)
-    connection = Connection(address)
-    first = connection.recent_info(30)
+    watcher = Watcher(connection := Connection(address))
+    first = watcher.recent(30)
     assert first.status.declarations.keys() == TABLES.keys()
-    assert connection.recent_info(30) is first
+    assert watcher.recent(30) is first
     monkeypatch.setattr(retry, "REFRESH_SECONDS", 0.2)
-    eventually(lambda: connection.recent_info(30) not in (None, first))
+    eventually(lambda: watcher.recent(30) not in (None, first))
     connection.close()

@@ -16,11 +16,12 @@ import time
 from collections.abc import Mapping, Sequence
 
 from replaysvc.adders.staging.priorities import Prioritizer
+from replaysvc.errors import log
 from replaysvc.notifier import Notifier
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec import encode
 from replaysvc.wire.inflight import EncodedBlock
-from replaysvc.wire.rpc.retry import WaitReason, log
+from replaysvc.wire.rpc.retry import WaitReason
 from replaysvc.wire.writer import Writer
 
 # After each wait of this long for the function, `add` may run this many more items ahead of it.

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from replaysvc.adders.options import Options, Plan
 from replaysvc.adders.staging.item_makers import ItemMaker
-from replaysvc.errors import ReplayError
 from replaysvc.specs.nests import Leaf
 from replaysvc.wire.inflight import InFlight
-from replaysvc.wire.rpc.retry import REFRESH_SECONDS
-from replaysvc.wire.rpc.tasks import Task
 
 # Items in flight to a queue. Few, since on-policy actors must not run ahead of their learner.
 _QUEUE_ITEMS = 4
@@ -85,9 +80,12 @@ def _default_items(maker: ItemMaker, num_envs: int) -> int:
 
 
 class _Counts(NamedTuple):
+    """Of an adder's tables, on the server."""
+
     time: float
-    others_inserts: int
+    inserts: int
     samples: int
+    own_inserts: int  # at least so many of them were this adder's
 
 
 class ServerLoad:
@@ -97,35 +95,31 @@ class ServerLoad:
     """
 
     def __init__(self, plan: Plan, tables: Sequence[str], own: InFlight) -> None:
-        self._connections, self._shard = plan.shards.connections, plan.shard
+        self._shards, self._shard = plan.shards, plan.shard
         self._tables, self._own = tables, own
         self._counts: _Counts | None = None
-        self._asking: Task[None] | None = None
+        self._taken_at_last_look = 0
         self._was_overloaded = False
 
     def after_waiting(self, flow: Flow, seconds: float) -> tuple[Flow, float]:
         """The flow from now on, and how long to sleep, after `add` has waited so long for room."""
-        delays = (each.round_trip for each in self._connections if each.latest)
+        delays = (each.round_trip for each in self._shards.connections if each.latest)
         queued = seconds - 2 * max(delays, default=0)
         should_sleep = queued > 0 and flow.bounds and self._is_overloaded()
         pause = min(_PAUSES * queued, _LONGEST_PAUSE_SECONDS) if should_sleep else 0
         return flow.scaled(0.5) if queued > _BACKLOG_SECONDS else flow, pause
 
     def _is_overloaded(self) -> bool:
-        """Compares the last two counts. It fetches the next in the background, and never waits."""
-        is_due = not self._counts or time.monotonic() > self._counts.time + REFRESH_SECONDS / 2
-        if is_due and (not self._asking or self._asking.wait(0)):
-            self._asking = Task(self._ask)
-        return self._was_overloaded
-
-    def _ask(self) -> None:
-        is_overloaded = False
-        with contextlib.suppress(ReplayError):
-            tables = list(map(self._connections[self._shard].fetch_info().table, self._tables))
+        """Compares the server's last two counts, and never waits for the next."""
+        server = self._shards.watchers[self._shards.connections[self._shard]].recent()
+        old, taken = self._counts, self._own.taken
+        if server and (not old or server.status_asked_at > old.time):
+            tables = [server.tables[name] for name in self._tables if name in server.tables]
             inserts, samples = sum(x.inserts for x in tables), sum(x.samples for x in tables)
-            old, new = self._counts, _Counts(time.monotonic(), inserts - self._own.taken, samples)
+            new = _Counts(server.status_asked_at, inserts, samples, self._taken_at_last_look)
+            self._counts, self._was_overloaded = new, False
             if old and new.samples > old.samples:
-                rate = (new.others_inserts - old.others_inserts) / (new.time - old.time)
-                is_overloaded = rate > _OVERLOAD_ITEMS_A_SECOND
-            self._counts = new
-        self._was_overloaded = is_overloaded
+                others = new.inserts - old.inserts - (taken - old.own_inserts)
+                self._was_overloaded = others / (new.time - old.time) > _OVERLOAD_ITEMS_A_SECOND
+        self._taken_at_last_look = taken
+        return self._was_overloaded

@@ -20,7 +20,7 @@ from replaysvc.specs import nests
 from replaysvc.steps import encoding
 from replaysvc.steps.log import Header, Kind
 from replaysvc.steps.writer import Events, Tick
-from replaysvc.wire import step_log
+from replaysvc.wire.control import step_log
 from replaysvc.wire.generated.steps_pb2 import LogCounts
 from replaysvc.wire.inflight import NO_BLOCK, EncodedBlock
 from replaysvc.wire.peers import peers_of, process_id

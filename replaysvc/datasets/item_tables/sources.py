@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from typing import Protocol
 
@@ -10,17 +9,15 @@ import numpy as np
 
 from replaysvc.batches.joining import Apportioner
 from replaysvc.config.machine import keep_freed_memory
-from replaysvc.errors import ReplayError
+from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec.decode import Record
 from replaysvc.wire.rpc import retry
-from replaysvc.wire.rpc.connection import Connection
-from replaysvc.wire.rpc.retry import POLL_SECONDS, Backoff, WaitReason
+from replaysvc.wire.rpc.retry import POLL_SECONDS, WaitReason
 from replaysvc.wire.rpc.shards import Shards
+from replaysvc.wire.rpc.watcher import Watcher
 from replaysvc.wire.sampler import ARRIVING_SLOWLY, Sampler
 from replaysvc.wire.tables import TableInfo
-
-_WATCH_SECONDS = 0.2
 
 
 class Source(Protocol):
@@ -56,20 +53,11 @@ class Sharded:
         self.wait_reason = retry.NO_ANSWER_YET
         self._shards, self._table = shards, table
         self._samplers = [Sampler(c, table, signature) for c in shards.connections]
-        # What each shard last showed; None while it is unreachable.
-        self._seen: dict[Connection, TableInfo | None] = {}
-        for connection in shards.connections:
-            latest = connection.latest
-            self._seen[connection] = latest.tables.get(table.name) if latest else None
         self._records: list[Record] = []
         self._apportioner = Apportioner(len(self._samplers))
         # The draw in progress: what each shard still owes, the shares, and the whole's size.
         self._owed = [0] * len(self._samplers)
         self._shares, self._size = np.zeros(len(self._samplers)), 0
-        self._closed = threading.Event()
-        # A thread for each shard, so that a silent one delays nobody.
-        for connection in shards.connections:
-            threading.Thread(target=self._watch, args=(connection,), daemon=True).start()
 
     def poll(self, count: int, ahead: int = 0) -> bool:
         if len(self._records) < count and not any(self._owed) and not self._apportion(count):
@@ -77,11 +65,11 @@ class Sharded:
             return False
         ahead = 0 if self._table.is_rate_limited else ahead
         for patience in (0.0, POLL_SECONDS):  # ask every shard, then wait for each
-            for index, connection in enumerate(self._shards.connections):
+            for index, watcher in enumerate(self._shards.watchers.values()):
                 sampler, owed, share = self._samplers[index], self._owed[index], self._shares[index]
                 if not owed:
                     continue
-                is_up = self._seen[connection] is not None
+                is_up = self._table_at(watcher) is not None
                 is_whole = is_up and sampler.poll(owed, int(ahead * share), patience)
                 reason = sampler.wait_reason
                 is_limited = reason.healthy and reason not in (retry.SLOW_LINK, ARRIVING_SLOWLY)
@@ -102,18 +90,13 @@ class Sharded:
         return sum(sampler.maybe_lost for sampler in self._samplers)
 
     def close(self) -> int:
-        self._closed.set()
-        return len(self.take(len(self._records))) + sum(
-            sampler.close() for sampler in self._samplers
-        )
+        unused, self._records = len(self._records), []
+        return unused + sum(sampler.close() for sampler in self._samplers)
 
     def _apportion(self, count: int) -> bool:
         missing = count - len(self._records)
-        if self._table.is_rate_limited or self.wait_reason.healthy:
-            for connection, table in list(self._seen.items()):
-                if table:
-                    self._fetch_info(connection)
-        tables = list(self._seen.values())
+        is_exact = self._table.is_rate_limited or self.wait_reason.healthy
+        tables = [self._table_at(each, is_exact) for each in self._shards.watchers.values()]
         live = [table for table in tables if table]
         if not live:
             self.wait_reason = WaitReason("every shard is unreachable")
@@ -134,22 +117,19 @@ class Sharded:
         self._owed = [int(part) for part in counts]
         return True
 
-    def _watch(self, connection: Connection) -> None:
-        backoff = Backoff()
-        while True:
-            self._fetch_info(connection)
-            if self._seen[connection]:
-                backoff.reset()
-            else:
-                backoff.note_failure()
-            if self._closed.wait(max(_WATCH_SECONDS, backoff.remaining)):
-                return
-
-    def _fetch_info(self, connection: Connection) -> None:
-        error = None
-        try:
-            self._seen[connection] = connection.fetch_info().table(self._table.name)
-        except ReplayError as failure:
-            self._seen[connection], error = None, failure
-        if not self._closed.is_set():
+    def _table_at(self, watcher: Watcher, is_exact: bool = False) -> TableInfo | None:
+        """As a shard last showed it. None while that is unreachable, which then delays nobody."""
+        connection = watcher.connection
+        if is_exact and connection.latest and not watcher.error:
+            watcher.fetch(fresh_status=False)
+        else:
+            watcher.recent(POLL_SECONDS if watcher.is_idle else 0)
+        error, table = watcher.error, None
+        if connection.latest and not error:
+            try:
+                table = connection.latest.table(self._table.name)
+            except SpecError as problem:
+                error = problem
+        if table or error:
             self._shards.note_missing(connection.address, error)
+        return table

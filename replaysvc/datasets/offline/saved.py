@@ -33,7 +33,7 @@ from replaysvc.datasets.item_tables.episodes import EpisodeFormat, table_viewer
 from replaysvc.datasets.offline import stores
 from replaysvc.datasets.offline.stores import Episode
 from replaysvc.datasets.policy_lag import fresh_versions, is_fresh, stores_no_versions
-from replaysvc.errors import ReplayError, SpecError
+from replaysvc.errors import ReplayError, SpecError, log
 from replaysvc.specs import nests
 from replaysvc.specs.arguments import require_count, require_known
 from replaysvc.specs.messages import likely_fix
@@ -47,7 +47,6 @@ from replaysvc.wire.codec import schema
 from replaysvc.wire.codec.decode import Decoder, Record
 from replaysvc.wire.generated.reverb_pb2 import TableCheckpoint
 from replaysvc.wire.held_weights import NO_WEIGHTS
-from replaysvc.wire.rpc.retry import log
 from replaysvc.wire.weight_tables import WeightsTables, head_in
 
 if TYPE_CHECKING:

@@ -27,7 +27,6 @@ from replaysvc.wire.tables import TableInfo
 
 # The supervisor sends something each second. After this long, the follower asks for a new lease.
 _MAILBOX_SECONDS = 5
-_QUIET_SECONDS = 1.5
 # A learner that has not sampled for this long leaves its share of a ratio to the others.
 _IDLE_SECONDS = 2.0
 _REPORT_SECONDS, _RATIO_REPORT_SECONDS = 0.25, 0.02
@@ -188,7 +187,7 @@ class Follower:
                     heard_at = time.monotonic()
                 elif error := mailbox.error or outbox.error:
                     raise Unreachable("its supervisor is silent") if mailbox.expired else error
-                elif time.monotonic() - heard_at > _QUIET_SECONDS:
+                elif time.monotonic() - heard_at > 1.5 * retry.REFRESH_SECONDS:
                     mailbox.probe()
 
     def _lease(self) -> tuple[int, bytes]:

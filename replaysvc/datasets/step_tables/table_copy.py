@@ -23,13 +23,12 @@ from replaysvc.notifier import Notifier
 from replaysvc.progress import progress_bar
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.wire.generated.steps_pb2 import Follow
-from replaysvc.wire.peers import SETTLE_SECONDS, Sender, peers_of, process_id
+from replaysvc.wire.peers import Sender, peers_of, process_id
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import POLL_SECONDS, Wait, WaitReason
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
 
-_BAR_SECONDS = 1.0
 # tf.data draws on threads of its own, so which thread waits cannot be told.
 _ONLY_WRITER = ". Only this process adds: if one thread does both, ask can_sample first"
 _copies: lifecycle.Registry[TableCopy] = lifecycle.Registry()
@@ -147,7 +146,7 @@ class TableCopy:
                     self.wait_reason = reason
                     wait.check_deadline(reason)
                 if (
-                    time.monotonic() - began > _BAR_SECONDS
+                    time.monotonic() - began > retry.REFRESH_SECONDS
                     and 0 < (done := self._part_fetched()) < 1
                 ):
                     show = show or stack.enter_context(progress_bar())
@@ -315,6 +314,6 @@ class TableCopy:
         if not all(follower.outage for follower in self._followers):
             for sender in senders:
                 with contextlib.suppress(ReplayTimeout):
-                    sender.deliver(4 * SETTLE_SECONDS)
+                    sender.deliver(retry.ATTEMPT_SECONDS)
         self._ask_to_sync()
         self.catch_up(is_closed)

@@ -14,14 +14,13 @@ from replaysvc.server.storage.followers import newest_records
 from replaysvc.server.storage.step_tables import StepLogs
 from replaysvc.server.watching.peek_cache import MAX_BYTES
 from replaysvc.server.watching.state import ServerState
+from replaysvc.wire.actors import MISSING_SECONDS
 from replaysvc.wire.generated.control_pb2 import Request
 from replaysvc.wire.generated.watching_pb2 import Answer, ClientMessage, Question
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
 from replaysvc.wire.rpc.retry import TABLE_LOCK_SECONDS
 
-# An asker removes its answer. One that died would leave it to be saved in every checkpoint.
-_ANSWER_SECONDS = 10.0
 _KEPT_REPLIES = 256
 
 
@@ -67,8 +66,9 @@ class MessageReader:
                 self._handle(messages.unpack(ClientMessage, content) or ClientMessage(), at)
 
     def _remove_old_answers(self) -> None:
+        """An asker removes its own. One that died would leave it to be saved in each checkpoint."""
         now = time.monotonic()
-        if old := [k for k, at in self._answered_at.copy().items() if now - at > _ANSWER_SECONDS]:
+        if old := [k for k, at in self._answered_at.copy().items() if now - at > MISSING_SECONDS]:
             messages.remove(self._channel, messages.ANSWER_TABLE, old, TABLE_LOCK_SECONDS)
         for key in old:
             del self._answered_at[key]

@@ -14,17 +14,16 @@ from replaysvc.server import logs, resources
 from replaysvc.server.control.weights import WeightsWatcher
 from replaysvc.server.engine_handle import Engine
 from replaysvc.server.storage.step_tables import StepLogs
+from replaysvc.server.watching.diagnosis import NEARLY_FULL
 from replaysvc.server.watching.state import ServerState
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
+from replaysvc.wire.rpc.retry import ATTEMPT_SECONDS, REFRESH_SECONDS
 from replaysvc.wire.tables import decode_table, with_counts
 
-_PERIOD_SECONDS = 1.0
 _MIN_PAUSE_SECONDS = 0.02
-_CALL_SECONDS = 2.0
 _RECOVERY_SECONDS = 2.5
-_NEARLY_FULL = 0.9
 _SILENT = "the engine does not answer"
 
 
@@ -57,7 +56,7 @@ class Publisher:
             self._state.changed.clear()
             self._check_open_files()
             try:
-                self._weights.update(self._channel, _CALL_SECONDS)
+                self._weights.update(self._channel, ATTEMPT_SECONDS)
                 self._publish()
                 self._fetch_table_info()
             except ReplayError:
@@ -67,7 +66,7 @@ class Publisher:
                 self._record_history()
             time.sleep(_MIN_PAUSE_SECONDS)
             if not self._closed:
-                self._state.changed.wait(began + _PERIOD_SECONDS - time.monotonic())
+                self._state.changed.wait(began + REFRESH_SECONDS - time.monotonic())
         self._channel.close()
 
     def _publish(self) -> None:
@@ -76,17 +75,17 @@ class Publisher:
             status.published_at, status.memory_bytes = time.time(), memory
             message, limit = status.SerializeToString(), status.memory_limit_bytes
         self._state.memory_estimate.update(self._state.read())
-        if memory > _NEARLY_FULL * limit and not self._memory_was_high:
+        if memory > NEARLY_FULL * limit and not self._memory_was_high:
             self._memory_was_high = True
             logs.warning(
                 "memory_high",
                 f"the server holds {format_bytes(memory)} of the {format_bytes(limit)} that it "
                 "may: lower a table's max_size, or the system will kill the engine",
             )
-        messages.post(self._channel, messages.STATUS_TABLE, message, _CALL_SECONDS)
+        messages.post(self._channel, messages.STATUS_TABLE, message, ATTEMPT_SECONDS)
 
     def _fetch_table_info(self) -> None:
-        info = ServerInfoResponse.FromString(self._channel.call("ServerInfo", b"", _CALL_SECONDS))
+        info = ServerInfoResponse.FromString(self._channel.call("ServerInfo", b"", ATTEMPT_SECONDS))
         own = (table for table in info.table_info if not table.name.startswith(RESERVED_PREFIX))
         tables = {
             table.name: decode_table(table, self._state.declarations[table.name]) for table in own
@@ -139,10 +138,10 @@ class Publisher:
         # A save stalls the tables for a while. `saving.StallWatchdog` detects a hang then.
         if not self._state.engine_is_saving:
             # Capped, so that waking a suspended machine does not count against the engine.
-            self._silent_seconds += min(max(seconds, _PERIOD_SECONDS), 2 * _CALL_SECONDS)
+            self._silent_seconds += min(max(seconds, REFRESH_SECONDS), 2 * ATTEMPT_SECONDS)
         if self._silent_seconds > self._hang_timeout:
             self._engine.kill(f"gave no answer for {self._hang_timeout:g} s and was killed")
-        elif self._silent_seconds > 2 * _CALL_SECONDS and self._state.unavailable is None:
+        elif self._silent_seconds > 2 * ATTEMPT_SECONDS and self._state.unavailable is None:
             self._state.unavailable = _SILENT
             logs.warning("engine_silent", _SILENT)
         self._channel.close()

@@ -13,10 +13,8 @@ from replaysvc.wire.rpc.channel import Channel
 
 # Past this many responses, entries wait in the engine. One holds about 1 MiB, or a single entry.
 _WAITING_RESPONSES = 8
-# With no entries, the writing thread still gets a turn this often.
+# With no entries, or after a write that failed, the writing thread gets another turn this soon.
 IDLE_SECONDS = 0.5
-# The pause after a write that failed, as on a full disk.
-RETRY_SECONDS = 0.5
 
 
 class Inbox:

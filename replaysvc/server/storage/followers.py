@@ -18,20 +18,18 @@ from replaysvc.server.storage.draining import Inbox
 from replaysvc.server.storage.log_storage import Position
 from replaysvc.server.storage.step_log import StepLog, Written
 from replaysvc.steps import log as records
+from replaysvc.wire.actors import MISSING_SECONDS
 from replaysvc.wire.generated.steps_pb2 import Cursor, Delivery, Follow, FollowerState, LogCounts
 from replaysvc.wire.generated.watching_pb2 import Answer
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Call
+from replaysvc.wire.rpc.retry import REFRESH_SECONDS
 from replaysvc.wire.tables import with_counts
 
 _DELIVERY_BYTES = 2 << 20
 # New records wait this long for more, unless the follower waits for them. Each delivery takes
 # about a millisecond of the learner's time.
 _PACE_SECONDS = 0.02
-_HEARTBEAT_SECONDS = 1.0
-# A follower that has not answered for this long loses its share of a ratio, and if another needs
-# it, its mailbox.
-_SILENT_SECONDS = 10.0
 _REMEMBERED_FOLLOWERS = 4096
 
 
@@ -62,7 +60,8 @@ class _Follower:
 
     @property
     def is_silent(self) -> bool:
-        return not self.is_ready and time.monotonic() - self.sent_at > _SILENT_SECONDS
+        """If so it loses its share of a ratio, and its mailbox if another needs that."""
+        return not self.is_ready and time.monotonic() - self.sent_at > MISSING_SECONDS
 
     @property
     def credit(self) -> int:
@@ -179,7 +178,7 @@ class Followers:
                 allowed != max(samples, follower.allowed)
                 or (follower.cursor.log, follower.cursor.index) != end
             )
-            if not is_awaited and waited < (_PACE_SECONDS if has_news else _HEARTBEAT_SECONDS):
+            if not is_awaited and waited < (_PACE_SECONDS if has_news else REFRESH_SECONDS):
                 return None
             if allowed - samples > credit:
                 follower.granted_at = time.monotonic()

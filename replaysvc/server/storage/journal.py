@@ -14,7 +14,7 @@ from replaysvc.notifier import Notifier
 from replaysvc.server import logs
 from replaysvc.server.engine_handle import Engine
 from replaysvc.server.settings import Settings
-from replaysvc.server.storage.draining import IDLE_SECONDS, RETRY_SECONDS, Inbox, draining
+from replaysvc.server.storage.draining import IDLE_SECONDS, Inbox, draining
 from replaysvc.server.watching.state import ServerState
 from replaysvc.steps.records import RecordWriter
 from replaysvc.wire.control import journal
@@ -97,7 +97,7 @@ class Journal:
             counts = {name: (each.inserts, each.reads) for name, each in commit.tables.items()}
             if commit.entries or counts != noted:
                 while not self._try_writing(commit):
-                    if stop.wait(RETRY_SECONDS):
+                    if stop.wait(IDLE_SECONDS):
                         return
             if count := len(commit.entries):
                 journal.confirm(channel, count)

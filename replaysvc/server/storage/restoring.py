@@ -18,6 +18,7 @@ from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.memory import format_bytes
 from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError, SpecError
+from replaysvc.progress import PROGRESS_SECONDS
 from replaysvc.server import logs, resources
 from replaysvc.server.engine_handle import Engine, EngineRefused
 from replaysvc.server.install import runtime
@@ -26,8 +27,6 @@ from replaysvc.server.storage.saving import report_migration
 from replaysvc.server.storage.step_tables import StepLogs
 from replaysvc.steps.disk import DamagedFile, exists
 from replaysvc.wire.reserved import item_tables, stored_tables
-
-_PROGRESS_SECONDS = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -234,7 +233,7 @@ class Restorer:
 
     def _progress_is_due(self) -> bool:
         self._check_for_stop()
-        if time.monotonic() - self._last_progress < _PROGRESS_SECONDS:
+        if time.monotonic() - self._last_progress < PROGRESS_SECONDS:
             return False
         self._last_progress = time.monotonic()
         return True

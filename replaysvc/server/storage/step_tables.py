@@ -20,7 +20,7 @@ from replaysvc.config.model import Config
 from replaysvc.server import logs
 from replaysvc.server.engine_handle import Engine
 from replaysvc.server.settings import Settings
-from replaysvc.server.storage.draining import RETRY_SECONDS, Inbox, draining
+from replaysvc.server.storage.draining import IDLE_SECONDS, Inbox, draining
 from replaysvc.server.storage.followers import Followers
 from replaysvc.server.storage.step_log import StepLog
 from replaysvc.server.watching.state import ServerState
@@ -158,7 +158,7 @@ class StepLogs:
                 return self._note_error("")
             except OSError as error:
                 self._note_error(logs.printable(error.strerror or str(error)))
-                if inbox.stop.wait(RETRY_SECONDS):
+                if inbox.stop.wait(IDLE_SECONDS):
                     raise
 
     def _note_error(self, problem: str) -> None:

@@ -22,9 +22,8 @@ from replaysvc.wire.tables import TableInfo
 Level: TypeAlias = Literal["stalled", "warning", "fine", "note"]  # the gravest first
 # A count that has not moved for this long has stopped, and a report this old is out of date.
 STOPPED_SECONDS = 5.0
-_JOURNAL_LAG_SECONDS = 5.0
 _LEARNER_LAG_SECONDS = 10.0
-_NEARLY_FULL = 0.9
+NEARLY_FULL = 0.9
 
 
 class Snapshot(NamedTuple):
@@ -134,14 +133,14 @@ def _of_server(seen: Snapshot, actors: _Side[ActorInfo]) -> Iterator[Finding]:
         headline = "Actors wait for a checkpoint" if actors.waiting else "The journal is full"
         detail = "The journal takes no more until a save ends: raise --journal-limit."
         yield Finding("warning", headline, detail)
-    elif journal.lag_seconds > _JOURNAL_LAG_SECONDS:
+    elif journal.lag_seconds > STOPPED_SECONDS:
         detail = f"The journal is {duration(journal.lag_seconds)} behind."
         yield Finding("warning", "The disk does not keep up", detail)
     if seen.refusing_clients:
         yield Finding("stalled", "New clients cannot connect", _sentence(seen.refusing_clients))
     if error := status.checkpoints.last_error:
         yield Finding("warning", "The last checkpoint failed", _sentence(error))
-    if status.memory_bytes > _NEARLY_FULL * status.memory_limit_bytes:
+    if status.memory_bytes > NEARLY_FULL * status.memory_limit_bytes:
         used, limit = map(format_bytes, (status.memory_bytes, status.memory_limit_bytes))
         detail = f"The server holds {used} of {limit}: lower a max_size."
         yield Finding("warning", "Memory is nearly full", detail)

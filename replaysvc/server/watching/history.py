@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from replaysvc.server.watching.roster import Roster, Totals
 from replaysvc.server.watching.table_counters import TableCounters
+from replaysvc.wire.rpc.retry import REFRESH_SECONDS
 from replaysvc.wire.tables import TableInfo
 
 CHARTED_TABLES = 12
 _POINTS = 600
-_PERIOD_SECONDS = 0.9  # the publisher calls at least once a second
 _RATE_POINTS = 5
 
 
@@ -60,7 +60,7 @@ class History:
 
     @property
     def is_due(self) -> bool:
-        return self.age_seconds >= _PERIOD_SECONDS
+        return self.age_seconds >= 0.9 * REFRESH_SECONDS  # the publisher calls at least that often
 
     def record(
         self,

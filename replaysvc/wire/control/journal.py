@@ -19,7 +19,7 @@ from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Call, Channel, parse_answer
-from replaysvc.wire.rpc.connection import Connection, fetch_insert_counts
+from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.messages import JOURNAL_TABLE, SYNCED_TABLE
 from replaysvc.wire.rpc.retry import (
     POLL_SECONDS,
@@ -28,6 +28,7 @@ from replaysvc.wire.rpc.retry import (
     WaitReason,
     polling,
 )
+from replaysvc.wire.rpc.server_info import fetch_insert_counts
 
 # Writers bound what they leave in the queue, so it need not.
 TABLES = {

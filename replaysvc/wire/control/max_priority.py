@@ -11,8 +11,10 @@ import time
 
 from replaysvc.errors import ReplayError
 from replaysvc.wire.generated.control_pb2 import Request, Status
-from replaysvc.wire.rpc.connection import Connection, ServerInfo
+from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import LONGEST_ATTEMPT_SECONDS
+from replaysvc.wire.rpc.server_info import ServerInfo
+from replaysvc.wire.rpc.watcher import Watcher
 
 # By address and table: the largest that this process has set, which its own adders use at once,
 # and the status's `cleared_at` at that time. A later `clear`, by any process, makes it void.
@@ -35,16 +37,16 @@ def forget(connection: Connection, table: str) -> None:
 class Reporter:
     """Tells one server's supervisor of new maximums. For one thread."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
         self._reported: dict[str, float] = {}  # since the status was last read
         self._server: ServerInfo | None = None
 
     def note(self, table: str, priority: float, set_at: float) -> None:
-        connection = self._connection
+        connection = self._watcher.connection
         if set_at < _cleared_here.get((connection.address, table), -math.inf):
             return
-        if (server := connection.recent_info(LONGEST_ATTEMPT_SECONDS)) is not self._server:
+        if (server := self._watcher.recent(LONGEST_ATTEMPT_SECONDS)) is not self._server:
             self._server, self._reported = server, {}
         status = _status(connection)
         largest = max(priority, _own(connection, table, status))

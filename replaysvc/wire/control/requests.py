@@ -6,8 +6,9 @@ import secrets
 
 from replaysvc.wire.generated.control_pb2 import Reply, Request
 from replaysvc.wire.rpc import retry
-from replaysvc.wire.rpc.connection import Connection, ServerInfo, call_with_retries
+from replaysvc.wire.rpc.connection import Connection, call_with_retries
 from replaysvc.wire.rpc.retry import Wait, WaitReason
+from replaysvc.wire.rpc.server_info import ServerInfo
 
 
 def ask_supervisor(connection: Connection, request: Request, wait: Wait) -> Reply | None:

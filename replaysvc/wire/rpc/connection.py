@@ -1,10 +1,7 @@
-"""What a client knows about one server, and its short calls to it."""
+"""A client's short calls to one server."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import difflib
 import math
 import re
 import threading
@@ -12,51 +9,19 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from replaysvc.config.model import RESERVED_PREFIX, Table
 from replaysvc.errors import ReplayError, SpecError
-from replaysvc.wire import declarations
 from replaysvc.wire.generated import reverb_pb2
-from replaysvc.wire.generated.control_pb2 import Request, Status
-from replaysvc.wire.generated.steps_pb2 import LogState
+from replaysvc.wire.generated.control_pb2 import Request
 from replaysvc.wire.rpc import messages, retry, tls, watchdog
 from replaysvc.wire.rpc.channel import NO_ANSWER, Channel, Tls, Unreachable, parse_answer
 from replaysvc.wire.rpc.retry import Backoff, Wait, WaitReason
+from replaysvc.wire.rpc.server_info import ServerInfo, describe, identity_of
 from replaysvc.wire.rpc.tasks import Task
-from replaysvc.wire.tables import TableInfo, declared_table, decode_table, with_counts
 
 _Result = TypeVar("_Result")
 # Assumed for a name lookup and a handshake, until one has been timed.
 _FIRST_CONNECT_SECONDS = 5.0
 _LONGEST_DRAIN_SECONDS = 30.0
-
-
-@dataclasses.dataclass(frozen=True)
-class ServerInfo:
-    """A server at one moment."""
-
-    address: str
-    # Changes whenever the engine starts.
-    identity: int
-    tables: dict[str, TableInfo]
-    # None from a stock Reverb server.
-    status: Status | None
-    # When the status was asked for, by `time.monotonic`.
-    status_asked_at: float
-    # Why this client cannot use some of the tables.
-    unusable: dict[str, SpecError]
-    # How many entries its journal has taken, or None if it keeps no journal.
-    journal_entries: int | None
-    # None if it has no step table.
-    logs: LogState | None
-
-    def table(self, name: str) -> TableInfo:
-        if name in self.unusable:
-            raise SpecError(*self.unusable[name].args)
-        if name in self.tables:
-            return self.tables[name]
-        close = difflib.get_close_matches(str(name), self.tables, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else f"it has {sorted(self.tables)}"
-        raise SpecError(f"the server at {self.address} has no table {name!r}: {hint}")
 
 
 class Connection:
@@ -83,9 +48,6 @@ class Connection:
         self._silent_since = math.inf
         self._lock = threading.Lock()
         self._channel: Channel | None = None
-        # For `recent_info`: the latest fetch and when it began; its result and when that came.
-        self._refreshing: tuple[Task[None] | None, float] = (None, 0.0)
-        self._refreshed: tuple[ServerInfo | None, float] = (None, 0.0)
 
     def __reduce__(self) -> tuple[type[Connection], tuple[str, Tls | None]]:
         return Connection, (self.address, self.tls)
@@ -175,25 +137,6 @@ class Connection:
         message = request.SerializeToString()
         self.watched(lambda channel: messages.post(channel, messages.REQUEST_TABLE, message, None))
 
-    def recent_info(self, patience: float) -> ServerInfo | None:
-        """The info and status as of a moment ago, or None if the server is not answering.
-
-        All who follow a server share one fetch in the background, and wait this long for it.
-        """
-        task, began = self._refreshing
-        if not task or (task.is_done and time.monotonic() - began > retry.REFRESH_SECONDS / 2):
-            task = Task(self._refresh)
-            self._refreshing = task, time.monotonic()
-        task.wait(patience)
-        server, answered_at = self._refreshed
-        return server if time.monotonic() - answered_at < 2 * retry.REFRESH_SECONDS else None
-
-    def _refresh(self) -> None:
-        server = None
-        with contextlib.suppress(ReplayError, RuntimeError):  # gRPC may start no thread at exit
-            server = self.fetch_info(fresh_status=True)
-        self._refreshed = server, time.monotonic()
-
     def fetch_info(self, timeout: float | None = None, *, fresh_status: bool = False) -> ServerInfo:
         """The status is read once for each engine, unless `fresh_status` is set.
 
@@ -213,16 +156,14 @@ class Connection:
                     self._connect_seconds = time.monotonic() - began
                 info, known = parse_answer(reverb_pb2.ServerInfoResponse, answer), self.latest
                 names = {table.name for table in info.table_info}
+                has_status = messages.STATUS_TABLE in names
+                has_logs = messages.LOG_STATE_TABLE in names
                 if known and known.identity == identity_of(info) and not fresh_status:
                     status, asked_at = known.status, known.status_asked_at
                 else:
                     asked_at = time.monotonic()
-                    status = (
-                        messages.fetch_status(channel) if messages.STATUS_TABLE in names else None
-                    )
-                logs = (
-                    messages.fetch_log_state(channel) if messages.LOG_STATE_TABLE in names else None
-                )
+                    status = messages.fetch_status(channel) if has_status else None
+                logs = messages.fetch_log_state(channel) if has_logs else None
         except Unreachable:
             self._silent_since = min(self._silent_since, began) if channel.went_silent else math.inf
             raise
@@ -235,48 +176,6 @@ class Connection:
         channel, self._channel = self._channel, None
         if channel:
             Task(channel.close).wait(retry.ATTEMPT_SECONDS)
-
-
-def identity_of(info: reverb_pb2.ServerInfoResponse) -> int:
-    return info.tables_state_id.high << 64 | info.tables_state_id.low
-
-
-def fetch_insert_counts(channel: Channel, server: ServerInfo) -> dict[str, int]:
-    """By table. Raises Unreachable unless the same engine answers, since each counts from zero."""
-    info = parse_answer(reverb_pb2.ServerInfoResponse, channel.call("ServerInfo", b"", None))
-    if identity_of(info) != server.identity:
-        raise Unreachable("it restarted")
-    return messages.insert_counts(info)
-
-
-def describe(
-    address: str,
-    info: reverb_pb2.ServerInfoResponse,
-    status: Status | None,
-    asked_at: float,
-    logs: LogState | None,
-) -> ServerInfo:
-    if status and (status.version > messages.STATUS_VERSION or not status.declarations):
-        raise ReplayError(
-            f"{address} cannot be used: {declarations.mismatch(status.release or '0.1')}"
-        )
-    if status and status.HasField("journal") and not status.release:  # it misreads long entries
-        raise ReplayError(f"{address} cannot be used: {declarations.mismatch('0.2')}")
-    declared = declarations.read(status) if status else {}
-    unusable = {name: each for name, each in declared.items() if isinstance(each, SpecError)}
-    tables = {
-        table.name: decode_table(
-            table, each if isinstance(each := declared.get(table.name), Table) else None
-        )
-        for table in info.table_info
-        if not table.name.startswith(RESERVED_PREFIX)
-    }
-    for name, own in logs.tables.items() if logs else ():
-        if isinstance(each := declared.get(name), Table):
-            tables[name] = with_counts(declared_table(name, each), own)
-    tables = dict(sorted(tables.items()))
-    entries = messages.insert_counts(info).get(messages.JOURNAL_TABLE)
-    return ServerInfo(address, identity_of(info), tables, status, asked_at, unusable, entries, logs)
 
 
 def call_with_retries(

@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from replaysvc.errors import ReplayTimeout
-from replaysvc.errors import log as log
+from replaysvc.errors import ReplayTimeout, log
 from replaysvc.wire.tables import TableInfo
 
 # Without a timeout, a wait ends once the server has been out of reach for this long.

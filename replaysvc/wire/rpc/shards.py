@@ -13,15 +13,17 @@ from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
 from replaysvc.config import items
-from replaysvc.errors import SpecError
+from replaysvc.errors import SpecError, log
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.differences import nest_differences
 from replaysvc.wire.held_weights import HeldWeights
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import NO_ANSWER, Tls, Unreachable
-from replaysvc.wire.rpc.connection import Connection, ServerInfo, call_with_retries
-from replaysvc.wire.rpc.retry import Wait, log
+from replaysvc.wire.rpc.connection import Connection, call_with_retries
+from replaysvc.wire.rpc.retry import Wait
+from replaysvc.wire.rpc.server_info import ServerInfo
 from replaysvc.wire.rpc.tasks import Task
+from replaysvc.wire.rpc.watcher import Watcher
 from replaysvc.wire.tables import TableInfo
 
 _writers_made = itertools.count()
@@ -41,16 +43,19 @@ class Shards:
         self.connections = [Connection(address, tls) for address in addresses]
         self.timeout = timeout
         self.name = ", ".join(addresses)
+        self.watchers = {each: Watcher(each) for each in self.connections}
         self.held_weights = HeldWeights()
         # By step table, the client's copy of it.
         self.copies: dict[str, Any] = {}
         self._missing: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "held_weights": None, "copies": {}}
+        return {"connections": self.connections, "timeout": self.timeout}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, held_weights=HeldWeights())  # another process has fetched none
+        """Another process starts afresh: it has fetched no weights, and has no copies."""
+        addresses = [each.address for each in state["connections"]]
+        Shards.__init__(self, addresses, state["timeout"], state["connections"][0].tls)
 
     @property
     def identities(self) -> set[int]:

@@ -16,8 +16,9 @@ from replaysvc.errors import ReplayError
 from replaysvc.wire.generated.reverb_pb2 import ServerInfoResponse
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.channel import NO_ANSWER, Channel, Unreachable, is_expiry, parse_answer
-from replaysvc.wire.rpc.connection import Connection, ServerInfo, describe
+from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import WaitReason
+from replaysvc.wire.rpc.server_info import ServerInfo, describe
 from replaysvc.wire.rpc.traffic import Progress
 
 # A probe's request and the framing of its answer take less than this.

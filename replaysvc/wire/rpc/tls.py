@@ -6,8 +6,7 @@ import socket
 import ssl
 
 from replaysvc.wire.rpc.channel import Tls
-
-_SECONDS = 1.0
+from replaysvc.wire.rpc.retry import ATTEMPT_SECONDS
 
 
 def tls_fault(address: str, tls: Tls | None) -> str | None:
@@ -22,7 +21,7 @@ def tls_fault(address: str, tls: Tls | None) -> str | None:
     host = host.strip("[]")
     try:
         with (
-            socket.create_connection((host, int(port)), _SECONDS) as plain,
+            socket.create_connection((host, int(port)), ATTEMPT_SECONDS / 2) as plain,
             context.wrap_socket(plain, server_hostname=host) as secure,
         ):
             secure.recv(1)  # under TLS 1.3 the verdict on our certificate comes after the handshake

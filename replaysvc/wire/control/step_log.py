@@ -16,13 +16,9 @@ from replaysvc.errors import SpecError
 from replaysvc.wire.generated.steps_pb2 import LogState
 from replaysvc.wire.rpc import messages
 from replaysvc.wire.rpc.channel import Channel
-from replaysvc.wire.rpc.connection import (
-    Connection,
-    ServerInfo,
-    call_with_retries,
-    fetch_insert_counts,
-)
+from replaysvc.wire.rpc.connection import Connection, call_with_retries
 from replaysvc.wire.rpc.retry import POLL_SECONDS, Wait, WaitReason, polling
+from replaysvc.wire.rpc.server_info import ServerInfo, fetch_insert_counts
 
 
 def insert_request(tables: Sequence[str], *record: bytes) -> tuple[bytes, int]:
