@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+# Called now and then with what is being read, and the part of it that is done, from 0 to 1.
+Progress: TypeAlias = Callable[[str, float], None]
 
 # Where there is no bar, long work logs how far it has come this often.
 PROGRESS_SECONDS = 3.0
 
 
 @contextlib.contextmanager
-def progress_bar(console: Console | None = None) -> Iterator[Callable[[str, float], None]]:
+def progress_bar(console: Console | None = None) -> Iterator[Progress]:
     """Takes a label, and the part that is done. It shows only on a terminal, and then goes."""
     import rich.console
     import rich.progress as bars

@@ -14,15 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from replaysvc.batches.options import ReadOptions, check_options
 from replaysvc.checks.fakes import fake_sample
 from replaysvc.config import items, loading
 from replaysvc.config.loading import ConfigSource
 from replaysvc.config.model import EndOfEpisode, Sequence, Table
-from replaysvc.datasets.item_tables.batching import Batcher
-from replaysvc.datasets.item_tables.episodes import table_viewer
+from replaysvc.datasets.sample_format import SampleFormat
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
-from replaysvc.specs.arguments import require_count
 from replaysvc.specs.differences import nest_differences
 from replaysvc.specs.messages import likely_fix
 from replaysvc.specs.nests import Leaf, Nest
@@ -122,19 +121,17 @@ def _batch_spec(
     spec = items.item_spec(tables[table])
     if spec is None:
         raise SpecError(f"the table {table!r} is unchecked, so its items have no known type")
-    require_count(batch_size, "batch_size")
-    require_count(1 if pad_to is None else pad_to, "pad_to")
+    options = ReadOptions(reuse=reuse, pad_to=pad_to, mask=mask, pad_lists=pad_lists)
+    check_options(batch_size, options)
     declared = tables[table]
-    if viewer := table_viewer(declared, view, reuse):
-        spec, windows = viewer.item, None
+    samples = SampleFormat(declared, spec, view, options)
+    if samples.viewer:
+        windows = None
         if isinstance(view, Window):  # its fakes are those of a table of such sequences
             ending: EndOfEpisode = "zero_pad" if view.end_of_episode == "zero_pad" else "write"
             windows = Sequence(length=view.length, period=1, end_of_episode=ending)
         declared = declared.model_copy(update={"sequence": windows, "episode": None})
-    info, data = Batcher(spec, pad_to=pad_to, mask=mask, pad_lists=pad_lists).spec(batch_size)
-    return declared, ReplaySample(
-        viewer.spec(batch_size).info if viewer and declared.steps else info, data
-    )
+    return declared, samples.spec(batch_size, samples.key_shape if declared.steps else ())
 
 
 def _comparable(found: Nest, expected: dict[str, Leaf]) -> Nest:

@@ -29,6 +29,34 @@ class Source(Protocol):
     def shut_down(self, timeout: float) -> None: ...
 
 
+class DirectReader:
+    """A `Source` that draws on the caller's thread, with nothing read ahead.
+
+    `draw` is given a function that says whether the reader has been closed, to end a wait with.
+    """
+
+    maybe_lost = too_old = 0
+
+    def __init__(
+        self,
+        draw: Callable[[Callable[[], bool]], ReplaySample],
+        on_close: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._draw, self._on_close, self._is_closed = draw, on_close, False
+
+    def take(self, convert: Callable[[ReplaySample], ReplaySample]) -> ReplaySample:
+        if self._is_closed:
+            raise StopIteration
+        return convert(self._draw(lambda: self._is_closed))
+
+    def peek(self) -> None:
+        return None
+
+    def shut_down(self, timeout: float) -> None:
+        self._is_closed = True
+        self._on_close()
+
+
 class Reading(Protocol):
     """What to read, and how."""
 

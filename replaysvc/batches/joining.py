@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -57,9 +57,42 @@ class Apportioner:
         return [int(part) for part in counts]
 
 
-def select(sample: ReplaySample, rows: object) -> ReplaySample:
-    selected: ReplaySample = nests.map_leaves(lambda array: array[rows], sample)
-    return selected
+class Refill:
+    """Rows that have passed a filter, until they fill a batch. A batch is any nest of arrays."""
+
+    def __init__(self) -> None:
+        self.held: Nest = None
+
+    def __len__(self) -> int:
+        return 0 if self.held is None else _rows_in(self.held)
+
+    def add(self, rows: Nest) -> None:
+        self.held = rows if self.held is None else _joined([self.held, rows], None)
+
+    def keep(self, is_kept: NDArray[np.bool_]) -> None:
+        if not is_kept.all():
+            self.held = select(self.held, is_kept) if is_kept.any() else None
+
+    def take(self, size: int) -> Nest:
+        """The oldest rows."""
+        batch = select(self.held, slice(size))
+        self.keep(np.arange(len(self)) >= size)
+        return batch
+
+
+def refilled(batches: Iterable[Nest], size: int) -> Iterator[Nest]:
+    """Their rows, in batches of this size. The last may be short."""
+    refill = Refill()
+    for batch in filter(_rows_in, batches):
+        refill.add(batch)
+        while len(refill) >= size:
+            yield refill.take(size)
+    if refill:
+        yield refill.take(size)
+
+
+def select(batch: Nest, rows: object) -> Nest:
+    return nests.map_leaves(lambda array: array[rows], batch)
 
 
 def mixed(parts: Sequence[ReplaySample], shares: Sequence[float], size: int) -> ReplaySample:
@@ -79,16 +112,17 @@ def mixed(parts: Sequence[ReplaySample], shares: Sequence[float], size: int) -> 
     )
     parts = [ReplaySample(info, part.data) for info, part in zip(infos, parts, strict=True)]
     ranks = np.concatenate([(np.arange(n) + 0.5) / n for n in (len(p.info.key) for p in parts)])
-    return _joined(parts, np.argsort(np.argsort(ranks, kind="stable")))
+    whole: ReplaySample = _joined(parts, np.argsort(np.argsort(ranks, kind="stable")))
+    return whole
 
 
-def concatenate(parts: Sequence[ReplaySample]) -> ReplaySample:
-    return parts[0] if len(parts) == 1 else _joined(parts, None)
+def _rows_in(batch: Nest) -> int:
+    return len(nests.leaves(batch)[0])
 
 
-def _joined(parts: Sequence[ReplaySample], positions: NDArray[Any] | None) -> ReplaySample:
+def _joined(parts: Sequence[Nest], positions: NDArray[Any] | None) -> Nest:
     """Pads arrays of open length to the longest."""
-    ends = np.cumsum([len(part.info.key) for part in parts]).tolist()
+    ends = np.cumsum(list(map(_rows_in, parts))).tolist()
     rows: list[Any] = [slice(start, end) for start, end in itertools.pairwise([0, *ends])]
     rows = rows if positions is None else [positions[each] for each in rows]
 
@@ -102,5 +136,4 @@ def _joined(parts: Sequence[ReplaySample], positions: NDArray[Any] | None) -> Re
         return whole
 
     leaves = zip(*map(nests.leaves, parts), strict=True)
-    sample: ReplaySample = nests.builder(parts[0])([join(arrays) for arrays in leaves])
-    return sample
+    return nests.builder(parts[0])([join(arrays) for arrays in leaves])

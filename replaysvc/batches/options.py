@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from typing import TypedDict
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
 
 from replaysvc.config.model import Config, Table
 from replaysvc.specs.arguments import require_count, require_known
@@ -47,8 +47,8 @@ class ReadOptions(TypedDict, total=False):
     name: str | None
 
 
-def check_options(batch_size: int, options: ReadOptions) -> None:
-    require_known(options, ReadOptions.__annotations__)
+def check_options(batch_size: int, options: Mapping[str, Any], known: type = ReadOptions) -> None:
+    require_known(options, known.__annotations__)
     require_count(batch_size, "batch_size")
     for name, least in _LEAST.items():
         if options.get(name) is not None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from typing_extensions import Unpack
 
-from replaysvc.batches.iterator import Batches
+from replaysvc.batches.iterator import Batches, DirectReader
 from replaysvc.batches.options import ReadOptions, check_options
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
@@ -123,7 +123,6 @@ class BufferReading(NamedTuple):
     reads_ahead: bool
     consumes: bool = False
     group_size: int = 1
-    on_close: Callable[[], object] = bool
 
     @property
     def spec(self) -> ReplaySample:
@@ -134,37 +133,16 @@ class BufferReading(NamedTuple):
             )
         return spec
 
-    def open(self) -> _Draws:
-        return _Draws(self)
+    def open(self) -> DirectReader:
+        random = None if self.seed is None else np.random.default_rng(self.seed)
+        draw = functools.partial(self.source._draw, self.batch_size, self.choice, random)
+        return DirectReader(draw)
 
     def for_worker(self, number: int) -> NoReturn:
         raise SpecError(
             "each DataLoader worker would have its own copy of the buffer, which no later step "
             "reaches: use num_workers=0. Sampling takes less time than a worker would"
         )
-
-
-class _Draws:
-    """Implements `batches.iterator.Source`."""
-
-    maybe_lost = too_old = 0
-
-    def __init__(self, reading: BufferReading) -> None:
-        self._reading, self._is_closed = reading, False
-        self._random = None if reading.seed is None else np.random.default_rng(reading.seed)
-
-    def take(self, convert: Callable[[ReplaySample], ReplaySample]) -> ReplaySample:
-        if self._is_closed:
-            raise StopIteration
-        source, size, choice, *_ = self._reading
-        return convert(source._draw(size, choice, self._random, lambda: self._is_closed))
-
-    def peek(self) -> None:
-        return None
-
-    def shut_down(self, timeout: float) -> None:
-        self._is_closed = True
-        self._reading.on_close()
 
 
 def reading_of(

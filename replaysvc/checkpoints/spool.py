@@ -48,10 +48,10 @@ class Spool:
     def __init__(
         self, source: Checkpoint, tables: Collection[str], folder: Path | None = None
     ) -> None:
-        self._source = source
+        self.path = source.path
         try:
             with tempfile.TemporaryFile(prefix="replaysvc-", dir=folder) as file:
-                self._copy(file, tables)
+                self._copy(source, file, tables)
                 file.write(b"\0")  # an empty file cannot be mapped
                 file.flush()
                 self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -61,6 +61,10 @@ class Spool:
                 f"{error.strerror}; "
                 + ("make room" if folder else "set TMPDIR to a disk with room for it")
             ) from None
+
+    @property
+    def is_closed(self) -> bool:
+        return self._bytes.closed
 
     def size(self, table: str) -> int:
         return len(self._items[table])
@@ -94,7 +98,7 @@ class Spool:
                 part = column.chunk_slices[0]
                 tensor = chunks[part.chunk_key].data.tensors[part.index]
             except IndexError:
-                raise DamagedFile(self._source.path / CHUNKS, "lacks a tensor") from None
+                raise DamagedFile(self.path / CHUNKS, "lacks a tensor") from None
             shape = schema.parse(Shape, tensor.tensor_shape) or Shape()
             row = Leaf(tuple(x.size for x in shape.dim[1:]), schema.dtype_of(tensor.dtype))
             leaves.append(row if column.squeeze else row.with_leading(None))
@@ -116,8 +120,8 @@ class Spool:
         self._bytes.close()
 
     def _bare_items(self, table: str, indices: Sequence[int] | NDArray[Any]) -> list[Item]:
-        if self._bytes.closed:
-            raise ReplayError(f"the checkpoint {self._source.path} is closed")
+        if self.is_closed:
+            raise ReplayError(f"the checkpoint {self.path} is closed")
         places = self._items[table][indices].tolist()
         return [Item.FromString(self._bytes[start:end]) for start, end in places]
 
@@ -128,10 +132,10 @@ class Spool:
         wanted = np.fromiter(keys, np.uint64)
         found = np.searchsorted(self._chunk_keys, wanted)
         if np.any(found == len(self._chunk_keys)) or np.any(self._chunk_keys[found] != wanted):
-            raise DamagedFile(self._source.path / CHUNKS, "lacks chunks that items use")
+            raise DamagedFile(self.path / CHUNKS, "lacks chunks that items use")
         return found
 
-    def _copy(self, file: IO[bytes], tables: Collection[str]) -> None:
+    def _copy(self, source: Checkpoint, file: IO[bytes], tables: Collection[str]) -> None:
         end = 0
 
         def append(record: Item | Chunk) -> tuple[int, int]:
@@ -140,11 +144,11 @@ class Spool:
             return start, end
 
         item_places = {name: array("q") for name in tables}
-        for item in self._source.items():
+        for item in source.items():
             if item.table in item_places:
                 item_places[item.table].extend(append(item))
         keys, episodes, chunk_places = array("Q"), array("Q"), array("q")
-        for chunk in self._source.chunks():
+        for chunk in source.chunks():
             keys.append(chunk.chunk_key)
             episodes.append(chunk.sequence_range.episode_id)
             chunk_places.extend(append(chunk))

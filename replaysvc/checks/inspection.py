@@ -13,7 +13,7 @@ import numpy as np
 from replaysvc.batches.statistics import FieldSurvey, Summary, hides_padding
 from replaysvc.config.items import ACTOR
 from replaysvc.config.memory import format_bytes
-from replaysvc.datasets.offline.saved import SavedReplay, SavedTable
+from replaysvc.datasets.offline.saved import SavedReplay, SavedTable, statistics_of
 from replaysvc.datasets.peek import NoCopies, RecentItems
 from replaysvc.errors import SpecError
 from replaysvc.server.logs import printable, timestamp
@@ -59,7 +59,7 @@ def _table(saved: SavedReplay, table: SavedTable) -> dict[str, Any]:
     }
     if table.spec is not None:
         try:
-            document["fields"] = dict(_fields(table.spec, saved._statistics(table.name)))
+            document["fields"] = dict(_fields(table.spec, statistics_of(saved, table.name)))
         except SpecError as error:  # Reverb stores items that do not fit their signature
             document["problem"] = str(error)
     return document

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     )
     from replaysvc.checkpoints.spool import Contents
     from replaysvc.datasets.acme import make_reverb_dataset
-    from replaysvc.datasets.offline.saved import PassOptions
+    from replaysvc.datasets.offline.passes import PassOptions
 
 __all__ = [
     "Batches",
@@ -47,7 +47,7 @@ __getattr__ = on_first_use(
         "Contents": "checkpoints.spool:Contents",
         "FieldStatistics": "batches.statistics:FieldStatistics",
         "JaxBatches": "batches.jax:JaxBatches",
-        "PassOptions": "datasets.offline.saved:PassOptions",
+        "PassOptions": "datasets.offline.passes:PassOptions",
         "ReadOptions": "batches.options:ReadOptions",
         "SarsaTransition": "batches.transitions:SarsaTransition",
         "TorchDataset": "batches.torch:TorchDataset",

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from replaysvc.batches.options import ReadOptions
-from replaysvc.datasets.plan import Part, Tables, plan_reading, shares_of
+from replaysvc.datasets.plan import Tables, plan_reading, shares_of
+from replaysvc.datasets.sample_format import SampleFormat
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
@@ -76,9 +77,9 @@ def make_reverb_dataset(
     dataset = reading_dataset(reading)
     if by_item:
         dataset = dataset.unbatch()
-        if reading.parts[0].batcher.is_open:
+        if (samples := reading.parts[0].samples).batcher.is_open:
             as_written = tf.autograph.experimental.do_not_convert
-            dataset = dataset.map(as_written(lambda sample: _unpadded(reading.parts[0], sample)))
+            dataset = dataset.map(as_written(lambda sample: _unpadded(samples, sample)))
         if postprocess:
             dataset = dataset.map(postprocess)
         if batch_size:
@@ -89,11 +90,11 @@ def make_reverb_dataset(
     return explaining_timeouts(dataset.prefetch(prefetch_size) if prefetch_size else dataset)
 
 
-def _unpadded(part: Part, sample: ReplaySample) -> ReplaySample:
+def _unpadded(samples: SampleFormat, sample: ReplaySample) -> ReplaySample:
     import tensorflow as tf
 
-    item = part.choose_extras.item
-    data, lengths = sample.data if part.batcher.with_lengths else (sample.data, ())
+    item = samples.choose_extras.item
+    data, lengths = sample.data if samples.batcher.with_lengths else (sample.data, ())
     remaining = iter(lengths)
 
     def trimmed(leaf: Leaf, column: Any) -> Any:

@@ -13,8 +13,8 @@ from replaysvc.buffer.replaying import Replayer
 from replaysvc.buffer.store import Settings, Store
 from replaysvc.config import items
 from replaysvc.config.memory import format_bytes
-from replaysvc.datasets.item_tables.batching import Batcher
-from replaysvc.datasets.item_tables.episodes import EpisodeFormat, table_viewer
+from replaysvc.datasets.item_tables.episodes import EpisodeFormat
+from replaysvc.datasets.sample_format import SampleFormat
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
@@ -50,14 +50,13 @@ class RecentItems:
         self.table = table = shards.table(name)
         if table.spec is None:
             raise SpecError(f"table {name!r} has no signature, so its items cannot be decoded")
-        self._count, self._viewer = count, table_viewer(table.declaration, view)
-        self._batcher = Batcher(self._viewer.item if self._viewer else table.spec, None, mask)
+        samples = SampleFormat(table.declaration, table.spec, view, {"mask": mask})
+        self._count, self._viewer, self._batcher = count, samples.viewer, samples.batcher
         self._steps: Store | None = None
         if table.has_steps:
             assert self._viewer
-            self._read_steps(
-                ask(shards, name, count + _EXTRA_STEPS * (self._viewer.needs.open_steps > 1))
-            )
+            extra = _EXTRA_STEPS if self._viewer.needs.open_steps > 1 else 0
+            self._read_steps(ask(shards, name, count + extra))
             return
         found = [copy for answer in ask(shards, name, count) for copy in answer.copies]
         found.sort(key=lambda copy: -copy.age_seconds)
@@ -97,16 +96,13 @@ class RecentItems:
 
     def _batches(self, size: int) -> Iterator[Nest]:
         if self._viewer:
-            samples = (
-                ()
-                if self._steps is None
-                else listing.scan(self._steps, self._viewer, size, newest=self._count)
-            )
-            return (sample.data for sample in samples)
+            if self._steps is not None:
+                for sample in listing.scan(self._steps, self._viewer, size, newest=self._count):
+                    yield sample.data
+            return
         records = list(map(Decoder(self._batcher.signature).decode, self._items))
-        return (
-            self._batcher.assemble(records[i : i + size]).data for i in range(0, len(records), size)
-        )
+        for start in range(0, len(records), size):
+            yield self._batcher.assemble(records[start : start + size]).data
 
     def _read_steps(self, answers: list[Answer]) -> None:
         assert self.table.declaration
@@ -116,9 +112,8 @@ class RecentItems:
         replayer = Replayer(self._steps, Layout(items.row_of(self.table.declaration)))
         for records, oldest in sorted(shards, key=lambda x: x[0][-1].header.time if x[0] else 0):
             replayer.apply(records, oldest)
-        self.age_seconds = (
-            max(0, time.time() - max(x.time for x in headers) / 1000) if headers else None
-        )
+        newest = max((header.time for header in headers), default=None)
+        self.age_seconds = None if newest is None else max(0, time.time() - newest / 1000)
 
     def _nothing(self) -> Nest:
         def empty(leaf: nests.Leaf) -> Any:

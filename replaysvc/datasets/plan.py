@@ -2,38 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from replaysvc.adders.options import require_name
 from replaysvc.batches import joining
-from replaysvc.batches.extras import ExtrasChoice
-from replaysvc.batches.iterator import Source
+from replaysvc.batches.iterator import DirectReader, Source
 from replaysvc.batches.options import ReadOptions, check_options
-from replaysvc.buffer.readers import BufferReading, Choice
 from replaysvc.buffer.selectors import Needs
-from replaysvc.buffer.transitions import Transitions
-from replaysvc.buffer.viewers import Viewer
+from replaysvc.buffer.viewers import viewer_for
 from replaysvc.config import items
 from replaysvc.config.model import Config, Episode, Sequence, Table
-from replaysvc.datasets.item_tables.batching import Batcher
-from replaysvc.datasets.item_tables.episodes import EpisodeStage, table_viewer
+from replaysvc.datasets.item_tables.episodes import EpisodeStage
 from replaysvc.datasets.item_tables.sources import open_source
 from replaysvc.datasets.policy_lag import FreshStage, stores_no_versions
 from replaysvc.datasets.read_ahead import Reader
+from replaysvc.datasets.sample_format import SampleFormat
 from replaysvc.datasets.stages import CopyStage, ItemStage, MixedTable, Mixture, Stage
-from replaysvc.datasets.step_tables.local_store import CopyOptions
-from replaysvc.datasets.step_tables.table_buffer import TableBuffer
+from replaysvc.datasets.step_tables.copy_reader import CopyReader
 from replaysvc.datasets.step_tables.table_copy import TableCopy, copy_of
 from replaysvc.errors import SpecError, log
 from replaysvc.specs import nests
 from replaysvc.specs.differences import require_same
-from replaysvc.specs.nests import Leaf, Nest
+from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.views import View
 from replaysvc.wire import limiter
@@ -54,9 +51,7 @@ class Part(NamedTuple):
 
     table: TableInfo
     share: float
-    batcher: Batcher
-    viewer: Viewer | None
-    choose_extras: ExtrasChoice
+    samples: SampleFormat
     max_lag: int | None
     copy: TableCopy | None  # of a step table
 
@@ -66,17 +61,12 @@ class Reading(NamedTuple):
     parts: list[Part]
     batch_size: int
     read_ahead: tuple[int, int]  # in batches: for a slow learner, and for a fast one
-    view: View[Any] | None
     options: ReadOptions
 
     @property
     def spec(self) -> ReplaySample:
-        first = self.parts[0]
-        info, data = first.choose_extras(first.batcher.spec(self.batch_size))
-        rows = max(
-            part.viewer.key_shape if part.viewer and part.copy else () for part in self.parts
-        )
-        return ReplaySample(info._replace(key=Leaf((self.batch_size, *rows), info.key.dtype)), data)
+        key_shape = max(part.samples.key_shape if part.copy else () for part in self.parts)
+        return self.parts[0].samples.spec(self.batch_size, key_shape)
 
     @property
     def label(self) -> str:
@@ -99,26 +89,18 @@ class Reading(NamedTuple):
         """Whether several batches may be handled as one and then split, which costs less."""
         is_plain = len(self.parts) == len(self.shards.connections) == 1
         first = self.parts[0]
-        is_plain &= first.max_lag is None and not first.viewer
-        return is_plain and not (self.is_rate_limited or first.batcher.is_open)
+        is_plain &= first.max_lag is None and not first.samples.viewer
+        return is_plain and not (self.is_rate_limited or first.samples.batcher.is_open)
 
     def open(self) -> Source:
         """A step table alone is sampled on the caller's thread, as any buffer is."""
-        (first, *others), options = self.parts, self.options
-        if others or not first.copy or first.max_lag is not None:
+        (_, _, samples, max_lag, copy), *others = self.parts
+        if others or max_lag is not None or not (copy and samples.viewer):
             return Reader(self)
-        buffer = TableBuffer(
-            self.shards,
-            first.table,
-            None,
-            Transitions(None, "next_step"),
-            CopyOptions(),
-            options.get("name"),
-        )
-        buffer._copy = first.copy  # even if the client has been closed since
-        choice = Choice.of(self.view, options.get("pad_lists", False), options.get("extras"))
-        seed, close = options.get("seed"), functools.partial(buffer._meter.shut_down, 0.0)
-        return BufferReading(buffer, self.batch_size, choice, seed, False, on_close=close).open()
+        reader = CopyReader(self.shards, copy, self.options.get("name"))
+        random = np.random.default_rng(self.options.get("seed"))
+        draw = functools.partial(reader.draw, samples.viewer, self.batch_size, random)
+        return DirectReader(lambda is_closed: samples.choose_extras(draw(is_closed)), reader.close)
 
     @property
     def group_size(self) -> int:
@@ -145,27 +127,24 @@ class Reading(NamedTuple):
     def open_stage(self) -> Stage:
         stages: list[MixedTable] = []
         seed, reuse = self.options.get("seed"), self.options.get("reuse")
-        for table, share, batcher, viewer, choose_extras, max_lag, copy in self.parts:
+        for table, share, samples, max_lag, copy in self.parts:
             stage: Stage
+            viewer, open_table = samples.viewer, functools.partial(open_source, self.shards, table)
             width = math.ceil(self.batch_size * share) if viewer else 0
             if viewer and copy:
                 stage = CopyStage(copy, viewer, None if seed is None else seed + len(stages))
             elif viewer and table.declaration:
-                source = functools.partial(
-                    open_source, self.shards, table, items.stored_signature(table.declaration)
-                )
-                stage = EpisodeStage(source, table.declaration, viewer, reuse, width)
+                stage = EpisodeStage(open_table, table.declaration, viewer, reuse, width)
             else:
-                source = functools.partial(open_source, self.shards, table, batcher.signature)
-                stage = ItemStage(source, batcher, self.can_group)
+                stage = ItemStage(open_table, samples.batcher, self.can_group)
             if max_lag is not None:
                 stage = FreshStage(stage, self.shards, table, max_lag, width)
-            stages.append(MixedTable(table, share, stage, choose_extras))
+            stages.append(MixedTable(table, share, stage, samples.choose_extras))
         return stages[0].stage if len(stages) == 1 else Mixture(stages)
 
     def finish(self, sample: ReplaySample) -> ReplaySample:
         """A stage's batch, as it is delivered. A mixture has chosen each table's extras itself."""
-        return self.parts[0].choose_extras(sample) if len(self.parts) == 1 else sample
+        return self.parts[0].samples.choose_extras(sample) if len(self.parts) == 1 else sample
 
 
 def plan_reading(
@@ -176,8 +155,6 @@ def plan_reading(
     options: ReadOptions,
     with_lengths: bool = False,
 ) -> Reading:
-    read_ahead, pad_to = options.get("read_ahead"), options.get("pad_to")
-    pad_lists = options.get("pad_lists", False)
     check_options(batch_size, options)
     if options.get("name") is not None:
         require_name(options["name"], "name")
@@ -191,29 +168,26 @@ def plan_reading(
         )
     parts: list[Part] = []
     for name, (table, share) in shares.items():
-        with _naming(name):
-            viewer = _viewer(table, view, options) if name in viewed else None
-        spec = _item_spec(table, viewer, options.get("expect"))
-        if not viewer:
-            _check_table(table, batch_size * share, pad_to)
-        with _naming(name):
-            batcher = Batcher(spec, pad_to, options.get("mask", False), with_lengths, pad_lists)
-            choice = ExtrasChoice(spec, options.get("extras"), batcher.with_lengths)
+        own_view, reuse = (view, options.get("reuse")) if name in viewed else (None, None)
+        samples = _checked_format(table, own_view, {**options, "reuse": reuse}, with_lengths)
+        if not samples.viewer:
+            _check_table(table, batch_size * share, options.get("pad_to"))
         has_origin = table.declaration and table.declaration.origin
         max_lag = options.get("max_policy_lag") if has_origin else None
-        parts.append(Part(table, share, batcher, viewer, choice, max_lag, None))
+        parts.append(Part(table, share, samples, max_lag, None))
         context = f"table {name!r} cannot be mixed with {parts[0].table.name!r}"
-        joining.require_mixable(parts[0].choose_extras.item, choice.item, context)
+        delivered = parts[0].samples.choose_extras.item, samples.choose_extras.item
+        joining.require_mixable(*delivered, context)
     if options.get("max_policy_lag") is not None and all(part.max_lag is None for part in parts):
         raise stores_no_versions(shares)
-    for index, (table, _, _, viewer, *_) in enumerate(parts):
-        if viewer and table.has_steps:
+    for index, (table, _, samples, _, _) in enumerate(parts):
+        if samples.viewer and table.has_steps:
             parts[index] = parts[index]._replace(copy=(copy := copy_of(shards, table)))
-            copy.viewers.add(viewer)
+            copy.viewers.add(samples.viewer)
     ahead = min(_default_read_ahead(part, batch_size) for part in parts)
-    if read_ahead is not None:
+    if (read_ahead := options.get("read_ahead")) is not None:
         ahead = (int(read_ahead),) * 2
-    return Reading(shards, parts, int(batch_size), ahead, view, options)
+    return Reading(shards, parts, int(batch_size), ahead, options)
 
 
 def can_sample(shards: Shards, name: str, count: int, view: View[Any] | None) -> bool:
@@ -221,7 +195,8 @@ def can_sample(shards: Shards, name: str, count: int, view: View[Any] | None) ->
     copy = shards.copies.get(name)
     if view is not None:
         table = copy.table if copy else shards.table(name)
-        if table.has_steps and (viewer := table_viewer(table.declaration, view)):
+        if table.declaration and table.has_steps:
+            viewer = viewer_for(items.row_of(table.declaration), view)
             return copy_of(shards, table).can_draw([viewer.needs], count)
     if copy:
         return bool(copy.can_draw([viewer.needs for viewer in copy.viewers] or [Needs()], count))
@@ -235,29 +210,15 @@ def shares_of(tables: Tables) -> dict[str, float]:
     return joining.normalized(shares, "a table's name, or names")
 
 
-@contextlib.contextmanager
-def _naming(table: str) -> Iterator[None]:
-    try:
-        yield
-    except SpecError as error:
-        raise SpecError(f"table {table!r}: {error}") from None
-
-
 def _takes_views(table: TableInfo) -> bool:
     return bool(table.declaration and (table.declaration.steps or table.declaration.episode))
 
 
-def _viewer(table: TableInfo, view: View[Any] | None, options: ReadOptions) -> Viewer | None:
-    viewer = table_viewer(
-        table.declaration, view, options.get("reuse"), options.get("pad_lists", False)
-    )
-    if viewer and not table.has_steps and (table.sampler != "uniform" or table.max_times_sampled):
-        raise SpecError("a view needs a uniform sampler, and no queue or max_times_sampled")
-    return viewer
-
-
-def _item_spec(table: TableInfo, viewer: Viewer | None, expect: Any) -> Nest:
-    given = viewer.item if viewer else table.spec
+def _checked_format(
+    table: TableInfo, view: View[Any] | None, options: Mapping[str, Any], with_lengths: bool
+) -> SampleFormat:
+    """Also compares it with the option `expect`, which stands in for a missing signature."""
+    expect, context = options.get("expect"), f"table {table.name!r} is not as expected"
     if isinstance(expect, str | os.PathLike):
         from replaysvc.config.loading import load
 
@@ -266,7 +227,6 @@ def _item_spec(table: TableInfo, viewer: Viewer | None, expect: Any) -> Nest:
         if table.name not in expect.tables:
             raise SpecError(f"the expected configuration has no table {table.name!r}")
         expect = expect.tables[table.name]
-    context = f"table {table.name!r} is not as expected"
     if isinstance(expect, Table):
         declared = table.declaration and table.declaration.kind
         expected = items.item_spec(expect)
@@ -276,11 +236,18 @@ def _item_spec(table: TableInfo, viewer: Viewer | None, expect: Any) -> Nest:
             raise SpecError(f"{context}: its items are {declared!r}, expected {expect.kind!r}")
     else:
         expected = None if expect is None else nests.leaves_from(expect)
-        if expected is not None and given is not None:
-            require_same(_unstacked(expected), _unstacked(given), context)
-    if table.spec is None and expected is None:
+    if (item := expected if table.spec is None else table.spec) is None:
         raise SpecError(f"table {table.name!r} has no signature: give its items' spec as `expect`")
-    return expected if given is None else given
+    try:
+        samples = SampleFormat(table.declaration, item, view, options, with_lengths)
+        is_uniform = table.sampler == "uniform" and not table.max_times_sampled
+        if samples.viewer and not (table.has_steps or is_uniform):
+            raise SpecError("a view needs a uniform sampler, and no queue or max_times_sampled")
+    except SpecError as error:
+        raise SpecError(f"table {table.name!r}: {error}") from None
+    if expected is not None and not isinstance(expect, Table):
+        require_same(_unstacked(expected), _unstacked(samples.item), context)
+    return samples
 
 
 def _unstacked(spec: Nest) -> Nest:
@@ -310,8 +277,8 @@ def _default_read_ahead(part: Part, batch_size: int) -> tuple[int, int]:
         return 0, 0
     if part.table.limiter.has_ratio:
         return 1, 1
-    if part.batcher.is_open:
+    if part.samples.batcher.is_open:
         return _BATCHES_AHEAD, _BATCHES_AHEAD
-    item_bytes = sum(leaf.nbytes for leaf in nests.leaves(part.batcher.item))
+    item_bytes = sum(leaf.nbytes for leaf in nests.leaves(part.samples.item))
     count = min(_ITEMS_AHEAD, _BYTES_AHEAD // max(1, item_bytes))
     return _BATCHES_AHEAD, max(_BATCHES_AHEAD, min(_MOST_BATCHES_AHEAD, count // batch_size))

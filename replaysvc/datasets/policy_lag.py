@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.batches import joining
 from replaysvc.batches.extras import extras_of
+from replaysvc.batches.joining import Refill
 from replaysvc.config.items import ORIGIN
 from replaysvc.datasets.stages import Stage
 from replaysvc.errors import SpecError
@@ -73,7 +73,7 @@ class FreshStage:
         self._stage, self._shards, self._max_lag, self._width = stage, shards, max_lag, width
         self._weights, self._consumes = table.declaration.origin, table.max_times_sampled > 0
         self._versions, self._allowed = Versions(shards, self._weights, with_claims=True), range(1)
-        self._fresh: ReplaySample | None = None  # too few for a batch
+        self._fresh = Refill()
         self._too_old_before_this_batch = 0
         self._outage: WaitReason | None = None
 
@@ -94,33 +94,26 @@ class FreshStage:
         return self._stage.maybe_lost
 
     def draw(self, size: int, room: int, most: int | None = None) -> list[ReplaySample]:
-        held = self._held
+        fresh, held = self._fresh, len(self._fresh)
         if held < size:
             # No more than are missing, so that nothing is taken from a queue before its time.
             if not (drawn := self._stage.draw(self._width or size - held, 1, most=1)):
                 return []
-            self._fresh = joining.concatenate([self._fresh, *drawn] if self._fresh else drawn)
+            fresh.add(drawn[0])
         # Judged last, as weights may have been published while the samples were awaited.
-        if not self._leave_out_the_old() or self._held < size:
-            if self._outage or (self._held <= held and not self._consumes):
+        if not self._leave_out_the_old() or len(fresh) < size:
+            if self._outage or (len(fresh) <= held and not self._consumes):
                 time.sleep(POLL_SECONDS / 5)
             return []
-        assert self._fresh
-        batch = joining.select(self._fresh, slice(size))
-        self._keep(np.arange(self._held) >= size)
         self._too_old_before_this_batch = self.too_old
-        return [batch]
+        return [fresh.take(size)]
 
     def forget(self, table: str) -> None:
         self._stage.forget(table)
-        self._fresh = None
+        self._fresh = Refill()
 
     def close(self) -> int:
-        return self._stage.close() + self._held
-
-    @property
-    def _held(self) -> int:
-        return len(self._fresh.info.key) if self._fresh else 0
+        return self._stage.close() + len(self._fresh)
 
     def _leave_out_the_old(self) -> bool:
         """False if no server could be asked for the newest version."""
@@ -132,12 +125,7 @@ class FreshStage:
         heads = [*(x.head for x in found), *self._shards.held_weights.of_each_epoch(self._weights)]
         self._outage = None
         self._allowed = fresh_versions(self._max_lag, heads, [x.claim for x in found])
-        assert self._fresh
-        chosen = is_fresh(self._fresh.data, self._allowed)
+        chosen = is_fresh(self._fresh.held.data, self._allowed)
         self.too_old += len(chosen) - int(chosen.sum())
-        self._keep(chosen)
+        self._fresh.keep(chosen)
         return True
-
-    def _keep(self, chosen: NDArray[np.bool_]) -> None:
-        if self._fresh and not chosen.all():
-            self._fresh = joining.select(self._fresh, chosen) if chosen.any() else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -14,6 +15,7 @@ from replaysvc.datasets.item_tables import batching
 from replaysvc.datasets.item_tables.batching import Batcher
 from replaysvc.datasets.item_tables.sources import Source
 from replaysvc.datasets.step_tables.table_copy import TableCopy
+from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.wire.codec.decode import Record
 from replaysvc.wire.rpc import retry
@@ -51,10 +53,10 @@ class ItemStage:
     too_old = 0
 
     def __init__(
-        self, open_source: Callable[[], Source], batcher: Batcher, can_group: bool
+        self, open_source: Callable[[Nest], Source], batcher: Batcher, can_group: bool
     ) -> None:
-        self._open_source, self._batcher, self._can_group = open_source, batcher, can_group
-        self._source = open_source()
+        self._open_source = functools.partial(open_source, batcher.signature)
+        self._source, self._batcher, self._can_group = self._open_source(), batcher, can_group
         # Valid items of a failed batch, kept for the next one.
         self._kept: list[Record] = []
 

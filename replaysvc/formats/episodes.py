@@ -10,7 +10,6 @@ import dm_env
 
 from replaysvc.adders import Adder
 from replaysvc.config.items import Row
-from replaysvc.datasets.offline.saved import Progress
 from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
 from replaysvc.formats import padding
 from replaysvc.formats.common import (
@@ -23,6 +22,7 @@ from replaysvc.formats.common import (
     label,
     with_named_extras,
 )
+from replaysvc.progress import Progress
 from replaysvc.specs import nests
 
 _ERRORS = (SpecError, ReplayTimeout, ReplayError)

@@ -15,8 +15,8 @@ import numpy as np
 from replaysvc.columns import NestDecoder
 from replaysvc.config import items
 from replaysvc.config.items import Row
-from replaysvc.datasets.offline.saved import Progress, SavedReplay, episodes_of, open_checkpoint
-from replaysvc.datasets.offline.stores import Episode
+from replaysvc.datasets.offline.saved import SavedReplay, episodes_of, open_checkpoint
+from replaysvc.datasets.offline.steps import StoredEpisode
 from replaysvc.errors import SpecError, log
 from replaysvc.formats.common import (
     Report,
@@ -26,6 +26,7 @@ from replaysvc.formats.common import (
     parse_name,
     with_named_extras,
 )
+from replaysvc.progress import Progress
 from replaysvc.specs import nests
 from replaysvc.specs.messages import likely_fix
 
@@ -92,7 +93,7 @@ class _Tally:
         self._cut_steps: collections.Counter[str] = collections.Counter()
         self._keep_cut = keep_cut
 
-    def rows(self, episodes: Iterator[Episode]) -> Iterator[Row]:
+    def rows(self, episodes: Iterator[StoredEpisode]) -> Iterator[Row]:
         for rows, steps, has_start, has_end in episodes:
             if not (has_start and has_end):
                 cause = _CUT_END if has_start else _CUT_START

@@ -15,13 +15,13 @@ from replaysvc.buffer.buffer import Buffer
 from replaysvc.checks.rehearsal import rehearsal_adder
 from replaysvc.client import Client
 from replaysvc.config.items import ORIGIN, Row, row_of
-from replaysvc.datasets.offline.saved import Progress
 from replaysvc.errors import ReplayError, SpecError, log
 from replaysvc.formats import fitting
 from replaysvc.formats.common import LastStep, Report, Source, by_path, counted, explained
 from replaysvc.formats.episodes import Episodes
 from replaysvc.formats.sources import open_source
 from replaysvc.formats.starter import measured_spec
+from replaysvc.progress import Progress
 from replaysvc.steps.block import Layout
 from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.rpc.shards import shards_of

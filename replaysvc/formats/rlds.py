@@ -17,9 +17,9 @@ from tensorflow_datasets.core.file_adapters import ADAPTER_FOR_FORMAT
 
 from replaysvc.config import chunk_sizes
 from replaysvc.config.items import Row
-from replaysvc.datasets.offline.saved import Progress
 from replaysvc.errors import SpecError
 from replaysvc.formats.common import LastStep, by_path, cause_of, counted, label, plain
+from replaysvc.progress import Progress
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 

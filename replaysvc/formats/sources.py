@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import get_args
 
-from replaysvc.datasets.offline.saved import Progress
 from replaysvc.errors import SpecError
 from replaysvc.formats.common import LastStep, Source, explained, parse_name
+from replaysvc.progress import Progress
 
 
 def open_source(dataset: str, split: str | None, last_step: LastStep, progress: Progress) -> Source:

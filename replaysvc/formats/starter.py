@@ -14,12 +14,12 @@ import numpy as np
 from replaysvc.config import memory
 from replaysvc.config.items import Row
 from replaysvc.config.model import Config
-from replaysvc.datasets.offline.saved import Progress
 from replaysvc.errors import SpecError
 from replaysvc.formats.common import Source, counted, explained
 from replaysvc.formats.padding import padded_spec
 from replaysvc.formats.sources import open_source
 from replaysvc.gym.starter import environment_text, fields_text
+from replaysvc.progress import Progress
 from replaysvc.specs import nests
 
 # A round `max_size` with this much to spare, so that a few more steps evict no demonstration.

@@ -28,7 +28,7 @@ _tokens = itertools.count()
 _latest_timeout: collections.deque[str] = collections.deque(maxlen=1)
 
 
-def tensor_spec(leaf: Leaf) -> Any:
+def _tensor_spec(leaf: Leaf) -> Any:
     return tf.TensorSpec(leaf.shape, tf.string if leaf.dtype.hasobject else tf.as_dtype(leaf.dtype))
 
 
@@ -78,7 +78,7 @@ def to_dataset(
     It is built on `map`, not on a generator: an exception ends a generator for good, and one that
     is alive at exit makes TensorFlow print an error. `on_demand` keeps tf.data from reading ahead.
     """
-    specs = [tensor_spec(leaf) for leaf in nests.leaves(spec)]
+    specs = [_tensor_spec(leaf) for leaf in nests.leaves(spec)]
     blanks = [np.zeros(0, leaf.dtype) for leaf in nests.leaves(spec)]
     build = nests.builder(spec)
     signals.watch()

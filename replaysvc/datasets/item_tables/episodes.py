@@ -15,38 +15,24 @@ from numpy.typing import NDArray
 from replaysvc.buffer.ring import Ring
 from replaysvc.buffer.storage import Storage
 from replaysvc.buffer.store import Settings, Store
-from replaysvc.buffer.viewers import Viewer, viewer_for
+from replaysvc.buffer.viewers import Viewer
 from replaysvc.columns import ItemError
 from replaysvc.config import items
 from replaysvc.config.model import Table
 from replaysvc.datasets.item_tables.sources import Source
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
+from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import INFO_SPEC, ReplaySample, SampleInfo, Step
 from replaysvc.steps.block import Block, Layout, random_first_number
 from replaysvc.steps.rows import block_of_rows
 from replaysvc.trajectories.builders import IS_LAST, MASK, START_OF_EPISODE
-from replaysvc.views import View
 from replaysvc.wire.codec.decode import Record, arrays_of
 from replaysvc.wire.rpc.retry import POLL_SECONDS, WaitReason
 
 _USUAL_REUSE = 32
 _MOST_FETCHES = 1024
 _NOTHING_FITS = WaitReason("no episode that it holds is as long as the window", healthy=True)
-
-
-def table_viewer(
-    table: Table | None, view: View[Any] | None, reuse: int | None = None, pad_lists: bool = False
-) -> Viewer | None:
-    """None where the table's own items are the samples."""
-    if table and (table.steps or (table.episode and view is not None)):
-        return viewer_for(items.row_of(table), view, pad_lists)
-    if view is not None or reuse is not None:
-        raise SpecError(
-            "view and reuse are for a `steps` table, or for an `episode` table with a view. "
-            "This one's items were fixed as they were written"
-        )
-    return None
 
 
 class EpisodeFormat:
@@ -124,22 +110,19 @@ class EpisodeStage:
 
     def __init__(
         self,
-        open_source: Callable[[], Source],
+        open_source: Callable[[Nest], Source],
         table: Table,
         viewer: Viewer,
         reuse: int | None,
         width: int,
     ) -> None:
-        self._open_source, self._source, self._viewer = open_source, open_source(), viewer
-        self._format, self._width, self._random = (
-            EpisodeFormat(table),
-            width,
-            np.random.default_rng(),
-        )
+        self._format, self._viewer, self._width = EpisodeFormat(table), viewer, width
+        self._open_source = functools.partial(open_source, self._format.signature)
+        self._source = self._open_source()
+        self._random = np.random.default_rng()
         most_steps = max(1, self._format.max_length - 1)
-        self._reuse = reuse or max(
-            1, min(_USUAL_REUSE, round(most_steps / np.prod(viewer.key_shape)))
-        )
+        samples_an_episode = round(most_steps / np.prod(viewer.key_shape))
+        self._reuse = reuse or max(1, min(_USUAL_REUSE, samples_an_episode))
         self._draws_a_start = self._reuse / most_steps
         # Over all fetches: their number, their steps, and the steps that the view can start at.
         self._totals = np.zeros(3)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
-from replaysvc import lifecycle
 from replaysvc.adders.adder import Adder
 from replaysvc.adders.destination import ServerTables
 from replaysvc.adders.options import AdderOptions, make_plan
@@ -22,14 +21,13 @@ from replaysvc.buffer.buffer import Buffer
 from replaysvc.buffer.readers import Choice
 from replaysvc.buffer.store import Store
 from replaysvc.buffer.transitions import Transitions
+from replaysvc.datasets.step_tables.copy_reader import CopyReader
 from replaysvc.datasets.step_tables.local_store import CopyOptions
 from replaysvc.datasets.step_tables.table_copy import TableCopy, copy_of
 from replaysvc.specs.arguments import require_count
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.steps.calls import AutoresetMode
 from replaysvc.views import View
-from replaysvc.watching.readers import ReaderMeter
-from replaysvc.wire.rpc.retry import WaitReason
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
 
@@ -51,12 +49,10 @@ class TableBuffer(Buffer):
         name: str | None,
     ) -> None:
         self._shards, self._table, self._options, self._name = shards, table, options, name
-        self._meter = self._new_meter()
         self._random, self._target = np.random.default_rng(seed), self._server_table(strict=False)
         self._transitions, self._adding, self._viewers = transitions, threading.Lock(), {}
-        weakref.finalize(
-            self, transitions.shut_down, self._target.last_flush_seconds
-        ).atexit = False
+        seconds = self._target.last_flush_seconds
+        weakref.finalize(self, transitions.shut_down, seconds).atexit = False
         if options != CopyOptions() and self._copy.options.resume and seed is None:
             head, _ = saving.read_head(self._copy.options.resume)
             self._random.bit_generator.state = head.document["random"]
@@ -65,6 +61,10 @@ class TableBuffer(Buffer):
     def _copy(self) -> TableCopy:
         """Made when it is first read, so that an actor fetches nothing."""
         return copy_of(self._shards, self._table, self._options)
+
+    @functools.cached_property
+    def _reader(self) -> CopyReader:
+        return CopyReader(self._shards, self._copy, self._name)
 
     @functools.cached_property
     def _store(self) -> Store:  # type: ignore[override]
@@ -91,7 +91,7 @@ class TableBuffer(Buffer):
         """Ends the episodes of `add`, as truncated, and flushes. The copy stays with its client."""
         with self._adding:
             self._transitions.close(timeout)
-        self._close_meter()
+        self._close_reader()
 
     def adder(self, *, strict: bool = False) -> Adder:
         return Adder(self._server_table(strict))
@@ -114,7 +114,7 @@ class TableBuffer(Buffer):
             self.close()
         else:
             self._transitions.shut_down(1.0)
-            self._close_meter()
+            self._close_reader()
 
     def __reduce__(self) -> tuple[Any, ...]:
         settings = self._transitions.document(), self._options._replace(resume=None)._asdict()
@@ -128,16 +128,10 @@ class TableBuffer(Buffer):
         options = AdderOptions(strict=strict, name=self._name)
         return ServerTables(make_plan(self._shards, {self._table.name: None}, options))
 
-    def _new_meter(self) -> ReaderMeter:
-        return ReaderMeter(self._shards.connections, self._name, [self._table.name], self._progress)
-
-    def _close_meter(self) -> None:
+    def _close_reader(self) -> None:
         """A closed buffer can still be sampled, and is then reported anew."""
-        self._meter.shut_down(0.0)
-        self._meter = self._new_meter()
-
-    def _progress(self) -> tuple[WaitReason, int]:
-        return self._copy.wait_reason, self._copy.steps_behind
+        if reader := vars(self).pop("_reader", None):
+            reader.close()
 
     def _current(self) -> Store:
         self._copy.catch_up()
@@ -148,22 +142,14 @@ class TableBuffer(Buffer):
     ) -> ReplaySample:
         found = self._viewer(choice)
         assert found
-        copy, meter, random = self._copy, self._meter, random or self._random
-        lifecycle.refuse_after_fork()
-        meter.ask(size)
-        copy.note_sampling()
-        if not (sample := copy.try_drawing(found[0], size, random)):
-            with meter.waits.timing():
-                sample = copy.draw(found[0], size, random, is_closed)
-        meter.count(size)
-        return found[1](sample)
+        viewer, choose_extras = found
+        return choose_extras(self._reader.draw(viewer, size, random or self._random, is_closed))
 
     def _head(self) -> saving.Head:
         document, arrays = super()._head()
         # The open episodes of `add` are the server's.
-        own = {
-            name: array for name, array in arrays.items() if name not in self._transitions.arrays()
-        }
+        left_out = self._transitions.arrays()
+        own = {name: array for name, array in arrays.items() if name not in left_out}
         return saving.Head({**document, "copy": self._copy.document()}, own)
 
 

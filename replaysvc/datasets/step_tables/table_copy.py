@@ -192,9 +192,10 @@ class TableCopy:
         """Lets a thread's own steps land if it must. None stands for the one that last sampled."""
         if sample := self.try_drawing(viewer, size, random):
             return sample
-        own = self._own_senders(thread or self._peers.sampling_thread)
+        if not (own := self._own_senders(thread or self._peers.sampling_thread)):
+            return None
         is_settled = sum(sender.steps for sender in own) == self._settled_steps
-        if own and self._is_current and not (is_settled or self._has_passed_ratio):
+        if self._is_current and not (is_settled or self._has_passed_ratio):
             self._settle(own, is_closed)
         return self.try_drawing(viewer, size, random, may_pass=self._are_only_writers(own))
 
