@@ -8,7 +8,7 @@ from benchmarks import workloads
 from benchmarks.workloads import Stopwatch
 from replaysvc.adders.adder import Adder
 from replaysvc.adders.destination import ServerTables
-from replaysvc.adders.options import Options, Plan
+from replaysvc.adders.options import Options, WritePlan
 from replaysvc.wire import writer
 from replaysvc.wire.generated.reverb_pb2 import InsertResponse, SampleRequest
 from replaysvc.wire.inflight import InFlight
@@ -49,7 +49,9 @@ def _build_requests(address, work):
             requests.extend((request, len(keys)) for request in in_flight.unsent_requests())
             in_flight.acknowledge(keys)
 
-    plan = Plan(Shards(address), {work.table("ours"): None}, Options(), 0, writer_class=Recorder)
+    plan = WritePlan(
+        Shards(address), {work.table("ours"): None}, Options(), 0, writer_class=Recorder
+    )
     with Adder(ServerTables(plan)) as adder:
         wanted = _STEPS.get((work.data, work.kind), _ATARI_STEPS)
         steps = workloads.play([adder], work, lambda done: done < wanted)

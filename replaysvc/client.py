@@ -18,7 +18,7 @@ from replaysvc.adders.options import AdderOptions, make_plan, require_name
 from replaysvc.adders.staging.priorities import Priority, priorities_by_table
 from replaysvc.batches.iterator import Batches
 from replaysvc.batches.options import ReadOptions, check_options
-from replaysvc.buffer.transitions import Transitions
+from replaysvc.buffer.default_adder import DefaultAdder
 from replaysvc.datasets.peek import RecentItems
 from replaysvc.datasets.plan import Tables, can_sample, plan_reading, shares_of
 from replaysvc.datasets.step_tables.local_store import CopyOptions, read_part
@@ -226,14 +226,14 @@ class Client:
             name: Its actor's if it adds, and its learner's if it samples. By default, "host:pid".
         """
         require_count(0 if seed is None else seed, "seed", least=0)
-        transitions, found = Transitions(num_envs, autoreset_mode), self._shards.table(table)
+        adder, found = DefaultAdder(num_envs, autoreset_mode), self._shards.table(table)
         if not found.has_steps:
             raise SpecError(
                 f"table {table!r} holds items. A buffer needs a table with `steps: {{}}`"
             )
         folders = [None if x is None else Path(x).expanduser().absolute() for x in (path, resume)]
         options = CopyOptions(max_size, compress, folders[0], read_part(part), folders[1])
-        return TableBuffer(self._shards, found, seed, transitions, options, name)
+        return TableBuffer(self._shards, found, seed, adder, options, name)
 
     def sample(
         self,
@@ -287,8 +287,8 @@ class Client:
         """
         from replaysvc.batches.tf.devices import dataset_on
 
-        reading = plan_reading(self._shards, table, batch_size, view, options)
-        return dataset_on(reading, device, scale_images)
+        plan = plan_reading(self._shards, table, batch_size, view, options)
+        return dataset_on(plan, device, scale_images)
 
     def distributed_dataset(
         self,
@@ -311,7 +311,7 @@ class Client:
         whole = plan_reading(self._shards, table, global_batch_size, view, options)
 
         def part(size: int) -> tf.data.Dataset:
-            return dataset.reading_dataset(whole._replace(batch_size=size))
+            return dataset.dataset_of(whole._replace(batch_size=size))
 
         return devices.distribute(
             strategy, part, global_batch_size, scale_images, read_ahead=whole.reads_ahead
@@ -335,8 +335,8 @@ class Client:
         """
         from replaysvc.batches.jax import JaxBatches
 
-        reading = plan_reading(self._shards, table, batch_size, view, options)
-        return JaxBatches(reading, sharding, image_dtype)
+        plan = plan_reading(self._shards, table, batch_size, view, options)
+        return JaxBatches(plan, sharding, image_dtype)
 
     def torch_dataset(
         self,

@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from replaysvc.adders.adder import Adder
 from replaysvc.adders.destination import ServerTables
-from replaysvc.adders.options import AdderOptions, FlowOptions, Plan, make_plan
+from replaysvc.adders.options import AdderOptions, FlowOptions, WritePlan, make_plan
 from replaysvc.adders.staging.priorities import STEPS_TAKE_NO_PRIORITY, Priority
 from replaysvc.adders.tables import target_for
 from replaysvc.config import items, model
@@ -65,7 +65,7 @@ def _plan(
     priorities: Mapping[str, Priority] | None,
     options: AdderOptions,
     padding_fn: PaddingFn | None = None,
-) -> Plan:
+) -> WritePlan:
     priorities = priorities or {DEFAULT_PRIORITY_TABLE: None}
     return make_plan(shards_of(client), priorities, options, padding_fn)
 

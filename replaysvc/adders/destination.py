@@ -7,7 +7,7 @@ from typing import Any
 
 from replaysvc import lifecycle
 from replaysvc.adders import tables
-from replaysvc.adders.options import Plan
+from replaysvc.adders.options import WritePlan
 from replaysvc.adders.recording import Recording
 from replaysvc.adders.sending.items import ItemSender
 from replaysvc.adders.sending.mixed import MixedSender
@@ -28,7 +28,7 @@ class ServerTables:
     `kind` is the kind of item that an Acme constructor asks for. None follows the tables.
     """
 
-    def __init__(self, plan: Plan, kind: Kind | None = None) -> None:
+    def __init__(self, plan: WritePlan, kind: Kind | None = None) -> None:
         for table, priority in plan.priorities.items():
             require_priority(priority, table)
         self.origin: Origin | None = Origin(plan.shards, plan.options.name)

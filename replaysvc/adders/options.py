@@ -81,7 +81,7 @@ def require_name(value: object, label: str) -> None:
         raise SpecError(f"{label}: {error}") from None
 
 
-class Plan(NamedTuple):
+class WritePlan(NamedTuple):
     """Where an adder writes, and how."""
 
     shards: Shards
@@ -97,10 +97,10 @@ def make_plan(
     priorities: Mapping[str, Priority],
     options: AdderOptions,
     padding_fn: PaddingFn | None = None,
-) -> Plan:
+) -> WritePlan:
     require_known(options, AdderOptions.__annotations__)
     checked = Options(**options)
     shard = shards.next_shard() if checked.shard is None else checked.shard
     if shard >= len(shards.connections):
         raise SpecError(f"shard is {shard}, but the client has {len(shards.connections)} servers")
-    return Plan(shards, dict(priorities), checked, shard, padding_fn)
+    return WritePlan(shards, dict(priorities), checked, shard, padding_fn)

@@ -11,7 +11,7 @@ from typing_extensions import Self
 from replaysvc.specs.samples import Data, ReplaySample
 
 
-class Source(Protocol):
+class Reader(Protocol):
     """One iterator's batches. Threads may share it."""
 
     @property
@@ -30,7 +30,7 @@ class Source(Protocol):
 
 
 class DirectReader:
-    """A `Source` that draws on the caller's thread, with nothing read ahead.
+    """A `Reader` that draws on the caller's thread, with nothing read ahead.
 
     `draw` is given a function that says whether the reader has been closed, to end a wait with.
     """
@@ -57,7 +57,7 @@ class DirectReader:
         self._on_close()
 
 
-class Reading(Protocol):
+class ReadPlan(Protocol):
     """What to read, and how."""
 
     @property
@@ -76,9 +76,9 @@ class Reading(Protocol):
     def group_size(self) -> int:
         """How many batches that are ready may be handed on as one."""
 
-    def open(self) -> Source: ...
+    def open(self) -> Reader: ...
 
-    def for_worker(self, number: int) -> Reading:
+    def for_worker(self, number: int) -> ReadPlan:
         """As one of a DataLoader's workers is to read it. It may warn, or refuse."""
 
 
@@ -88,20 +88,20 @@ class Batches(Generic[Data]):
     Threads may share it, and each batch then goes to one of them.
     """
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, plan: ReadPlan) -> None:
         # A separate object, so that a thread of its own does not keep this one alive.
-        self._reading, self._reader = reading, reading.open()
+        self._plan, self._reader = plan, plan.open()
         weakref.finalize(self, self._reader.shut_down, 0.0).atexit = False
 
     @property
     def spec(self) -> ReplaySample:
         """Each array's shape and dtype."""
-        return self._reading.spec
+        return self._plan.spec
 
     @property
     def consumes(self) -> bool:
         """Whether sampling removes items from the table."""
-        return self._reading.consumes
+        return self._plan.consumes
 
     def __iter__(self) -> Self:
         return self

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from replaysvc.batches.images import map_images
-from replaysvc.batches.iterator import Batches, Reading
+from replaysvc.batches.iterator import Batches, ReadPlan
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.samples import Data, ReplaySample
@@ -25,12 +25,12 @@ class JaxBatches(Batches[Data]):
     Strings stay on the host, as NumPy arrays of bytes objects.
     """
 
-    def __init__(self, reading: Reading, sharding: Any, image_dtype: Any) -> None:
+    def __init__(self, plan: ReadPlan, sharding: Any, image_dtype: Any) -> None:
         if image_dtype is not None and not jax.numpy.issubdtype(image_dtype, jax.numpy.floating):
             raise SpecError(f"image_dtype must be a floating-point type, not {image_dtype!r}")
         if _spans_hosts(sharding):
-            _check_hosts_parts(sharding, reading)
-        super().__init__(reading)
+            _check_hosts_parts(sharding, plan)
+        super().__init__(plan)
         self._to_device = functools.partial(_to_device, sharding=sharding)
         self._image_dtype = image_dtype
         # A batch that is still the reader's, JAX's settings when it was copied, and the copy.
@@ -89,9 +89,9 @@ def _local_rows(sharding: Any, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
     return cast("np.ndarray[Any, Any]", np.unique(rows))
 
 
-def _check_hosts_parts(sharding: Any, reading: Reading) -> None:
+def _check_hosts_parts(sharding: Any, plan: ReadPlan) -> None:
     """Hosts draw different items, so no two may hold the same rows, and shapes must agree."""
-    size = reading.batch_size
+    size = plan.batch_size
     try:
         rows = len(_local_rows(sharding, (size * _host_count(sharding),)))
     except ValueError as error:
@@ -100,7 +100,7 @@ def _check_hosts_parts(sharding: Any, reading: Reading) -> None:
         ) from None
     if rows != size:
         raise SpecError("the sharding must split the first dimension evenly over all its hosts")
-    if any(None in leaf.shape for leaf in nests.leaves(reading.spec.data)):
+    if any(None in leaf.shape for leaf in nests.leaves(plan.spec.data)):
         raise SpecError(
             "items of open length need pad_to, and lists pad_lists, so that all hosts' shapes agree"
         )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from replaysvc.batches.images import map_images
-from replaysvc.batches.iterator import Batches, Reading
+from replaysvc.batches.iterator import Batches, ReadPlan
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.samples import Data, ReplaySample
@@ -22,10 +22,10 @@ class TorchDataset(torch.utils.data.IterableDataset, Generic[Data]):  # type: ig
     the key's own bits. Strings stay on the host, as nested lists of bytes.
     """
 
-    def __init__(self, plan: Callable[[], Reading], device: Any, image_dtype: Any) -> None:
+    def __init__(self, make_plan: Callable[[], ReadPlan], device: Any, image_dtype: Any) -> None:
         if image_dtype is not None and not getattr(image_dtype, "is_floating_point", False):
             raise SpecError(f"image_dtype must be a torch floating-point type, not {image_dtype!r}")
-        self._plan = plan
+        self._make_plan = make_plan
         self._device = torch.device("cpu" if device is None else device)
         self._image_dtype = image_dtype
 
@@ -36,15 +36,15 @@ class TorchDataset(torch.utils.data.IterableDataset, Generic[Data]):  # type: ig
                 f"a DataLoader worker should not copy to {self._device}: "
                 "use num_workers=0, or leave out device and pass pin_memory=True"
             )
-        reading = self._plan()
+        plan = self._make_plan()
         if worker:
-            reading = reading.for_worker(worker.id)
-        return _TorchBatches(reading, self._device, self._image_dtype)
+            plan = plan.for_worker(worker.id)
+        return _TorchBatches(plan, self._device, self._image_dtype)
 
 
 class _TorchBatches(Batches[Data]):
-    def __init__(self, reading: Reading, device: Any, image_dtype: Any) -> None:
-        super().__init__(reading)
+    def __init__(self, plan: ReadPlan, device: Any, image_dtype: Any) -> None:
+        super().__init__(plan)
         self._device, self._image_dtype = device, image_dtype
 
     def _convert(self, sample: ReplaySample) -> ReplaySample:

@@ -18,11 +18,11 @@ from replaysvc.adders.vector import VectorAdder
 from replaysvc.batches.extras import ExtrasChoice
 from replaysvc.batches.keys import as_keys, run_or_trace, with_priorities
 from replaysvc.buffer import editing, listing, saving
-from replaysvc.buffer.adding import BufferDestination
+from replaysvc.buffer.default_adder import DefaultAdder
+from replaysvc.buffer.destination import BufferDestination
 from replaysvc.buffer.listing import Episode
 from replaysvc.buffer.readers import Choice, Readable
 from replaysvc.buffer.store import Settings, Store
-from replaysvc.buffer.transitions import Transitions
 from replaysvc.buffer.viewers import Viewer, Windows, viewer_for
 from replaysvc.config import limits, values
 from replaysvc.config.items import Row
@@ -90,7 +90,7 @@ class Buffer(Readable):
         self._store, self._random = Store(settings), np.random.default_rng(seed)
         self._destination = BufferDestination(self._store, environment, extras, frame_stack_axis)
         self._target: Any = self._destination  # of `add`
-        self._transitions = Transitions.like(environment, num_envs, autoreset_mode)
+        self._adder = DefaultAdder.like(environment, num_envs, autoreset_mode)
         self._adding = threading.Lock()
         self._viewers: dict[Any, tuple[Viewer, ExtrasChoice]] = {}
 
@@ -139,15 +139,15 @@ class Buffer(Readable):
             mask,
         )
         with self._adding:
-            if recording := self._transitions.running:
+            if recording := self._adder.running:
                 recording.commit(recording.writer.transition(*step))
             else:
-                self._transitions.add(self._target, step)
+                self._adder.add(self._target, step)
 
     def reset(self) -> None:
         """Ends the episodes that `add` has open, as truncated. Call it after resetting by hand."""
         with self._adding:
-            self._transitions.reset()
+            self._adder.reset()
 
     def adder(self, *, strict: bool = False) -> Adder:
         """An adder for one environment or agent. Several may be open.
@@ -281,7 +281,7 @@ class Buffer(Readable):
                 settings["path"] = folder
             head.document["settings"] = settings
             buffer = _rebuilt(head, pages, saving.read_pages(folder, pages))
-        buffer._transitions = buffer._transitions.with_settings(num_envs, autoreset_mode)
+        buffer._adder = buffer._adder.with_settings(num_envs, autoreset_mode)
         return buffer
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -317,7 +317,7 @@ class Buffer(Readable):
                 self._viewers = {} if len(self._viewers) >= _MOST_VIEWERS else self._viewers
                 self._viewers[key] = found
         if found and found[0].is_of_several_steps:
-            self._transitions.require_episodes(self._store)
+            self._adder.require_episodes(self._store)
         return found
 
     def _spec(self, size: int, choice: Choice) -> ReplaySample | None:
@@ -349,11 +349,11 @@ class Buffer(Readable):
         path = self._store.settings.path
         settings = self._store.settings._asdict() | {"path": path and str(path)}
         document |= {
-            "settings": settings | destination.document() | self._transitions.document(),
+            "settings": settings | destination.document() | self._adder.document(),
             "random": self._random.bit_generator.state,
             "has_steps": ring is not None,
         }
-        return saving.Head(document, arrays | self._transitions.arrays())
+        return saving.Head(document, arrays | self._adder.arrays())
 
     def _restore(
         self, head: saving.Head, pages: list[saving.Page], encoded: Iterable[bytes]
@@ -364,20 +364,16 @@ class Buffer(Readable):
 
 
 def read_settings(max_size: Any, exponent: Any, compress: Any, path: _Path | None) -> Settings:
-    def read(
-        name: str, reader: Callable[..., Any], value: Any, *bounds: int, **options: bool
-    ) -> Any:
+    def read(name: str, value: Any, reader: Callable[[Any], Any]) -> Any:
         try:
-            return (
-                None if value is None and name != "max_size" else reader(value, *bounds, **options)
-            )
+            return None if value is None and name != "max_size" else reader(value)
         except SpecError as error:
             raise SpecError(f"{name} {error}") from None
 
     return Settings(
-        read("max_size", values.whole, max_size, 1, limits.MAX_INT32),
-        read("priority_exponent", values.finite, exponent, zero=True),
-        read("compress", values.flag, compress),
+        read("max_size", max_size, lambda value: values.whole(value, 1, limits.MAX_INT32)),
+        read("priority_exponent", exponent, lambda value: values.finite(value, zero=True)),
+        read("compress", compress, values.flag),
         None if path is None else Path(path).expanduser().absolute(),
     )
 
@@ -395,7 +391,7 @@ def reading_errors(folder: Path) -> Iterator[None]:
 def _rebuilt(head: saving.Head, pages: list[saving.Page], encoded: Iterable[bytes]) -> Buffer:
     buffer = Buffer(**head.document["settings"])
     buffer._restore(head, pages, encoded)
-    buffer._transitions.resume(buffer._destination, head.arrays)
+    buffer._adder.resume(buffer._destination, head.arrays)
     return buffer
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.batches.statistics import FieldSurvey
-from replaysvc.buffer.episodes import OPEN
+from replaysvc.buffer.episode_slots import OPEN
 from replaysvc.buffer.ring import Ring
 from replaysvc.buffer.selectors import judge
 from replaysvc.buffer.store import Store, info_of

@@ -56,7 +56,7 @@ class Readable(abc.ABC):
         self, batch_size: int, *, view: View[Data] | None = None, **options: Unpack[ReadOptions]
     ) -> Batches[Data]:
         """An endless iterator of what `sample` gives."""
-        return Batches(reading_of(self, batch_size, view, options))
+        return Batches(plan_reading(self, batch_size, view, options))
 
     def dataset(
         self,
@@ -70,7 +70,7 @@ class Readable(abc.ABC):
         """`batches` as a `tf.data.Dataset` with static shapes."""
         from replaysvc.batches.tf.devices import dataset_on
 
-        return dataset_on(reading_of(self, batch_size, view, options), device, scale_images)
+        return dataset_on(plan_reading(self, batch_size, view, options), device, scale_images)
 
     def jax_batches(
         self,
@@ -84,7 +84,7 @@ class Readable(abc.ABC):
         """`batches` as JAX arrays."""
         from replaysvc.batches.jax import JaxBatches
 
-        return JaxBatches(reading_of(self, batch_size, view, options), sharding, image_dtype)
+        return JaxBatches(plan_reading(self, batch_size, view, options), sharding, image_dtype)
 
     def torch_dataset(
         self,
@@ -99,7 +99,7 @@ class Readable(abc.ABC):
         from replaysvc.batches.torch import TorchDataset
 
         check_options(batch_size, options)
-        plan = functools.partial(reading_of, self, batch_size, view, options)
+        plan = functools.partial(plan_reading, self, batch_size, view, options)
         return TorchDataset(plan, device, image_dtype)
 
     @abc.abstractmethod
@@ -113,8 +113,8 @@ class Readable(abc.ABC):
         """`random` replaces the buffer's own generator. `is_closed` ends a wait for a server."""
 
 
-class BufferReading(NamedTuple):
-    """Implements `batches.iterator.Reading`."""
+class BufferPlan(NamedTuple):
+    """Implements `batches.iterator.ReadPlan`."""
 
     source: Readable
     batch_size: int
@@ -145,9 +145,9 @@ class BufferReading(NamedTuple):
         )
 
 
-def reading_of(
+def plan_reading(
     source: Readable, batch_size: int, view: View[Any] | None, options: ReadOptions
-) -> BufferReading:
+) -> BufferPlan:
     check_options(batch_size, options)
     for name, problem in _NOT_FOR_BUFFERS.items():
         if options.get(name) is not None:
@@ -155,8 +155,8 @@ def reading_of(
     choice = Choice.of(view, options.get("pad_lists", False), options.get("extras"))
     source._spec(batch_size, choice)  # a mistake is raised here, and not at the first batch
     reads_ahead = bool(options.get("read_ahead"))
-    reading = BufferReading(source, int(batch_size), choice, options.get("seed"), reads_ahead)
+    plan = BufferPlan(source, int(batch_size), choice, options.get("seed"), reads_ahead)
     if options.get("expect") is not None:
-        one = nests.map_leaves(lambda leaf: leaf.without_leading(), reading.spec.data)
+        one = nests.map_leaves(lambda leaf: leaf.without_leading(), plan.spec.data)
         require_same(nests.leaves_from(options["expect"]), one, "the buffer is not as expected")
-    return reading
+    return plan

@@ -22,10 +22,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.buffer.episodes import CLOSED, ENDED, OPEN, EpisodeSlots
-from replaysvc.buffer.numbers import Spans
-from replaysvc.buffer.storage import Storage
-from replaysvc.columns.buffers import Buffers
+from replaysvc.buffer.column_storage import Storage
+from replaysvc.buffer.episode_slots import CLOSED, ENDED, OPEN, EpisodeSlots
+from replaysvc.buffer.step_numbers import NumberIndex
+from replaysvc.columns.array_pool import ArrayPool
 from replaysvc.specs import nests
 from replaysvc.steps import block as blocks
 from replaysvc.steps.block import Block, Layout
@@ -69,13 +69,13 @@ class Ring:
         self.page_steps = min(steps, 1 + _PAGE_BYTES // row_bytes)
         self.stamps: dict[int, int] = {}
         self.first_stamp = secrets.randbits(63)
-        self._spans = Spans()
+        self._spans = NumberIndex()
         # Each step's key. Until there are two spans it follows from the row, and takes no memory.
         self._keys: Ints | None = None
         self._unfinished: Callable[[], None] | None = None
         self._last_index = {column: i for i, column in enumerate(layout.last_columns)}
         self._stack_axes = [leaf.frame_stack_axis for leaf in layout.declared]
-        self._buffers = Buffers()
+        self._pool = ArrayPool()
 
     def __len__(self) -> int:
         return min(self.count, self.capacity) - self.deleted
@@ -177,7 +177,7 @@ class Ring:
             nth = age - is_last.argmax(axis=1)[stack]
             found[near[stack], age] = np.moveaxis(whole, axis + 1, 1)[stack, nth]
         if axis:
-            stacks = self._buffers.empty((rows.size, *leaf.fixed_shape), leaf.dtype)
+            stacks = self._pool.empty((rows.size, *leaf.fixed_shape), leaf.dtype)
             frames.fill_layers(stacks, found.swapaxes(0, 1), axis + 1)
             found = stacks
         return found.reshape(*rows.shape, *leaf.fixed_shape)
@@ -314,30 +314,27 @@ class Ring:
         slots[~continues], episodes = new_slots, self.episodes
 
         lengths = np.bincount(block.run, minlength=len(slots))
-        ends = lengths.cumsum()
-        links, positions, firsts, lasts = _link_runs(
-            block.run, rows, lengths, ends, first_positions
-        )
+        links, positions, firsts, lasts = _link_runs(block.run, rows, lengths, first_positions)
         links[lasts] = capacity + slots
         follows = block.starts_episode & (before < capacity)
-        extras = self.layout.last_leaves[len(block.last_rows) :]
+        # A block may leave out the extras of its last rows, which are then zeros.
+        given = len(block.last_rows)
+        left_out = list(zip(episodes.last_rows, self.layout.last_leaves, strict=True))[given:]
 
         def add_steps() -> None:
             for column, values in zip(self.columns, block.columns, strict=True):
                 column.put(target, values)
             for column, values in zip(episodes.last_rows, block.last_rows, strict=False):
                 column.put(slots, values)
-            for column, leaf in zip(
-                episodes.last_rows[len(block.last_rows) :], extras, strict=True
-            ):
+            for column, leaf in left_out:
                 column.put(new_slots, nests.zeros((len(new_slots), *leaf.fixed_shape), leaf.dtype))
             link[target], link[capacity + slots] = links, capacity
             self.episode[target], self.position[target] = slots.take(block.run), positions
             link[before[continues]] = rows[firsts[continues]]
+            # A new episode is linked from the last row of its environment's previous one.
             last_before = link[before[follows]]
-            link[last_before[last_before > capacity]] = rows[firsts[follows]][
-                last_before > capacity
-            ]
+            is_held = last_before > capacity
+            link[last_before[is_held]] = rows[firsts[follows][is_held]]
             episodes.length[slots], episodes.newest[slots] = first_positions + lengths, rows[lasts]
             episodes.state[slots] = OPEN
             episodes.free[kept_free:] = freed_left
@@ -350,13 +347,11 @@ class Ring:
 
         return add_steps
 
-    def _keys_for(self, spans: Spans, block: Block) -> Ints | None:
+    def _keys_for(self, spans: NumberIndex, block: Block) -> Ints | None:
         if self._keys is not None or not len(spans.numbers):
             return self._keys
-        keys, held = (
-            self.storage.array((self.capacity + 1,), np.int64),
-            min(self.count, self.capacity),
-        )
+        keys = self.storage.array((self.capacity + 1,), np.int64)
+        held = min(self.count, self.capacity)
         keys[:held] = self.step_keys(np.arange(held))
         return keys
 
@@ -370,7 +365,7 @@ class Ring:
         kept = len(free) - max(0, count - len(freed))
         return np.array([*freed[:count].tolist(), *free[kept:]], int), kept, freed[count:].tolist()
 
-    def _step_rows(self, numbers: Ints, spans: Spans, count: int) -> Ints:
+    def _step_rows(self, numbers: Ints, spans: NumberIndex, count: int) -> Ints:
         ids = spans.find(numbers, max(0, count - self.capacity), count)
         return np.where(ids < 0, self.capacity, ids % self.capacity)
 
@@ -381,9 +376,10 @@ class Ring:
 
 
 def _link_runs(
-    run: NDArray[np.int32], rows: Ints, lengths: Ints, ends: Ints, first_positions: Ints
+    run: NDArray[np.int32], rows: Ints, lengths: Ints, first_positions: Ints
 ) -> tuple[Ints, Ints, Ints, Ints]:
     """Each step's next row and position, and the index of each run's first and last step."""
+    ends = lengths.cumsum()
     # NumPy sorts 16 bits by radix, several times faster.
     order = (run.astype(np.uint16) if len(lengths) <= 1 << 16 else run).argsort(kind="stable")
     links, positions = np.empty(len(run), np.int64), np.empty(len(run), np.int64)

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.buffer.episodes import CLOSED, ENDED
+from replaysvc.buffer.episode_slots import CLOSED, ENDED
 from replaysvc.buffer.ring import Ring
 from replaysvc.errors import ReplayError
 from replaysvc.steps import encoding, records
@@ -190,6 +190,7 @@ def _block_of(ring: Ring, rows: Ints, earlier: Ints) -> Block:
     stored = np.where(is_held[run], rows, padding)
     before = np.where(is_held, earlier[rows[first]], padding).astype(np.int64)
     last_rows = ring.link[stored[last_steps(run, len(slots))]]
+    columns, observations = ring.layout.last_columns, ring.layout.observation_count
     return Block(
         spans=spans_of(ring.step_keys(rows) >> 1),
         run=run.astype(np.int32),
@@ -198,10 +199,7 @@ def _block_of(ring: Ring, rows: Ints, earlier: Ints) -> Block:
         previous=(ring.step_keys(before) >> 1) * (before < padding),
         starts_episode=is_held & (ring.position[rows[first]] == 0),
         last_rows=[
-            *ring.read(ring.layout.last_columns[: ring.layout.observation_count], last_rows),
-            *ring.read(
-                ring.layout.last_columns[ring.layout.observation_count :],
-                np.maximum(last_rows, padding),
-            ),
+            *ring.read(columns[:observations], last_rows),
+            *ring.read(columns[observations:], np.maximum(last_rows, padding)),
         ],
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.buffer.episodes import CLOSED, OPEN
+from replaysvc.buffer.episode_slots import CLOSED, OPEN
 from replaysvc.buffer.ring import Ring
 from replaysvc.buffer.sum_tree import SumTree
 from replaysvc.trajectories.windows import Flags, Ints

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.buffer.column_storage import choose_storage
 from replaysvc.buffer.ring import Ring
 from replaysvc.buffer.selectors import Needs, Uniform, selector_for
-from replaysvc.buffer.storage import choose_storage
 from replaysvc.buffer.viewers import Viewer
 from replaysvc.config.machine import keep_freed_memory, memory_limit
 from replaysvc.config.memory import format_bytes

@@ -148,9 +148,8 @@ class Windows(Viewer):
         found = dict(zip(self._timed, ring.read(self._timed, rows), strict=True))
         if self._untimed:
             found |= zip(self._untimed, ring.read_steps(self._untimed, rows[:, 0]), strict=True)
-        found[START_OF_EPISODE] = (ring.position.take(rows, mode="clip") == 0) & (
-            rows < ring.capacity
-        )
+        is_step = rows < ring.capacity
+        found[START_OF_EPISODE] = is_step & (ring.position.take(rows, mode="clip") == 0)
         found[MASK], found[IS_LAST] = rows != ring.capacity, rows > ring.capacity
         return Gathered(ring.keys(rows), [found[column] for column in self._order])
 

@@ -16,7 +16,7 @@ from typing import BinaryIO, NamedTuple
 
 from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
-from replaysvc.steps.disk import Progress, naming_read_errors, sync
+from replaysvc.steps.disk import FileProgress, naming_read_errors, sync
 from replaysvc.steps.records import Format, RecordReader, RecordWriter
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.journal_pb2 import JournalCommit, JournalHeader
@@ -77,7 +77,7 @@ def start_segment(data_dir: Path, follows: int, config: Config, previous: int) -
 
 
 class SegmentReader(RecordReader):
-    def __init__(self, segment: Segment, file: BinaryIO, progress: Progress | None) -> None:
+    def __init__(self, segment: Segment, file: BinaryIO, progress: FileProgress | None) -> None:
         super().__init__(segment.path, _FORMAT, file)
         self.segment, self._progress = segment, progress
         header = schema.parse(JournalHeader, self.header or b"") or JournalHeader()
@@ -95,7 +95,7 @@ class SegmentReader(RecordReader):
 
 
 def open_segments(
-    data_dir: Path, since: float, stack: contextlib.ExitStack, progress: Progress | None
+    data_dir: Path, since: float, stack: contextlib.ExitStack, progress: FileProgress | None
 ) -> list[SegmentReader]:
     """The segments after a checkpoint. `stack` closes them."""
     with naming_read_errors(data_dir / FOLDER):

@@ -20,7 +20,7 @@ import pydantic
 
 from replaysvc.config.model import Config, Table
 from replaysvc.errors import ReplayError
-from replaysvc.steps.disk import Progress, naming_read_errors, sync
+from replaysvc.steps.disk import FileProgress, naming_read_errors, sync
 from replaysvc.steps.log import Header, Record
 from replaysvc.steps.records import Format, RecordReader
 
@@ -90,15 +90,14 @@ class SavedLog:
         )
         return [(path, self._heads[path]) for path in self.paths[first:]]
 
-    def records(self, progress: Progress | None = None) -> Iterator[tuple[Path, Record, int]]:
+    def records(self, progress: FileProgress | None = None) -> Iterator[tuple[Path, Record, int]]:
         """Each with its file, and with the byte at which it ends."""
         index, inserts, oldest = None, self.oldest, self.oldest
         for path, _ in self.files():
             for record, end in read_records(path, progress):
                 header = record.header
-                if header.inserts > inserts or (
-                    index not in (None, header.ordinal) and header.inserts > oldest
-                ):
+                skips_a_record = index not in (None, header.ordinal) and header.inserts > oldest
+                if header.inserts > inserts or skips_a_record:
                     self._note_loss(f"before byte {end:,} of {path}", header.inserts - inserts)
                 index, inserts = header.ordinal + 1, max(inserts, header.inserts + header.steps)
                 yield path, record, end
@@ -149,17 +148,15 @@ def open_logs(paths: Iterable[Path]) -> dict[str, SavedLog]:
     logs = {}
     for table, own in heads.items():
         damaged = [x for x in unreadable if x.name == file_name(table, number_of(x))]
-        logs[table], unreadable = (
-            SavedLog(own, damaged),
-            [x for x in unreadable if x not in damaged],
-        )
+        logs[table] = SavedLog(own, damaged)
+        unreadable = [x for x in unreadable if x not in damaged]
     if unreadable:
         raise ReplayError(f"{unreadable[0]} has a damaged header: restore a backup, or delete it")
     return logs
 
 
 def read_records(
-    path: Path, progress: Progress | None = None, start: int = 0
+    path: Path, progress: FileProgress | None = None, start: int = 0
 ) -> Iterator[tuple[Record, int]]:
     """Each with the byte at which it ends."""
     with _opened(path) as reader:

@@ -13,10 +13,10 @@ from typing import Any
 import pydantic
 
 from replaysvc.checkpoints.log_files import is_log_file
-from replaysvc.checkpoints.records import read_blocks
+from replaysvc.checkpoints.tfrecords import read_blocks
 from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
-from replaysvc.steps.disk import DamagedFile, Progress
+from replaysvc.steps.disk import DamagedFile, FileProgress
 
 FORMAT_VERSION = 2  # which added `logs`
 _MAX_BYTES = 1 << 26
@@ -32,7 +32,7 @@ class FileDigest(_Model):
     sha256: str
 
     @classmethod
-    def of(cls, path: Path, progress: Progress | None = None) -> FileDigest:
+    def of(cls, path: Path, progress: FileProgress | None = None) -> FileDigest:
         size, digest = 0, hashlib.sha256()
         for block in read_blocks(path, progress):
             size += len(block)

@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.checkpoints import records
+from replaysvc.checkpoints import tfrecords
 from replaysvc.checkpoints.item_index import TableItems
 from replaysvc.checkpoints.manifest import TableCounts
 from replaysvc.checkpoints.reading import CHUNKS, DONE, ITEMS, TABLES, Checkpoint
-from replaysvc.checkpoints.records import Frames
+from replaysvc.checkpoints.tfrecords import Frames
 from replaysvc.config.model import Config, Limiter, Prioritized, Table
 from replaysvc.steps.disk import DamagedFile
 from replaysvc.wire.codec import schema
@@ -92,18 +92,18 @@ def migrate(
             mended_priorities=int(bad.sum()),
             infinite_priorities=int(infinite.sum()),
         )
-    items = records.select_frames(_with_priorities(source, new_priorities), keep)
+    items = tfrecords.select_frames(_with_priorities(source, new_priorities), keep)
     chunks = source.frames(CHUNKS)
     if must_check := to_keep or not source.has_checked_chunks:
         used: set[int] = set()
         items, chunks = _noting_chunks(source, items, used), _only_chunks(source, used)
-    records.write_frames(target / TABLES, [Frames.of(tables)])
-    records.write_frames(target / ITEMS, items, compress=to_keep)
+    tfrecords.write_frames(target / TABLES, [Frames.of(tables)])
+    tfrecords.write_frames(target / ITEMS, items, compress=to_keep)
     if source.has_files and not to_keep:
         collections.deque(chunks if must_check else (), maxlen=0)
         (target / CHUNKS).symlink_to(source.path / CHUNKS)
     else:
-        records.write_frames(target / CHUNKS, chunks, compress=to_keep)
+        tfrecords.write_frames(target / CHUNKS, chunks, compress=to_keep)
     (target / DONE).touch()
     return {name: migrated[name] for name in item_tables(config)}
 

@@ -16,11 +16,11 @@ import numpy as np
 from replaysvc.checkpoints.item_index import TableItems, index_items
 from replaysvc.checkpoints.log_files import SavedLog, open_logs
 from replaysvc.checkpoints.manifest import FileDigest, Manifest
-from replaysvc.checkpoints.records import Frames, read_frames
+from replaysvc.checkpoints.tfrecords import Frames, read_frames
 from replaysvc.config import changes
 from replaysvc.config.model import RESERVED_PREFIX, Config
 from replaysvc.errors import SpecError
-from replaysvc.steps.disk import DamagedFile, Progress, exists, naming_read_errors
+from replaysvc.steps.disk import DamagedFile, FileProgress, exists, naming_read_errors
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.checkpoint_pb2 import ItemChunks
 from replaysvc.wire.generated.reverb_pb2 import Chunk, Item, TableCheckpoint
@@ -39,7 +39,7 @@ class Checkpoint:
 
     has_files = True
 
-    def __init__(self, path: Path, progress: Progress | None = None) -> None:
+    def __init__(self, path: Path, progress: FileProgress | None = None) -> None:
         self.path = path
         self._progress = progress
 
@@ -178,7 +178,7 @@ def stock_checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: (_holds_any(path, (DONE,)), path.name), reverse=True)
 
 
-def newest_checkpoint(path: Path, progress: Progress | None = None) -> Checkpoint | None:
+def newest_checkpoint(path: Path, progress: FileProgress | None = None) -> Checkpoint | None:
     """The checkpoint that `path` is, or else the newest one in it. It is not verified."""
     with naming_read_errors(path):
         try:

@@ -12,16 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
-from replaysvc.checkpoints import journal, log_files, migration, reading, records, segments
+from replaysvc.checkpoints import journal, log_files, migration, reading, step_segments, tfrecords
 from replaysvc.checkpoints.item_index import TableItems, index_items
 from replaysvc.checkpoints.journal import SegmentReader
 from replaysvc.checkpoints.manifest import Manifest, TableCounts
 from replaysvc.checkpoints.reading import CHUNKS, ITEMS, TABLES, Checkpoint
-from replaysvc.checkpoints.records import Frames
 from replaysvc.checkpoints.table_history import Source, TableHistory
+from replaysvc.checkpoints.tfrecords import Frames
 from replaysvc.config import changes
 from replaysvc.config.model import Config, Table
-from replaysvc.steps.disk import DamagedFile, Progress
+from replaysvc.steps.disk import DamagedFile, FileProgress
 from replaysvc.wire.codec import schema
 from replaysvc.wire.control.journal import unpack
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
@@ -54,7 +54,7 @@ class Recovery:
         base: Checkpoint | None,
         since: float,
         stack: contextlib.ExitStack,
-        progress: Progress | None = None,
+        progress: FileProgress | None = None,
     ) -> None:
         self.base = base
         self.readers = journal.open_segments(data_dir, since, stack, progress)
@@ -212,7 +212,10 @@ class Recovered(Checkpoint):
             )
         }
         self._tables = []
-        for name, table in {**stored_tables(config), **segments.segment_tables(config)}.items():
+        for name, table in {
+            **stored_tables(config),
+            **step_segments.segment_tables(config),
+        }.items():
             record, counts[name] = self._merge(name, table, saved.get(name))
             self._tables.append(record)
         earlier = base.manifest.model_dump() if base and base.manifest else {}
@@ -258,7 +261,7 @@ class Recovered(Checkpoint):
         if name == TABLES:
             yield Frames.of([table.SerializeToString() for table in self._tables])
         elif name == ITEMS:
-            yield from records.select_frames(base.frames(name) if base else (), self._stays)
+            yield from tfrecords.select_frames(base.frames(name) if base else (), self._stays)
             yield from self._new_items()
         elif name == CHUNKS:
             yield from base.frames(name) if base else ()
@@ -307,7 +310,9 @@ class Recovered(Checkpoint):
 
 
 def open_newest(
-    folder: str | os.PathLike[str], stack: contextlib.ExitStack, progress: Progress | None = None
+    folder: str | os.PathLike[str],
+    stack: contextlib.ExitStack,
+    progress: FileProgress | None = None,
 ) -> tuple[Checkpoint, list[str]]:
     """The verified checkpoint that `folder` is, or the newest one in it with the journal after it.
 

@@ -216,9 +216,8 @@ def _bound_findings(table: str, label: str, declared: Leaf, actual: Leaf) -> Ite
     """Compares the bounds that both sides give."""
     ours = timesteps.stored_bounds(declared)
     theirs = timesteps.stored_bounds(dataclasses.replace(actual, dtype=declared.dtype))
-    for key, own, other, outwards in zip(
-        ("minimum", "maximum"), ours, theirs, (-1, 1), strict=True
-    ):
+    bounds = zip(("minimum", "maximum"), ours, theirs, (-1, 1), strict=True)
+    for key, own, other, outwards in bounds:
         own, other = np.broadcast_arrays(own, other)
         both = np.isfinite(own) & np.isfinite(other)
         severity: Severity = "error"

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 from replaysvc.checks.findings import Finding, Report
 from replaysvc.config import items, memory
 from replaysvc.config.model import Table
-from replaysvc.server.logs import printable
+from replaysvc.server.events import printable
 from replaysvc.specs import nests
 from replaysvc.specs.differences import describe
 

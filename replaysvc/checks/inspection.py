@@ -16,7 +16,7 @@ from replaysvc.config.memory import format_bytes
 from replaysvc.datasets.offline.saved import SavedReplay, SavedTable, statistics_of
 from replaysvc.datasets.peek import NoCopies, RecentItems
 from replaysvc.errors import SpecError
-from replaysvc.server.logs import printable, timestamp
+from replaysvc.server.events import printable, timestamp
 from replaysvc.server.watching.peek_cache import MAX_ITEMS
 from replaysvc.server.watching.summary import duration
 from replaysvc.specs import nests

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from replaysvc.adders.adder import Adder
 from replaysvc.adders.destination import ServerTables
-from replaysvc.adders.options import Options, Plan
+from replaysvc.adders.options import Options, WritePlan
 from replaysvc.config.model import Table
 from replaysvc.wire.held_weights import HeldWeights
 from replaysvc.wire.inflight import EncodedBlock
@@ -18,7 +18,9 @@ from replaysvc.wire.writer import Writer
 def rehearsal_adder(tables: Mapping[str, Table], strict: bool = True) -> Adder:
     """The tables must share one environment."""
     options = Options(strict=strict)
-    plan = Plan(_Declarations(tables), dict.fromkeys(tables), options, 0, writer_class=_Discarder)
+    plan = WritePlan(
+        _Declarations(tables), dict.fromkeys(tables), options, 0, writer_class=_Discarder
+    )
     return Adder(ServerTables(plan))
 
 

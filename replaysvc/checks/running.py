@@ -18,7 +18,7 @@ from replaysvc.config.model import Config, Table
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.gym.loading import load_environment
 from replaysvc.specs.messages import likely_fix
-from replaysvc.steps.disk import Progress
+from replaysvc.steps.disk import FileProgress
 from replaysvc.wire.rpc.connection import Connection
 
 
@@ -41,7 +41,7 @@ def run_checks(
     timeout: float = 10.0,
     checkpoint: str | None = None,
     against: str | None = None,
-    progress: Progress | None = None,
+    progress: FileProgress | None = None,
 ) -> Report:
     """A replay.yaml that does not load gives a report without a configuration.
 

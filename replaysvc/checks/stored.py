@@ -13,7 +13,7 @@ from replaysvc.checks.findings import Finding, from_change
 from replaysvc.config import changes
 from replaysvc.config.loading import LoadedFile
 from replaysvc.config.model import Config
-from replaysvc.steps.disk import DamagedFile, Progress
+from replaysvc.steps.disk import DamagedFile, FileProgress
 
 _ACCEPT = re.compile(r"#\s*accept:(.*)", re.IGNORECASE)
 _HOW_TO_ACCEPT = "to accept an intended change, copy its message into the file after `# accept:`"
@@ -51,7 +51,7 @@ def _quotes(comment: str, finding: Finding) -> bool:
 
 
 def check_checkpoint(
-    config: Config, folder: str | os.PathLike[str], progress: Progress | None = None
+    config: Config, folder: str | os.PathLike[str], progress: FileProgress | None = None
 ) -> list[Finding]:
     """Would a server restore the folder? Like one, this passes over damaged generations."""
     newest = reading.find_checkpoint(folder)

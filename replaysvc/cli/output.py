@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from replaysvc.errors import ReplayError, SpecError
-from replaysvc.server.logs import printable
+from replaysvc.server.events import printable
 
 
 def escape_what_cannot_be_encoded() -> None:

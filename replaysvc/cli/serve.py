@@ -10,7 +10,7 @@ import typer
 from replaysvc.cli import ending_on_ctrl_c, output
 from replaysvc.config import loading
 from replaysvc.errors import ReplayError
-from replaysvc.server import logs
+from replaysvc.server import events
 from replaysvc.server.install import runtime
 from replaysvc.server.settings import Settings
 
@@ -77,7 +77,7 @@ def command(
     ),
 ) -> None:
     """Run a server for the tables that FILE declares."""
-    logs.write_to_stderr(as_json=log_format is LogFormat.JSON)
+    events.write_to_stderr(as_json=log_format is LogFormat.JSON)
     try:
         settings = Settings(
             port=port,
@@ -93,12 +93,12 @@ def command(
             hang_timeout=hang_timeout,
         )
         config = loading.load(file)
-        runtime.find_or_install(logs.installing)  # here, while Ctrl-C still interrupts it
+        runtime.find_or_install(events.installing)  # here, while Ctrl-C still interrupts it
         with ending_on_ctrl_c():
             from replaysvc.server import supervisor
         supervisor.run(config, settings, supervisor.Stop())
     except ReplayError as error:
         if log_format is LogFormat.PLAIN:
             raise
-        logs.failure(error)
+        events.failure(error)
         raise typer.Exit(output.exit_status(error)) from None

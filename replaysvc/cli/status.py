@@ -17,7 +17,7 @@ from rich.table import Table
 from replaysvc.cli import options, output
 from replaysvc.config.memory import format_bytes
 from replaysvc.errors import ReplayTimeout
-from replaysvc.server.logs import timestamp
+from replaysvc.server.events import timestamp
 from replaysvc.server.watching import summary
 from replaysvc.wire.actors import (
     ActorInfo,
@@ -112,9 +112,8 @@ def _watch(shards: Shards, timeout: float) -> Iterator[dict[str, Any]]:
             for name, table in report["tables"].items():
                 for count in ("inserts", "samples"):
                     before = getattr(earlier.tables[name], count)
-                    table[f"{count}_per_second"] = max(0, table[count] - before) / (
-                        now - earlier_at
-                    )
+                    more = max(0, table[count] - before)
+                    table[f"{count}_per_second"] = more / (now - earlier_at)
         yield report
         earlier, earlier_at = view, now
         time.sleep(REFRESH_SECONDS)

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.columns.buffers import Buffers
+from replaysvc.columns.array_pool import ArrayPool
 from replaysvc.errors import ReplayError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
@@ -34,7 +34,7 @@ class DamagedRow(ReplayError):
 class Assembly(Protocol):
     """One batch in the making. Its arrays are filled later, perhaps on several threads."""
 
-    buffers: Buffers
+    pool: ArrayPool
     starts: Sequence[Raw] | None  # each item's `start_of_episode`, if the items are `Step`s
 
     def width(self, label: str, lengths: list[int]) -> int:
@@ -77,7 +77,7 @@ class Column:
             shape, lengths = (len(raws), *leaf.fixed_shape), []
             if not (leaf.dtype.hasobject or CompressedColumn in map(type, raws)):
                 return np.frombuffer(bytearray().join(raws), leaf.dtype).reshape(shape), lengths
-            batch = assembly.buffers.empty(shape, leaf.dtype)
+            batch = assembly.pool.empty(shape, leaf.dtype)
         assembly.copy(raws, batch)
         return batch, lengths
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.columns.buffers import Buffers
+from replaysvc.columns.array_pool import ArrayPool
 from replaysvc.columns.dense import Check, Column, Shape
 from replaysvc.columns.text import damaged, strings_array
 from replaysvc.errors import SpecError
@@ -26,7 +26,7 @@ class JpegColumn(Column):
         except ImportError:
             raise SpecError(f"{label} is stored as JPEG: pip install 'replaysvc[jpeg]'") from None
         assert leaf.codec
-        self._library, self._buffers = simplejpeg, Buffers()
+        self._library, self._pool = simplejpeg, ArrayPool()
         self._quality, layout = leaf.codec
         self._image_shape = leaf.fixed_shape[-len(layout) :]
         sizes = dict(zip(layout, self._image_shape, strict=True))
@@ -53,7 +53,7 @@ class JpegColumn(Column):
         return strings_array(files, array.shape[: -len(self._image_shape)])
 
     def decode(self, rows: NDArray[Any], pad_lists: bool) -> NDArray[Any]:
-        batch = self._buffers.empty((*rows.shape, *self._image_shape), self.leaf.dtype)
+        batch = self._pool.empty((*rows.shape, *self._image_shape), self.leaf.dtype)
         images, files = self._as_hwc(batch), rows.ravel().tolist()
 
         def decode_part(part: range) -> None:

@@ -46,8 +46,8 @@ class FrameStackColumn(Column):
         if assembly.starts is not None:
             return self._stack_sequences(raws, assembly.starts, assembly)
         axis, shape, dtype = self._axis, self.leaf.fixed_shape, self.leaf.dtype
-        runs = assembly.buffers.empty((len(raws), shape[axis], *self.leaf.frame.fixed_shape), dtype)
-        batch = assembly.buffers.empty((len(raws), *shape), dtype)
+        runs = assembly.pool.empty((len(raws), shape[axis], *self.leaf.frame.fixed_shape), dtype)
+        batch = assembly.pool.empty((len(raws), *shape), dtype)
 
         def fill(items: range) -> None:
             part = slice(items.start, items.stop)
@@ -69,8 +69,8 @@ class FrameStackColumn(Column):
         ]
         lengths = [len(oldest) for oldest in oldest_of]
         width = self.leaf.shape[0] or assembly.width(self.label, lengths)
-        runs = assembly.buffers.empty((len(raws), max(counts), *frame.fixed_shape), dtype)
-        batch = assembly.buffers.empty((len(raws), width, *shape[1:]), dtype)
+        runs = assembly.pool.empty((len(raws), max(counts), *frame.fixed_shape), dtype)
+        batch = assembly.pool.empty((len(raws), width, *shape[1:]), dtype)
 
         def fill(items: range) -> None:
             for i in items:

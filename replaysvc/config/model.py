@@ -276,9 +276,8 @@ class Table(Model):
         if self.steps:
             for key in ("remover", "queue", "max_times_sampled", "sampler"):
                 value = getattr(self, key)
-                if value != Table.model_fields[key].default and not (
-                    key == "sampler" and isinstance(value, Prioritized)
-                ):
+                is_prioritized = key == "sampler" and isinstance(value, Prioritized)
+                if value != Table.model_fields[key].default and not is_prioritized:
                     message = "a step table is sampled uniformly or by priority, and evicts its "
                     fix = "oldest steps: for this, use an n_step, sequence or episode table"
                     faults.add(message + fix, key)

@@ -58,7 +58,7 @@ def make_reverb_dataset(
     """
     import tensorflow as tf
 
-    from replaysvc.batches.tf.dataset import explaining_timeouts, reading_dataset
+    from replaysvc.batches.tf.dataset import dataset_of, explaining_timeouts
 
     del num_parallel_calls, transition_adder, convert_zero_size_to_none
     del using_deprecated_adder, sequence_length
@@ -73,11 +73,11 @@ def make_reverb_dataset(
     options = ReadOptions(
         read_ahead=read_ahead, reuse=reuse, extras=extras, max_policy_lag=max_policy_lag
     )
-    reading = plan_reading(shards, table, size, view, options, with_lengths=by_item)
-    dataset = reading_dataset(reading)
+    plan = plan_reading(shards, table, size, view, options, with_lengths=by_item)
+    dataset = dataset_of(plan)
     if by_item:
         dataset = dataset.unbatch()
-        if (samples := reading.parts[0].samples).batcher.is_open:
+        if (samples := plan.parts[0].samples).batcher.is_open:
             as_written = tf.autograph.experimental.do_not_convert
             dataset = dataset.map(as_written(lambda sample: _unpadded(samples, sample)))
         if postprocess:

@@ -13,18 +13,24 @@ import numpy as np
 
 from replaysvc.adders.options import require_name
 from replaysvc.batches import joining
-from replaysvc.batches.iterator import DirectReader, Source
+from replaysvc.batches.iterator import DirectReader, Reader
 from replaysvc.batches.options import ReadOptions, check_options
 from replaysvc.buffer.selectors import Needs
 from replaysvc.buffer.viewers import viewer_for
 from replaysvc.config import items
 from replaysvc.config.model import Config, Episode, Sequence, Table
-from replaysvc.datasets.item_tables.episodes import EpisodeStage
+from replaysvc.datasets.item_tables.episodes import EpisodeSampler
 from replaysvc.datasets.item_tables.sources import open_source
-from replaysvc.datasets.policy_lag import FreshStage, stores_no_versions
-from replaysvc.datasets.read_ahead import Reader
+from replaysvc.datasets.policy_lag import FreshSampler, stores_no_versions
+from replaysvc.datasets.read_ahead import Prefetcher
 from replaysvc.datasets.sample_format import SampleFormat
-from replaysvc.datasets.stages import CopyStage, ItemStage, MixedTable, Mixture, Stage
+from replaysvc.datasets.samplers import (
+    BatchSampler,
+    CopySampler,
+    ItemSampler,
+    MixedTable,
+    MixtureSampler,
+)
 from replaysvc.datasets.step_tables.copy_reader import CopyReader
 from replaysvc.datasets.step_tables.table_copy import TableCopy, copy_of
 from replaysvc.errors import SpecError, log
@@ -56,7 +62,7 @@ class Part(NamedTuple):
     copy: TableCopy | None  # of a step table
 
 
-class Reading(NamedTuple):
+class TablePlan(NamedTuple):
     shards: Shards
     parts: list[Part]
     batch_size: int
@@ -92,11 +98,11 @@ class Reading(NamedTuple):
         is_plain &= first.max_lag is None and not first.samples.viewer
         return is_plain and not (self.is_rate_limited or first.samples.batcher.is_open)
 
-    def open(self) -> Source:
+    def open(self) -> Reader:
         """A step table alone is sampled on the caller's thread, as any buffer is."""
         (_, _, samples, max_lag, copy), *others = self.parts
         if others or max_lag is not None or not (copy and samples.viewer):
-            return Reader(self)
+            return Prefetcher(self)
         reader = CopyReader(self.shards, copy, self.options.get("name"))
         random = np.random.default_rng(self.options.get("seed"))
         draw = functools.partial(reader.draw, samples.viewer, self.batch_size, random)
@@ -106,7 +112,7 @@ class Reading(NamedTuple):
     def group_size(self) -> int:
         return self.read_ahead[1] // 2 if self.can_group else 1
 
-    def for_worker(self, number: int) -> Reading:
+    def for_worker(self, number: int) -> TablePlan:
         if any(part.copy for part in self.parts):
             warnings.warn(
                 "each DataLoader worker keeps its own copy of a step table, with priorities that "
@@ -124,26 +130,26 @@ class Reading(NamedTuple):
         # With one seed, all workers would draw the same batches.
         return self._replace(options={**self.options, "seed": int(seed) + (number << 32)})
 
-    def open_stage(self) -> Stage:
-        stages: list[MixedTable] = []
+    def open_sampler(self) -> BatchSampler:
+        samplers: list[MixedTable] = []
         seed, reuse = self.options.get("seed"), self.options.get("reuse")
         for table, share, samples, max_lag, copy in self.parts:
-            stage: Stage
+            sampler: BatchSampler
             viewer, open_table = samples.viewer, functools.partial(open_source, self.shards, table)
             width = math.ceil(self.batch_size * share) if viewer else 0
             if viewer and copy:
-                stage = CopyStage(copy, viewer, None if seed is None else seed + len(stages))
+                sampler = CopySampler(copy, viewer, None if seed is None else seed + len(samplers))
             elif viewer and table.declaration:
-                stage = EpisodeStage(open_table, table.declaration, viewer, reuse, width)
+                sampler = EpisodeSampler(open_table, table.declaration, viewer, reuse, width)
             else:
-                stage = ItemStage(open_table, samples.batcher, self.can_group)
+                sampler = ItemSampler(open_table, samples.batcher, self.can_group)
             if max_lag is not None:
-                stage = FreshStage(stage, self.shards, table, max_lag, width)
-            stages.append(MixedTable(table, share, stage, samples.choose_extras))
-        return stages[0].stage if len(stages) == 1 else Mixture(stages)
+                sampler = FreshSampler(sampler, self.shards, table, max_lag, width)
+            samplers.append(MixedTable(table, share, sampler, samples.choose_extras))
+        return samplers[0].sampler if len(samplers) == 1 else MixtureSampler(samplers)
 
     def finish(self, sample: ReplaySample) -> ReplaySample:
-        """A stage's batch, as it is delivered. A mixture has chosen each table's extras itself."""
+        """A batch as it is delivered. A mixture has chosen each table's extras itself."""
         return self.parts[0].samples.choose_extras(sample) if len(self.parts) == 1 else sample
 
 
@@ -154,7 +160,7 @@ def plan_reading(
     view: View[Any] | None,
     options: ReadOptions,
     with_lengths: bool = False,
-) -> Reading:
+) -> TablePlan:
     check_options(batch_size, options)
     if options.get("name") is not None:
         require_name(options["name"], "name")
@@ -187,7 +193,7 @@ def plan_reading(
     ahead = min(_default_read_ahead(part, batch_size) for part in parts)
     if (read_ahead := options.get("read_ahead")) is not None:
         ahead = (int(read_ahead),) * 2
-    return Reading(shards, parts, int(batch_size), ahead, options)
+    return TablePlan(shards, parts, int(batch_size), ahead, options)
 
 
 def can_sample(shards: Shards, name: str, count: int, view: View[Any] | None) -> bool:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from replaysvc.batches.extras import extras_of
 from replaysvc.batches.joining import Refill
 from replaysvc.config.items import ORIGIN
-from replaysvc.datasets.stages import Stage
+from replaysvc.datasets.samplers import BatchSampler
 from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import ReplaySample
@@ -59,18 +59,18 @@ def stores_no_versions(tables: Iterable[str]) -> SpecError:
     )
 
 
-class FreshStage:
-    """Fills batches with the samples of another stage that are at most `max_lag` versions old.
+class FreshSampler:
+    """Fills batches with the samples of another sampler that are at most `max_lag` versions old.
 
-    `width` is how many samples that stage makes for a batch however few are asked for, or 0.
+    `width` is how many samples that sampler makes for a batch however few are asked for, or 0.
     """
 
     def __init__(
-        self, stage: Stage, shards: Shards, table: TableInfo, max_lag: int, width: int
+        self, sampler: BatchSampler, shards: Shards, table: TableInfo, max_lag: int, width: int
     ) -> None:
         assert table.declaration and table.declaration.origin
         self.too_old = 0
-        self._stage, self._shards, self._max_lag, self._width = stage, shards, max_lag, width
+        self._sampler, self._shards, self._max_lag, self._width = sampler, shards, max_lag, width
         self._weights, self._consumes = table.declaration.origin, table.max_times_sampled > 0
         self._versions, self._allowed = Versions(shards, self._weights, with_claims=True), range(1)
         self._fresh = Refill()
@@ -79,7 +79,7 @@ class FreshStage:
 
     @property
     def wait_reason(self) -> WaitReason:
-        reason = self._outage or self._stage.wait_reason
+        reason = self._outage or self._sampler.wait_reason
         left_out = self.too_old - self._too_old_before_this_batch
         if not left_out or not (reason.healthy or reason == retry.NO_ANSWER_YET):
             return reason
@@ -91,13 +91,13 @@ class FreshStage:
 
     @property
     def maybe_lost(self) -> int:
-        return self._stage.maybe_lost
+        return self._sampler.maybe_lost
 
     def draw(self, size: int, room: int, most: int | None = None) -> list[ReplaySample]:
         fresh, held = self._fresh, len(self._fresh)
         if held < size:
             # No more than are missing, so that nothing is taken from a queue before its time.
-            if not (drawn := self._stage.draw(self._width or size - held, 1, most=1)):
+            if not (drawn := self._sampler.draw(self._width or size - held, 1, most=1)):
                 return []
             fresh.add(drawn[0])
         # Judged last, as weights may have been published while the samples were awaited.
@@ -109,11 +109,11 @@ class FreshStage:
         return [fresh.take(size)]
 
     def forget(self, table: str) -> None:
-        self._stage.forget(table)
+        self._sampler.forget(table)
         self._fresh = Refill()
 
     def close(self) -> int:
-        return self._stage.close() + len(self._fresh)
+        return self._sampler.close() + len(self._fresh)
 
     def _leave_out_the_old(self) -> bool:
         """False if no server could be asked for the newest version."""

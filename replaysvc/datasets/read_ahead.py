@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from replaysvc import lifecycle
-from replaysvc.datasets.stages import Stage
+from replaysvc.datasets.samplers import BatchSampler
 from replaysvc.errors import ReplayError, ReplayTimeout, log
 from replaysvc.notifier import Notifier
 from replaysvc.specs.samples import ReplaySample
@@ -22,7 +22,7 @@ from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import POLL_SECONDS, Wait, WaitReason
 
 if TYPE_CHECKING:
-    from replaysvc.datasets.plan import Reading
+    from replaysvc.datasets.plan import TablePlan
 
 _Converted = TypeVar("_Converted")
 
@@ -30,47 +30,45 @@ _Converted = TypeVar("_Converted")
 _PACE_SECONDS = 0.02
 
 
-class Reader:
-    def __init__(self, reading: Reading) -> None:
-        self.reading, self.batch_size = reading, reading.batch_size
+class Prefetcher:
+    def __init__(self, plan: TablePlan) -> None:
+        self.plan, self.batch_size = plan, plan.batch_size
         self._ready: collections.deque[ReplaySample | Exception] = collections.deque()
         self._taking = threading.RLock()
-        self._taken_at: collections.deque[float] = collections.deque(
-            maxlen=reading.read_ahead[1] + 1
-        )
-        tables, name = [part.table.name for part in reading.parts], reading.options.get("name")
-        self._meter = ReaderMeter(reading.shards.connections, name, tables, self._progress)
+        self._taken_at: collections.deque[float] = collections.deque(maxlen=plan.read_ahead[1] + 1)
+        tables, name = [part.table.name for part in plan.parts], plan.options.get("name")
+        self._meter = ReaderMeter(plan.shards.connections, name, tables, self._progress)
         self._waiting_threads: set[int] = set()
         self._has_room, self._has_drawn = Notifier(), Notifier()
-        self._stage: Stage | None = None
-        # Tables that have lost items, and that the stage has yet to forget.
+        self._sampler: BatchSampler | None = None
+        # Tables that have lost items, and that the sampler has yet to forget.
         self._cleared: collections.deque[str] = collections.deque()
         # For whoever holds batches that were taken and not yet used.
         self.on_forget: Callable[[], None] = lambda: None
         self._has_started = self._is_drawing = self._is_closed = self._has_ended = False
-        for part in reading.parts:
+        for part in plan.parts:
             peers_of(part.table.name).readers.add(self)
         lifecycle.shut_down_at_exit(self)
         threading.Thread(target=self._run, name="replaysvc-reader", daemon=True).start()
 
     @property
     def maybe_lost(self) -> int:
-        return self._stage.maybe_lost if self._stage else 0
+        return self._sampler.maybe_lost if self._sampler else 0
 
     @property
     def too_old(self) -> int:
-        return self._stage.too_old if self._stage else 0
+        return self._sampler.too_old if self._sampler else 0
 
     @property
     def read_ahead(self) -> int:
         """How many batches are drawn before they are asked for, at the learner's present pace."""
-        least, most = self.reading.read_ahead
+        least, most = self.plan.read_ahead
         return max(least, min(most, len(self._taken_at))) if self._has_started else 0
 
     def take(self, convert: Callable[[ReplaySample], _Converted]) -> _Converted:
         """Waits for the next batch. If the call is interrupted, that batch stays the next one."""
         lifecycle.refuse_after_fork()
-        for table, *_ in self.reading.parts:
+        for table, *_ in self.plan.parts:
             if table.is_rate_limited:
                 peers_of(table.name).note_sampling(self)
         self._meter.ask(self.batch_size)
@@ -107,21 +105,20 @@ class Reader:
 
     @property
     def identities(self) -> set[int]:
-        return set() if self._is_closed else self.reading.shards.identities
+        return set() if self._is_closed else self.plan.shards.identities
 
     def forget(self, table: str) -> None:
         # What was drawn from a queue had left the table before it changed.
-        if any(
-            part.table.name == table and part.table.max_times_sampled for part in self.reading.parts
-        ):
+        tables = [part.table for part in self.plan.parts]
+        if any(each.name == table and each.max_times_sampled for each in tables):
             return
         self._cleared.append(table)
         dropped, self._ready = self._ready, collections.deque()
         self.on_forget()
         self._has_room.notify()
-        if dropped and self.reading.consumes:
+        if dropped and self.plan.consumes:
             message = "clearing %r dropped %d batches of %s, with their items of a queue"
-            log.warning(message, table, len(dropped), self.reading.label)
+            log.warning(message, table, len(dropped), self.plan.label)
 
     def shut_down(self, timeout: float) -> None:
         if not lifecycle.is_forked():
@@ -133,10 +130,10 @@ class Reader:
 
     @property
     def _wait_reason(self) -> WaitReason:
-        return self._stage.wait_reason if self._stage else retry.NO_ANSWER_YET
+        return self._sampler.wait_reason if self._sampler else retry.NO_ANSWER_YET
 
     def _progress(self) -> tuple[WaitReason, int | None]:
-        behind = [part.copy.steps_behind for part in self.reading.parts if part.copy]
+        behind = [part.copy.steps_behind for part in self.plan.parts if part.copy]
         return self._wait_reason, sum(behind) if behind else None
 
     def _note_pace(self) -> None:
@@ -146,26 +143,24 @@ class Reader:
             self._taken_at.popleft()
 
     def _wait(self) -> None:
-        reading, thread = self.reading, threading.get_ident()
-        wait = Wait(f"no batch from {reading.label}", reading.shards.timeout)
+        plan, thread = self.plan, threading.get_ident()
+        wait = Wait(f"no batch from {plan.label}", plan.shards.timeout)
         try:
             self._waiting_threads.add(thread)
-            while not (self._ready or self._is_closed):
+            while not self._can_stop_waiting():
                 # What is awaited may be sitting in an adder of this very thread.
-                if reading.is_rate_limited or self._wait_reason.healthy or not self._has_started:
-                    for part in reading.parts:
+                if plan.is_rate_limited or self._wait_reason.healthy or not self._has_started:
+                    for part in plan.parts:
                         for sender in peers_of(part.table.name).senders_to(self.identities):
                             sender.send_now()
                 self._has_started = True
                 self._has_room.notify()
-                if not self._has_drawn.wait_for(
-                    lambda: self._ready or self._is_closed, POLL_SECONDS
-                ):
+                if not self._has_drawn.wait_for(self._can_stop_waiting, POLL_SECONDS):
                     wait.check_deadline(self._wait_reason)
         except ReplayTimeout:
             # Let a draw from a queue end, so that closing after a timeout loses nothing.
             self._waiting_threads.discard(thread)
-            if reading.consumes and not self.read_ahead:
+            if plan.consumes and not self.read_ahead:
                 self._has_drawn.wait_for(lambda: not self._is_drawing, 4 * POLL_SECONDS)
             if not self._ready:
                 raise
@@ -173,6 +168,9 @@ class Reader:
             self._waiting_threads.discard(thread)
         if self._is_closed:
             raise StopIteration
+
+    def _can_stop_waiting(self) -> bool:
+        return bool(self._ready) or self._is_closed
 
     def _room(self) -> int:
         # A caller stops waiting before it takes its batch, so the queue is read first.
@@ -187,26 +185,26 @@ class Reader:
                     self._draw(room if self.read_ahead else 1)
                 self._is_drawing = False
                 self._has_drawn.notify()
-        unused = self._stage.close() if self._stage else 0
+        unused = self._sampler.close() if self._sampler else 0
         with self._taking:
             batches = sum(not isinstance(result, Exception) for result in self._ready)
             self._ready.clear()
-        if (unused := unused + batches * self.batch_size) and self.reading.consumes:
+        if (unused := unused + batches * self.batch_size) and self.plan.consumes:
             log.warning(
-                "closing lost up to %d items already drawn from %s", unused, self.reading.label
+                "closing lost up to %d items already drawn from %s", unused, self.plan.label
             )
         if self.too_old:
-            log.info("%s: max_policy_lag left out %d samples", self.reading.label, self.too_old)
+            log.info("%s: max_policy_lag left out %d samples", self.plan.label, self.too_old)
         self._has_ended = True
         self._has_drawn.notify()
 
     def _draw(self, room: int) -> None:
         ready = self._ready  # read first: if `forget` replaces it, this draw goes with the old one
         try:
-            self._stage = self._stage or self.reading.open_stage()
+            self._sampler = self._sampler or self.plan.open_sampler()
             while self._cleared:
-                self._stage.forget(self._cleared[0])
+                self._sampler.forget(self._cleared[0])
                 self._cleared.popleft()
-            ready.extend(list(map(self.reading.finish, self._stage.draw(self.batch_size, room))))
+            ready.extend(list(map(self.plan.finish, self._sampler.draw(self.batch_size, room))))
         except Exception as error:
             ready.append(error)

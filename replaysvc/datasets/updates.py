@@ -19,7 +19,7 @@ from replaysvc.datasets.step_tables.table_copy import copies_of
 from replaysvc.errors import ReplayTimeout, SpecError
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.arrays import as_array
-from replaysvc.steps.log import Edit, Header, Kind, encode_edit
+from replaysvc.steps.log import Header, Kind, encode_deletion, encode_update
 from replaysvc.wire.control import step_log
 from replaysvc.wire.control.clear import clear_table
 from replaysvc.wire.mutator import MAX_PENDING_UPDATES, Mutation, Mutator
@@ -48,7 +48,7 @@ class Updates:
         checked = as_keys(_this_hosts_rows(keys)[0]).ravel()
         for table in self._named(tables):
             if table.has_steps:
-                self._log(table, *encode_edit(Edit(checked)))
+                self._log(table, Kind.DELETE, encode_deletion(checked))
             else:
                 make = functools.partial(Mutation, table.name, checked, None)
                 self._enqueue(len(checked), make, is_delete=True)
@@ -58,7 +58,7 @@ class Updates:
         if not (table.declaration and table.has_steps):
             raise SpecError(f"update is for step tables, and {name!r} holds items, which are fixed")
         edit = checked_update(items.row_of(table.declaration), keys, reward, discount, extras)
-        self._log(table, *encode_edit(edit))
+        self._log(table, Kind.UPDATE, encode_update(edit))
 
     def clear(self, name: str) -> None:
         if (table := self._shards.table(name)).has_steps:

@@ -238,9 +238,8 @@ def write(folder: Path, place: str, spec: Row, episodes: Iterable[Row]) -> list[
         discounts = nests.leaves(rows.discount)
         t, is_terminal = np.arange(len(discounts[0])), not any(x[-2].any() for x in discounts)
         is_last = t == t[-1]
-        steps = _step(rows) | dict(
-            zip(_FLAGS, (t == 0, is_last, is_last & is_terminal), strict=True)
-        )
+        marks = t == 0, is_last, is_last & is_terminal
+        steps = _step(rows) | dict(zip(_FLAGS, marks, strict=True))
         writer.add_examples({"train": [{"steps": steps}]})
     writer.close_all()
     return []

@@ -19,7 +19,7 @@ from replaysvc import lifecycle
 from replaysvc.config import loading
 from replaysvc.config.model import Config, has_specs
 from replaysvc.errors import ReplayError, SpecError
-from replaysvc.server import children, logs
+from replaysvc.server import events, processes
 from replaysvc.server.install import runtime
 from replaysvc.server.reverb_tables import config_from_tables
 from replaysvc.server.settings import Settings
@@ -168,7 +168,7 @@ class _Child:
         self._failure: ReplayError | None = None
         self._other_output: collections.deque[str] = collections.deque(maxlen=20)
         self._serving_or_ended = threading.Event()
-        self._process = children.start_supervisor()
+        self._process = processes.start_supervisor()
         self._relay = threading.Thread(target=self._relay_log, daemon=True)
         self._relay.start()
         plan = {
@@ -200,7 +200,7 @@ class _Child:
     def raise_if_failed(self) -> None:
         if code := self._process.returncode:
             output = "".join(self._other_output)
-            ending = f"the server {children.describe_exit(code)}\n{output}".rstrip()
+            ending = f"the server {processes.describe_exit(code)}\n{output}".rstrip()
             raise self._failure or ReplayError(ending)
 
     def _relay_log(self) -> None:
@@ -222,7 +222,7 @@ class _Child:
             self._failure = (SpecError if entry["bad_input"] else ReplayError)(entry["error"])
             if self._server is None:
                 return  # the caller is about to get it as an exception
-        logs.log(level, entry["event"], entry["message"], entry)
+        events.log(level, entry["event"], entry["message"], entry)
         if entry["event"] == "serving":
             self._server = Server(f"localhost:{entry['port']}", f"localhost:{entry['admin_port']}")
             self._serving_or_ended.set()

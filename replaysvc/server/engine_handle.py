@@ -18,7 +18,7 @@ from typing import Any
 
 from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
-from replaysvc.server import children, logs
+from replaysvc.server import events, processes
 from replaysvc.server.engine import LOADED_LINE, PROTOCOL_VERSION
 from replaysvc.server.install.runtime import Runtime
 from replaysvc.server.resources import OpenFiles
@@ -68,7 +68,7 @@ class Engine:
         self._misses: collections.deque[float] = collections.deque(maxlen=_MISSES)
         self._answers: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
         # The engine dies with the thread that starts it, so this must be the main one.
-        self._process = children.start_engine(runtime.python, folder)
+        self._process = processes.start_engine(runtime.python, folder)
         self.pid = self._process.pid
         self._readers = [
             threading.Thread(target=target, daemon=True)
@@ -134,8 +134,8 @@ class Engine:
         if code != -signal.SIGKILL:
             lines, self._last_lines = self._last_lines, collections.deque()  # a save asks too
             for line in lines:
-                logs.error("engine_output", f"engine: {line}")
-        raise EngineDied(f"the engine {self._killed_because or children.describe_exit(code)}")
+                events.error("engine_output", f"engine: {line}")
+        raise EngineDied(f"the engine {self._killed_because or processes.describe_exit(code)}")
 
     def resume(self) -> None:
         """Continues an engine that SIGSTOP has frozen."""

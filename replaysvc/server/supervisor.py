@@ -15,10 +15,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
-from replaysvc.checkpoints.store import DataDirectory
+from replaysvc.checkpoints.data_directory import DataDirectory
 from replaysvc.config.model import Config, Prioritized, Table
 from replaysvc.errors import ReplayError
-from replaysvc.server import logs, ports, refusals
+from replaysvc.server import events, ports, refusals
 from replaysvc.server.control import announcements, messages
 from replaysvc.server.control.publisher import Publisher
 from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
@@ -70,7 +70,7 @@ def run(config: Config, settings: Settings, stop: Stop) -> None:
             _start_supervisor(config, settings, stop, stack).run()
     except OSError as error:
         raise ReplayError(f"the server cannot go on: {error}") from None
-    logs.info("stopped", "stopped")
+    events.info("stopped", "stopped")
 
 
 def _start_supervisor(
@@ -162,7 +162,7 @@ class _Supervisor:
                 self._repair(engine)
             elif self._settings.data_dir:
                 self._state.unavailable = "stopping"
-                logs.info("stopping", "stopping: clients are cut off, and everything is saved")
+                events.info("stopping", "stopping: clients are cut off, and everything is saved")
                 self._save_everything(engine, "on stopping")
         if engine.table_died and self._repairs_in_a_row > 1 and not self._stop.requested:
             self._refuse_bad_writers()
@@ -219,7 +219,7 @@ class _Supervisor:
         request_ids = [pending.get() for _ in range(pending.qsize())]
         if not self._settings.data_dir:
             shutil.rmtree(engine.saves, ignore_errors=True)
-            logs.warning(
+            events.warning(
                 "checkpoint_refused", f"a checkpoint was asked for, but {_NOTHING_IS_KEPT}"
             )
             messages.reply(self._state, request_ids, error=_NOTHING_IS_KEPT)
@@ -241,7 +241,7 @@ class _Supervisor:
             messages.reply(self._state, request_ids, error=str(error))
             self._retry_at = time.monotonic() + _RETRY_SECONDS
         else:
-            messages.reply(self._state, request_ids, result=logs.printable(str(path)))
+            messages.reply(self._state, request_ids, result=events.printable(str(path)))
         self._last_save = time.monotonic()
 
     def _save_everything(self, engine: Engine, reason: str) -> None:
@@ -253,14 +253,14 @@ class _Supervisor:
     def _repair(self, engine: Engine) -> None:
         """Moves the data to a new engine: loading rebuilds what a bad priority has broken."""
         fault = self._state.unavailable = f"repairing: {engine.fault}"
-        logs.error("repairing", f"{fault}. The engine is restarted with its data")
+        events.error("repairing", f"{fault}. The engine is restarted with its data")
         self._repairs_in_a_row = 1 + (0 if self._ran_steadily() else self._repairs_in_a_row)
         with self._state.edit() as status:
             status.repairs += 1
         try:
             self._save_everything(engine, "for the repair")
         except (SaveFailed, EngineRefused, OSError):
-            logs.error("repair_failed", "its data cannot be saved: using the last checkpoint")
+            events.error("repair_failed", "its data cannot be saved: using the last checkpoint")
 
     def _refuse_bad_writers(self) -> None:
         deadline = time.monotonic() + _STOCK_RECONNECT_SECONDS
@@ -268,9 +268,9 @@ class _Supervisor:
         def refused(writer: str, problem: str) -> None:
             nonlocal deadline
             deadline = min(deadline, time.monotonic() + 1)
-            logs.error("writer_refused", f"refused the writer at {writer}: {problem}")
+            events.error("writer_refused", f"refused the writer at {writer}: {problem}")
 
-        logs.warning("refusing", "a table died again: waiting for the writer that resends to it")
+        events.warning("refusing", "a table died again: waiting for the writer that resends to it")
         host = "127.0.0.1" if self._settings.listen == "loopback" else "[::]"
         tables = [name for name, table in self._config.tables.items() if _is_prioritized(table)]
         with refusals.refusing_bad_priorities(f"{host}:{self._port}", tables, refused):
@@ -291,7 +291,7 @@ class _Supervisor:
         self._state.unavailable = "restarting after a crash"
         with self._state.edit() as status:
             status.crashes += 1
-        logs.error("crashed", f"{death}: restarting it in {delay:g} s", delay=delay)
+        events.error("crashed", f"{death}: restarting it in {delay:g} s", delay=delay)
         restart_at = time.monotonic() + delay
         self._wait_until(lambda: restart_at)
 

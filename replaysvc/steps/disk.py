@@ -12,7 +12,7 @@ from typing import TypeAlias
 from replaysvc.errors import ReplayError
 
 # Called now and then with the file being read and the part of it that is done, from 0 to 1.
-Progress: TypeAlias = Callable[[Path, float], None]
+FileProgress: TypeAlias = Callable[[Path, float], None]
 
 BLOCK_BYTES = 1 << 18
 # Windows and some network file systems cannot sync a folder, and a parent folder may not be

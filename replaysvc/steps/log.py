@@ -103,14 +103,16 @@ def has_part(header: Header, part: tuple[int, int]) -> bool:
     return is_own or header.kind != Kind.STEPS
 
 
-def encode_edit(edit: Edit, deleted: Ints | None = None) -> tuple[Kind, bytes]:
+def encode_deletion(keys: NDArray[np.uint64], deleted: Ints | None = None) -> bytes:
     """`deleted` are spans of the table's steps, counted by its inserts."""
-    keys = edit.keys.astype("<u8").tobytes()
-    if edit.columns is None:
-        return Kind.DELETE, encoding.join([keys, b"" if deleted is None else deleted.tobytes()])
-    columns = np.array(list(edit.columns), "<i8").tobytes()
-    values = map(encoding.encode_column, edit.columns.values())
-    return Kind.UPDATE, encoding.join([keys, columns, *values])
+    spans = b"" if deleted is None else deleted.tobytes()
+    return encoding.join([keys.astype("<u8").tobytes(), spans])
+
+
+def encode_update(edit: Edit) -> bytes:
+    assert edit.columns is not None
+    keys, columns = edit.keys.astype("<u8").tobytes(), np.array(list(edit.columns), "<i8").tobytes()
+    return encoding.join([keys, columns, *map(encoding.encode_column, edit.columns.values())])
 
 
 def decode_edit(record: Record, layout: Layout) -> Edit:

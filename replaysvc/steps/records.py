@@ -17,7 +17,7 @@ from typing import BinaryIO, NamedTuple
 import google_crc32c
 
 from replaysvc.errors import ReplayError
-from replaysvc.steps.disk import BLOCK_BYTES, DamagedFile, Progress, naming_read_errors, sync
+from replaysvc.steps.disk import BLOCK_BYTES, DamagedFile, FileProgress, naming_read_errors, sync
 
 _MARKER = b"\xd7JR\x9c"
 _PREFIX = struct.Struct("<4sQI")
@@ -104,7 +104,7 @@ class RecordReader:
             self.header = self._record_at(offset)
         self._start = 0 if self.header is None else offset + _PREFIX.size + len(self.header)
 
-    def records(self, progress: Progress | None = None, start: int = 0) -> Iterator[bytes]:
+    def records(self, progress: FileProgress | None = None, start: int = 0) -> Iterator[bytes]:
         """Those after the header, and from byte `start` on. It passes over what is damaged."""
         offset = self.end = max(start, self._start)
         self.gaps = []

@@ -18,7 +18,7 @@ _LONG_WAIT_SECONDS = 1.0
 
 
 class ReaderMeter:
-    """Implements `reports.Source`. It takes no lock, and does not keep its reader alive.
+    """Implements `reports.Meter`. It takes no lock, and does not keep its reader alive.
 
     `progress` is a method of the reader. It gives why the reader waits, and by how many steps its
     copies of step tables trail their logs, or None if it has no copy.

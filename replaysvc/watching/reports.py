@@ -44,7 +44,7 @@ class Measurement(NamedTuple):
     counted_at: float | None = None
 
 
-class Source(Protocol):
+class Meter(Protocol):
     """An adder or a reader, as the reporting thread sees it."""
 
     def measure(self) -> Measurement: ...
@@ -53,7 +53,7 @@ class Source(Protocol):
 
 
 class _Progress:
-    """What a `_Reporter` remembers of one source, from one report to the next."""
+    """What a `_Reporter` remembers of one meter, from one report to the next."""
 
     def __init__(self, is_reader: bool) -> None:
         self.is_reader, self.tries_left, self.delivered = is_reader, _LAST_TRIES, Report.Counts()
@@ -82,10 +82,10 @@ class _Progress:
 
 
 class _Reporter:
-    """Sends its sources' reports to the first of its servers that answers."""
+    """Sends its meters' reports to the first of its servers that answers."""
 
     def __init__(self, servers: Sequence[Connection]) -> None:
-        self.sources: dict[Source, _Progress] = {}
+        self.meters: dict[Meter, _Progress] = {}
         self.inserted = RecentBlocks()
         self.sending = threading.Lock()  # taken only in tasks, out of Ctrl-C's reach
         self._connections = [each.another() for each in servers]
@@ -94,7 +94,7 @@ class _Reporter:
 
     @property
     def has_news(self) -> bool:
-        return bool(self.sources) or any(self.inserted.by_table.copy().values())
+        return bool(self.meters) or any(self.inserted.by_table.copy().values())
 
     def send(self) -> None:
         with self.sending:
@@ -109,30 +109,30 @@ class _Reporter:
                 connection.close()
 
     def shut_down(self, timeout: float) -> None:
-        """At exit. The sources end first, so that their last report says so."""
+        """At exit. The meters end first, so that their last report says so."""
         deadline = time.monotonic() + timeout
-        for source in self.sources.copy():
-            source.shut_down(max(0.25, deadline - time.monotonic()))
+        for meter in self.meters.copy():
+            meter.shut_down(max(0.25, deadline - time.monotonic()))
         if self.has_news:
             Task(self.send).wait(2 * FAIR_CHANCE_SECONDS)
 
     def _send(self) -> None:
-        measured = {source: source.measure() for source in self.sources.copy()}
+        measured = {meter: meter.measure() for meter in self.meters.copy()}
         blocks = [each.recent_blocks for each in measured.values() if each.recent_blocks]
         message = ClientMessage(copies=self._copier.copies([*blocks, self.inserted]))
-        for source, measurement in measured.items():
-            progress = self.sources[source]
+        for meter, measurement in measured.items():
+            progress = self.meters[meter]
             progress.complete(measurement)
             (message.readers if progress.is_reader else message.adders).append(measurement.report)
         is_delivered = not (measured or message.copies) or self._deliver(message)
-        for source, (report, *_) in measured.items():
-            progress = self.sources[source]
+        for meter, (report, *_) in measured.items():
+            progress = self.meters[meter]
             if is_delivered:
                 fields = Report.Counts.DESCRIPTOR.fields_by_name
                 progress.delivered = Report.Counts(**{x: getattr(report, x) for x in fields})
             progress.tries_left -= report.is_closed
             if report.is_closed and (is_delivered or not progress.tries_left):
-                del self.sources[source]
+                del self.meters[meter]
 
     def _deliver(self, message: ClientMessage) -> bool:
         """False if no server answered."""
@@ -165,24 +165,24 @@ def default_name() -> str:
     return f"{socket.gethostname()}:{os.getpid()}"
 
 
-def watch_adder(servers: Sequence[Connection], shard: int, adder: Source) -> None:
+def watch_adder(servers: Sequence[Connection], shard: int, adder: Meter) -> None:
     """Reports on it until it is closed: to its shard, or while that is down to the next."""
     if _have_supervisors(servers):
-        _reporter([*servers[shard:], *servers[:shard]]).sources[adder] = _Progress(is_reader=False)
+        _reporter(servers, shard).meters[adder] = _Progress(is_reader=False)
         send_soon()
 
 
-def watch_reader(servers: Sequence[Connection], reader: Source) -> None:
+def watch_reader(servers: Sequence[Connection], reader: Meter) -> None:
     """Reports on it until it is closed: to every shard, since it reads from them all."""
     for server in servers if _have_supervisors(servers) else ():
-        _reporter([server]).sources.setdefault(reader, _Progress(is_reader=True))
+        _reporter([server]).meters.setdefault(reader, _Progress(is_reader=True))
         send_soon()
 
 
 def offer_copies(servers: Sequence[Connection], shard: int, block: EncodedBlock) -> None:
     """Lets `peek` see some items of a block that no adder made."""
     if _have_supervisors(servers):
-        _reporter([*servers[shard:], *servers[:shard]]).inserted.add(block)
+        _reporter(servers, shard).inserted.add(block)
         send_soon()
 
 
@@ -206,7 +206,8 @@ def _have_supervisors(servers: Sequence[Connection]) -> bool:
     return any(each.latest and each.latest.status for each in servers)
 
 
-def _reporter(servers: Sequence[Connection]) -> _Reporter:
+def _reporter(servers: Sequence[Connection], first: int = 0) -> _Reporter:
+    servers = [*servers[first:], *servers[:first]]
     key = tuple((each.address, each.tls) for each in servers)
     reporter = _reporters.get(key) or _reporters.setdefault(key, _Reporter(servers))
     lifecycle.shut_down_at_exit(reporter)

@@ -10,7 +10,7 @@ from replaysvc.config.model import Episode, Sequence
 from replaysvc.errors import ReplayError, log
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
-from replaysvc.wire.codec.decode import Record
+from replaysvc.wire.codec.decode import RawItem
 from replaysvc.wire.codec.responses import ResponseReader
 from replaysvc.wire.control.used_up import UsedUpReporter
 from replaysvc.wire.generated.reverb_pb2 import SampleRequest
@@ -38,7 +38,7 @@ class Sampler:
 
     def __init__(self, connection: Connection, table: TableInfo, signature: Nest) -> None:
         self.wait_reason = retry.NO_ANSWER_YET
-        self.records: list[Record] = []
+        self.records: list[RawItem] = []
         # Items that broken streams may have taken from a table which sampling consumes.
         self.maybe_lost = 0
         self._connection, self._table = connection, table
@@ -87,7 +87,7 @@ class Sampler:
             time.sleep(patience)
             return len(self.records) >= count
 
-    def take(self, count: int) -> list[Record]:
+    def take(self, count: int) -> list[RawItem]:
         taken = self.records[:count]
         del self.records[:count]
         return taken
@@ -172,7 +172,7 @@ class Sampler:
         self.wait_reason = retry.NO_ANSWER_YET
         return True
 
-    def _report_used_up(self, records: list[Record], sent_after: int) -> None:
+    def _report_used_up(self, records: list[RawItem], sent_after: int) -> None:
         if keys := [key for key, *_, uses, _ in records if uses >= self._table.max_times_sampled]:
             self._reporter = self._reporter or UsedUpReporter(self._connection, self._table.name)
             self._reporter.add(keys, sent_after)

@@ -132,9 +132,8 @@ class Writer:
 
         while True:
             before = self.in_flight.acknowledged
-            if self.progress.wait_for(
-                is_done_or_sync, min(2 * POLL_SECONDS, max(0.0, wait.remaining))
-            ):
+            seconds = min(2 * POLL_SECONDS, max(0.0, wait.remaining))
+            if self.progress.wait_for(is_done_or_sync, seconds):
                 return
             self.raise_failure()
             if self._closed:

@@ -6,7 +6,7 @@ import pytest
 
 import replaysvc
 from replaysvc import Buffer, ReplayError, SpecError, views
-from replaysvc.buffer import storage, store
+from replaysvc.buffer import column_storage, store
 from tests.buffer.playing import play
 
 STEP = {
@@ -118,7 +118,7 @@ def test_a_bad_setting_is_named(options, message):
 def test_a_buffer_is_compressed_if_it_must_be_and_refused_if_that_will_not_do(
     monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(storage, "memory_limit", lambda: 10**9)
+    monkeypatch.setattr(column_storage, "memory_limit", lambda: 10**9)
     frame = np.zeros((100, 100), np.uint8)
     environment = {"observation": frame, "action": np.int32(0)}
     with pytest.raises(SpecError, match=r"takes at least 10 GB.* 1 GB: .*compress=True or path="):

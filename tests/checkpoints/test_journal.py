@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import replaysvc
-from replaysvc.checkpoints import journal, records
+from replaysvc.checkpoints import journal, tfrecords
 from replaysvc.checkpoints.item_index import index_items
 from replaysvc.checkpoints.recovery import Recovery
 from replaysvc.checkpoints.table_history import Source, TableHistory
@@ -45,7 +45,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
 
 
 def test_the_checksum_of_a_record_is_tfrecords():
-    assert records.Frames.of([b"123456789"]).data[-4:] == (0xC78AB0E5).to_bytes(4, "little")
+    assert tfrecords.Frames.of([b"123456789"]).data[-4:] == (0xC78AB0E5).to_bytes(4, "little")
 
 
 def write_segment(folder, commits, previous_bytes=0):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replaysvc.checkpoints import migration, reading, records
+from replaysvc.checkpoints import migration, reading, tfrecords
 from replaysvc.checkpoints.reading import Checkpoint
 from replaysvc.config.model import Config
 from replaysvc.steps.disk import DamagedFile
@@ -35,8 +35,8 @@ def migrated(priorities, *, times_sampled=None, inserts=None, samples=0, chunk_k
     config = Config(tables={"t": {"signature": "unchecked", "max_size": 100, **table}})
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as target:
         for name, messages in files.items():
-            frames = records.Frames.of([each.SerializeToString() for each in messages])
-            records.write_frames(Path(source, name), [frames])
+            frames = tfrecords.Frames.of([each.SerializeToString() for each in messages])
+            tfrecords.write_frames(Path(source, name), [frames])
         migration.migrate(Checkpoint(Path(source)), Path(target), config)
         result = Checkpoint(Path(target))
         assert [chunk.chunk_key for chunk in result.chunks()] == [1]

@@ -17,7 +17,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replaysvc.checkpoints import reading, records
+from replaysvc.checkpoints import reading, tfrecords
 from replaysvc.checkpoints.item_index import index_items
 from replaysvc.checkpoints.reading import Checkpoint, find_checkpoint
 from replaysvc.checkpoints.recovery import open_newest
@@ -43,11 +43,11 @@ def test_the_selected_records_come_back(drawn):
     contents, keep = [x * times for x, times, _ in drawn], np.array([x[2] for x in drawn], bool)
     with tempfile.TemporaryDirectory() as folder:
         every, some = Path(folder, "every"), Path(folder, "some")
-        records.write_frames(every, [records.Frames.of(contents)], compress=False)
-        records.write_frames(some, records.select_frames(records.read_frames(every), keep))
+        tfrecords.write_frames(every, [tfrecords.Frames.of(contents)], compress=False)
+        tfrecords.write_frames(some, tfrecords.select_frames(tfrecords.read_frames(every), keep))
         expected = list(itertools.compress(contents, keep))
-        assert [x for frames in records.read_frames(some) for x in frames.contents] == expected
-        assert zlib.decompress(some.read_bytes()) == records.Frames.of(expected).data
+        assert [x for frames in tfrecords.read_frames(some) for x in frames.contents] == expected
+        assert zlib.decompress(some.read_bytes()) == tfrecords.Frames.of(expected).data
 
 
 @seeded

@@ -12,7 +12,7 @@ import tree
 
 import replaysvc
 from replaysvc import ReplayError, SpecError
-from replaysvc.checkpoints import reading, records
+from replaysvc.checkpoints import reading, tfrecords
 from replaysvc.datasets.offline.saved import open_checkpoint
 from replaysvc.testing import assert_matches
 from replaysvc.wire.generated.reverb_pb2 import Chunk
@@ -158,8 +158,8 @@ def test_a_checkpoint_is_not_held_in_memory(copy):
     (copy / reading.MANIFEST).unlink()
     frames = list(reading.Checkpoint(copy).frames(reading.CHUNKS))
     large = Chunk(chunk_key=1, data={"tensors": [{"tensor_content": bytes(100_000)}]})
-    frames += [records.Frames.of([large.SerializeToString()])] * 500
-    records.write_frames(copy / reading.CHUNKS, frames)
+    frames += [tfrecords.Frames.of([large.SerializeToString()])] * 500
+    tfrecords.write_frames(copy / reading.CHUNKS, frames)
     tracemalloc.start()
     try:
         with open_checkpoint(copy) as saved:
@@ -210,7 +210,7 @@ def test_a_damaged_file_is_named(run, copy, has_manifest, name, damage):
 
 def test_a_whole_file_that_lacks_chunks_is_named(run, copy):
     (copy / reading.MANIFEST).unlink()
-    records.write_frames(copy / reading.CHUNKS, [])
+    tfrecords.write_frames(copy / reading.CHUNKS, [])
     assert "chunks.tfrecord lacks chunks" in run("inspect", copy).err
 
 

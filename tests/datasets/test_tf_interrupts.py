@@ -88,7 +88,7 @@ def fail():
 def interrupt_each_kind_of_loop(address):
     import tensorflow as tf
 
-    from replaysvc.batches.tf.dataset import reading_dataset
+    from replaysvc.batches.tf.dataset import dataset_of
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     (cpu,) = tf.config.list_physical_devices("CPU")
@@ -111,7 +111,7 @@ def interrupt_each_kind_of_loop(address):
         replay.dataset("empty", 2, device="CPU:1"),
         replaysvc.datasets.make_reverb_dataset(address, 2, 4, "empty", postprocess=lambda x: x),
         replay.distributed_dataset(strategy, "empty", 2),
-        reading_dataset(NeverReady()).prefetch(1),
+        dataset_of(NeverReady()).prefetch(1),
     ):
         for loop in (eagerly, in_a_function):
             signal_once_waiting()
@@ -138,7 +138,7 @@ def interrupt_each_kind_of_loop(address):
         adder.add(*step_to(number))
     signal_once_waiting()
     print("the last loop", flush=True)
-    eagerly(reading_dataset(NeverReady()).prefetch(1))
+    eagerly(dataset_of(NeverReady()).prefetch(1))
 
 
 def test_ctrl_c_ends_any_loop_and_then_the_program_with_its_adders_flushed(address):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from replaysvc import Config, ReplayError
-from replaysvc.server import children, engine, engine_handle
+from replaysvc.server import engine, engine_handle, processes
 from replaysvc.server.engine_handle import Engine, EngineRefused
 from replaysvc.server.install import runtime
 from replaysvc.server.settings import Settings
@@ -64,7 +64,7 @@ def test_it_ends_if_its_hook_on_bind_never_ran(tmp_path, monkeypatch):
     network = shutil.copytree(SOURCE, tmp_path / "engine") / "network.py"
     hook = 'native.redirect(reverb, "bind", self._callback)'
     network.write_text(network.read_text().replace(hook, ""))
-    monkeypatch.setattr(children, "_SERVER_PACKAGE", tmp_path)
+    monkeypatch.setattr(processes, "_SERVER_PACKAGE", tmp_path)
     with started(tmp_path) as process:
         with pytest.raises(ReplayError, match="bypasses the hook on bind"):
             load(process)

@@ -12,8 +12,8 @@ import numpy as np
 
 from replaysvc.adders.sending.block_priorities import BlockPriorities, PendingBlock
 from replaysvc.adders.sending.chunking import BlockEncoder
-from replaysvc.adders.staging.item_makers import ItemMaker, Items
-from replaysvc.adders.staging.rows import StagingRing
+from replaysvc.adders.staging.item_makers import ItemMaker, StagedItems
+from replaysvc.adders.staging.ring import StagingRing
 from replaysvc.adders.staging.stage import Cursor, Stage, completed_steps
 from replaysvc.trajectories.windows import Ints
 from replaysvc.watching.peek_samples import RecentBlocks
@@ -85,7 +85,9 @@ class BlockMaker:
                 self._submit(job)
             return self._progress.job.block.total_items
 
-    def add(self, ring: StagingRing, found: Mapping[ItemMaker, Items], oldest_needed: Ints) -> None:
+    def add(
+        self, ring: StagingRing, found: Mapping[ItemMaker, StagedItems], oldest_needed: Ints
+    ) -> None:
         """Submits a block of items from a copy of the ring, whose chunks no other block may use."""
         with self._lock:
             self._encoder = None
@@ -100,7 +102,7 @@ class BlockMaker:
     def _encode(
         self,
         ring: StagingRing,
-        found: Mapping[ItemMaker, Items],
+        found: Mapping[ItemMaker, StagedItems],
         oldest_needed: Ints,
         previous: PendingBlock,
     ) -> PendingBlock:

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.adders.sending.shared_columns import SharedColumn
-from replaysvc.adders.staging.item_makers import ItemMaker, Items
-from replaysvc.adders.staging.rows import ENV_SHIFT, StagingRing
+from replaysvc.adders.staging.item_makers import ItemMaker, StagedItems
+from replaysvc.adders.staging.ring import ENV_SHIFT, StagingRing
 from replaysvc.config import chunk_sizes
 from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories.builders import Field
@@ -58,7 +58,7 @@ class BlockEncoder:
     def next_block(
         self,
         ring: StagingRing,
-        items: Mapping[ItemMaker, tuple[Items, NDArray[np.float64]]],
+        items: Mapping[ItemMaker, tuple[StagedItems, NDArray[np.float64]]],
         oldest_needed: Ints,
         previous: EncodedBlock,
     ) -> EncodedBlock:
@@ -73,7 +73,7 @@ class BlockEncoder:
         return previous.followed_by(b"".join(pieces), keys, chunks, keep)
 
     def _lay_out(
-        self, ring: StagingRing, maker: ItemMaker, items: Items, priorities: Any
+        self, ring: StagingRing, maker: ItemMaker, items: StagedItems, priorities: Any
     ) -> encode.Items:
         builder, shared = maker.builder, self._shared_of[maker]
         leaves = maker.leaves(ring, items, skip=shared)
@@ -94,7 +94,7 @@ class BlockEncoder:
         )
 
     def _point_into(
-        self, ring: StagingRing, maker: ItemMaker, field: Field, items: Items
+        self, ring: StagingRing, maker: ItemMaker, field: Field, items: StagedItems
     ) -> Shared:
         assert field.column is not None
         builder, shared = maker.builder, self._shared_of[maker][field.column]
@@ -113,9 +113,8 @@ class BlockEncoder:
         if field.rows == "all":
             before = np.broadcast_to(items.lead, starts.shape)
             # A frame stack is not padded at its end: its reader sees which frames are absent.
-            after = np.maximum((builder.width or 0) - before - items.length, 0) * (
-                not shared.is_stack
-            )
+            width = 0 if shared.is_stack else builder.width or 0
+            after = np.maximum(width - before - items.length, 0)
             value = builder.padding.get(field.column)
             for i in np.flatnonzero(before + after).tolist():
                 episode = int(self._episode_ids(ring, starts[i : i + 1])[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from replaysvc.adders.options import Options, Plan
+from replaysvc.adders.options import Options, WritePlan
 from replaysvc.adders.staging.item_makers import ItemMaker
 from replaysvc.specs.nests import Leaf
 from replaysvc.wire.inflight import InFlight
@@ -94,7 +94,7 @@ class ServerLoad:
     A long wait alone does not show that: the adder's own large block or a slow link causes one too.
     """
 
-    def __init__(self, plan: Plan, tables: Sequence[str], own: InFlight) -> None:
+    def __init__(self, plan: WritePlan, tables: Sequence[str], own: InFlight) -> None:
         self._shards, self._shard = plan.shards, plan.shard
         self._tables, self._own = tables, own
         self._counts: _Counts | None = None

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc import lifecycle
-from replaysvc.adders.options import Plan
+from replaysvc.adders.options import WritePlan
 from replaysvc.adders.recording import AdderStats
 from replaysvc.adders.sending.block_priorities import BlockPriorities
 from replaysvc.adders.sending.blocks import BlockMaker
@@ -44,7 +44,7 @@ class ItemSender(Sender):
     unit = "items"
 
     def __init__(
-        self, plan: Plan, targets: list[Target], row: Row, batch: tuple[int, ...], mode: str
+        self, plan: WritePlan, targets: list[Target], row: Row, batch: tuple[int, ...], mode: str
     ) -> None:
         makers = [_item_maker(plan, target, row) for target in targets]
         super().__init__(plan, [target.table for target in targets], row, batch, mode)
@@ -316,7 +316,7 @@ class ItemSender(Sender):
         super()._stop()
 
 
-def _item_maker(plan: Plan, target: Target, row: Row) -> ItemMaker:
+def _item_maker(plan: WritePlan, target: Target, row: Row) -> ItemMaker:
     table, kind = target
     largest = functools.partial(largest_priority, plan.shards.connections, table.name)
     prioritizer = Prioritizer(plan.priorities[table.name], table, largest)

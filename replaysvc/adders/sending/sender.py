@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 
 from replaysvc import lifecycle
-from replaysvc.adders.options import Plan
+from replaysvc.adders.options import WritePlan
 from replaysvc.adders.recording import AdderStats, Recording, step_writer
 from replaysvc.config.items import Row
 from replaysvc.errors import ReplayError, log
@@ -30,7 +30,7 @@ class Sender(Recording):
     unit: str
 
     def __init__(
-        self, plan: Plan, tables: list[TableInfo], row: Row, batch: tuple[int, ...], mode: str
+        self, plan: WritePlan, tables: list[TableInfo], row: Row, batch: tuple[int, ...], mode: str
     ) -> None:
         self._names = [table.name for table in tables]
         writer = step_writer(Layout(row), batch, mode, plan.options.strict)

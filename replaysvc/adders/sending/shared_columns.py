@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.staging.rows import ENV_SHIFT, StagingRing
+from replaysvc.adders.staging.ring import ENV_SHIFT, StagingRing
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories import frames

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from replaysvc import lifecycle
-from replaysvc.adders.options import Plan
+from replaysvc.adders.options import WritePlan
 from replaysvc.adders.recording import AdderStats
 from replaysvc.adders.sending.sender import GRACE_SECONDS, STEP_NOT_TAKEN, Sender
 from replaysvc.adders.watching.activity import Activity, BlockEpisodes, EpisodeTotals
@@ -36,7 +36,7 @@ class StepSender(Sender):
     unit = "steps"
 
     def __init__(
-        self, plan: Plan, tables: list[TableInfo], row: Row, batch: tuple[int, ...], mode: str
+        self, plan: WritePlan, tables: list[TableInfo], row: Row, batch: tuple[int, ...], mode: str
     ) -> None:
         super().__init__(plan, tables, row, batch, mode)
         self._shard = plan.shard

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc.adders.sending.blocks import BlockMaker
-from replaysvc.adders.staging.item_makers import ItemMaker, Items
+from replaysvc.adders.staging.item_makers import ItemMaker, StagedItems
 from replaysvc.adders.staging.stage import Cursor, Stage
 from replaysvc.errors import log
 
@@ -44,7 +44,7 @@ class Tails:
         # Not for episode tables, nor where a limiter could block `close`.
         makers = [x for x in self._makers if not (x.has_whole_episodes or x.table.is_rate_limited)]
         run = newest - run_start
-        found: dict[ItemMaker, Items] = {}
+        found: dict[ItemMaker, StagedItems] = {}
         added = (x.count(t, run, True) - x.count(t, run, False) for x in makers)
         # After a step was refused for its text, the tail is about as large as the refused item.
         is_too_large = self._stage.strings and self._stage.strings.has_refused

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaysvc.adders.staging.priorities import Prioritizer
-from replaysvc.adders.staging.rows import ENV_SHIFT, StagingRing
+from replaysvc.adders.staging.ring import ENV_SHIFT, StagingRing
 from replaysvc.config.items import Row
 from replaysvc.config.model import Episode, Kind, Sequence, Steps
 from replaysvc.trajectories.builders import PaddingFn, builder_for
@@ -16,7 +16,7 @@ from replaysvc.trajectories.windows import Flags, Ints, numbered, windowing_of
 from replaysvc.wire.tables import TableInfo
 
 
-class Items(NamedTuple):
+class StagedItems(NamedTuple):
     """Items of one table, as runs of a ring's rows."""
 
     step: Ints  # the step index of the row that completed each
@@ -61,7 +61,7 @@ class ItemMaker:
         earlier = max(0, (position - self._first) // self.period + 1)
         return self._first + (earlier + items) * self.period - 1 - position
 
-    def prioritize(self, ring: StagingRing, items: Items, encoded: Ints) -> None:
+    def prioritize(self, ring: StagingRing, items: StagedItems, encoded: Ints) -> None:
         """Runs the function of one item. `encoded` is each environment's newest row in a block."""
         if self.prioritizer.item_function and len(items.step):
             each = self.builder.each(ring, items.start, items.length, items.lead)
@@ -73,15 +73,15 @@ class ItemMaker:
             return self._has_tail(newest - run_start + (t < 0))
         return (t > 0) & self._has_tail(t)
 
-    def tail_items(self, ring: StagingRing, steps: Ints, run_start: Any) -> Items:
+    def tail_items(self, ring: StagingRing, steps: Ints, run_start: Any) -> StagedItems:
         """The items that these rows add by being marked as last."""
         items, t = self.items(ring, steps, run_start), ring.t.take(ring.rows(steps))
         run = steps - np.atleast_1d(run_start)[steps >> ENV_SHIFT]
         owner, nth = numbered(self.count(t, run, np.ones(len(steps), bool)))
         is_new = nth >= self.count(t, run, np.zeros(len(steps), bool))[owner]
-        return Items._make(each if each is None else each[is_new] for each in items)
+        return StagedItems._make(each if each is None else each[is_new] for each in items)
 
-    def items(self, ring: StagingRing, steps: Ints, run_start: Any) -> Items:
+    def items(self, ring: StagingRing, steps: Ints, run_start: Any) -> StagedItems:
         """The items that the rows with these step indices completed."""
         rows = ring.rows(steps)
         t, last = ring.t.take(rows), ring.is_last.take(rows)
@@ -92,9 +92,9 @@ class ItemMaker:
         ends_episode[:-1] &= step[:-1] != step[1:]
         lead = np.maximum(-start, 0)
         first = (steps - t)[step] + start + lead
-        return Items(steps[step], first, length - lead, ends_episode, lead=lead)
+        return StagedItems(steps[step], first, length - lead, ends_episode, lead=lead)
 
-    def leaves(self, ring: StagingRing, items: Items, skip: Collection[int]) -> list[Any]:
+    def leaves(self, ring: StagingRing, items: StagedItems, skip: Collection[int]) -> list[Any]:
         leaves: list[Any] = self.builder.leaves(ring, items.start, items.length, skip, items.lead)
         return leaves
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.staging.rows import ENV_SHIFT
+from replaysvc.adders.staging.ring import ENV_SHIFT
 from replaysvc.columns import NestDecoder
 from replaysvc.errors import SpecError
 from replaysvc.specs.arrays import as_array

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaysvc.adders.staging.item_makers import ItemMaker
-from replaysvc.adders.staging.rows import ENV_SHIFT, FIRST_INDEX, StagingRing
+from replaysvc.adders.staging.ring import ENV_SHIFT, FIRST_INDEX, StagingRing
 from replaysvc.adders.staging.strings import StringBudget
 from replaysvc.steps.calls import ENDED, PLAYING
 from replaysvc.steps.writer import Events, StepWriter, Tick

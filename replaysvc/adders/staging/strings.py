@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc.adders.staging.item_makers import ItemMaker
-from replaysvc.adders.staging.rows import StagingRing
+from replaysvc.adders.staging.ring import StagingRing
 from replaysvc.config import limits
 from replaysvc.errors import SpecError
 from replaysvc.steps.writer import Tick

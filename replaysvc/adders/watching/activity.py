@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.adders.staging.rows import StagingRing
+from replaysvc.adders.staging.ring import StagingRing
 from replaysvc.adders.staging.stage import Stage
 from replaysvc.adders.watching.origins import Origin
 from replaysvc.specs import nests
@@ -120,7 +120,7 @@ class _Recording(Protocol):
 
 
 class AdderMeter:
-    """Implements `reports.Source`. `key` is random, and also names the adder in a table's log."""
+    """Implements `reports.Meter`. `key` is random, and also names the adder in a table's log."""
 
     def __init__(self, adder: _Recording, key: int, origin: Origin, tables: list[str]) -> None:
         self._adder, self._key, self._origin, self._tables = adder, key, origin, tables

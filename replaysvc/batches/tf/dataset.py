@@ -14,7 +14,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from replaysvc import lifecycle
-from replaysvc.batches.iterator import Batches, Reading
+from replaysvc.batches.iterator import Batches, ReadPlan
 from replaysvc.batches.tf import shutdown, signals
 from replaysvc.batches.tf.polling import PolledBatches
 from replaysvc.config.items import FLAG
@@ -32,14 +32,12 @@ def _tensor_spec(leaf: Leaf) -> Any:
     return tf.TensorSpec(leaf.shape, tf.string if leaf.dtype.hasobject else tf.as_dtype(leaf.dtype))
 
 
-def reading_dataset(reading: Reading) -> Any:
+def dataset_of(plan: ReadPlan) -> Any:
     """Small batches cross into TensorFlow several at a time, since each crossing has its price."""
-    if reading.group_size < 2:
-        return to_dataset(
-            functools.partial(Batches, reading), reading.spec, not reading.reads_ahead
-        )
-    spec = nests.map_leaves(lambda leaf: leaf.with_leading(None), reading.spec)
-    groups = to_dataset(functools.partial(_Groups, reading), (FLAG.with_leading(None), spec))
+    if plan.group_size < 2:
+        return to_dataset(functools.partial(Batches, plan), plan.spec, not plan.reads_ahead)
+    spec = nests.map_leaves(lambda leaf: leaf.with_leading(None), plan.spec)
+    groups = to_dataset(functools.partial(_Groups, plan), (FLAG.with_leading(None), spec))
     current = groups.unbatch().filter(_as_written(lambda is_current, _: is_current))
     return current.map(_as_written(lambda _, batch: batch))
 
@@ -52,9 +50,9 @@ class _Groups(Batches):
 
     _reader: Any  # one that reads ahead
 
-    def __init__(self, reading: Reading) -> None:
-        super().__init__(reading)
-        self._flags = flags = [_shared(reading.group_size, True)]
+    def __init__(self, plan: ReadPlan) -> None:
+        super().__init__(plan)
+        self._flags = flags = [_shared(plan.group_size, True)]
 
         def withdraw() -> None:
             old, flags[0] = flags[0], _shared(len(flags[0]), True)
@@ -76,7 +74,7 @@ def to_dataset(
     """A dataset whose every iterator reads its own `open_batches()`.
 
     It is built on `map`, not on a generator: an exception ends a generator for good, and one that
-    is alive at exit makes TensorFlow print an error. `on_demand` keeps tf.data from reading ahead.
+    is alive at exit makes TensorFlow print an error. `on_demand` keeps tf.data from plan ahead.
     """
     specs = [_tensor_spec(leaf) for leaf in nests.leaves(spec)]
     blanks = [np.zeros(0, leaf.dtype) for leaf in nests.leaves(spec)]

@@ -9,14 +9,14 @@ from typing import Any
 import tensorflow as tf
 
 from replaysvc.batches.images import map_images
-from replaysvc.batches.iterator import Reading
-from replaysvc.batches.tf.dataset import explaining_timeouts, reading_dataset
+from replaysvc.batches.iterator import ReadPlan
+from replaysvc.batches.tf.dataset import dataset_of, explaining_timeouts
 from replaysvc.errors import SpecError
 from replaysvc.specs.samples import ReplaySample
 
 
-def dataset_on(reading: Reading, device: str | None, scale_images: bool) -> Any:
-    batches = stage(reading_dataset(reading), device, scale_images, read_ahead=reading.reads_ahead)
+def dataset_on(plan: ReadPlan, device: str | None, scale_images: bool) -> Any:
+    batches = stage(dataset_of(plan), device, scale_images, read_ahead=plan.reads_ahead)
     return explaining_timeouts(batches)
 
 
@@ -101,9 +101,8 @@ def _type_of(device: str) -> str:
         wanted = tf.DeviceSpec.from_string(device)
     except ValueError:
         wanted = tf.DeviceSpec()
-    if f"/device:{wanted.device_type}:{wanted.device_index or 0}" not in {
-        name[name.index("/device:") :] for name in present
-    }:
+    on_this_host = {name[name.index("/device:") :] for name in present}
+    if f"/device:{wanted.device_type}:{wanted.device_index or 0}" not in on_this_host:
         raise SpecError(f"there is no device {device!r}: TensorFlow has {', '.join(present)}")
     return str(wanted.device_type)
 

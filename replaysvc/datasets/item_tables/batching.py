@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc.columns import ItemError, NestDecoder, column_for
-from replaysvc.columns.buffers import Buffers
+from replaysvc.columns.array_pool import ArrayPool
 from replaysvc.config import items
 from replaysvc.datasets.item_tables.filling import Work, transposed
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import INFO_SPEC, ReplaySample, SampleInfo
-from replaysvc.wire.codec.decode import Decoder, Raw, Record
+from replaysvc.wire.codec.decode import Decoder, Raw, RawItem
 
 
 class _Assembly(Work):
@@ -26,12 +26,12 @@ class _Assembly(Work):
     def __init__(
         self,
         keys: Sequence[int],
-        buffers: Buffers,
+        pool: ArrayPool,
         starts: Sequence[Raw] | None,
         pad_to: int | None,
     ) -> None:
         super().__init__(keys)
-        self.buffers, self.starts, self._pad_to = buffers, starts, pad_to
+        self.pool, self.starts, self._pad_to = pool, starts, pad_to
 
     def width(self, label: str, lengths: list[int]) -> int:
         longest = max(lengths)
@@ -60,7 +60,7 @@ class Batcher:
         self.item, self._pad_to, self._pad_lists = item, pad_to, pad_lists
         self._columns = [column_for(leaf, label) for label, leaf in nests.labelled_leaves(item)]
         Decoder(self.signature)  # refuses a type that cannot be decoded
-        self._buffers = Buffers()
+        self._pool = ArrayPool()
         self._decode = NestDecoder(item, pad_lists)
         self._build_encoded, self.build = nests.builder(item), self._decode.build
         labels = [column.label for column in self._columns]
@@ -68,13 +68,10 @@ class Batcher:
         self.with_lengths = with_lengths and bool(self._open)
         self._starts = labels.index("start_of_episode") if "start_of_episode" in labels else None
         self._adds_mask = mask and not {"extras['mask']", "['mask']"} & {*labels}
-        for_lists = ". Lists take pad_lists=True" * any(
-            x.max_length is not None for x in nests.leaves(item)
-        )
         if pad_to is not None and not self._open:
-            raise SpecError(
-                f"pad_to is for items of open length, and these have a fixed one{for_lists}"
-            )
+            has_lists = any(leaf.max_length is not None for leaf in nests.leaves(item))
+            fix = ". Lists take pad_lists=True" if has_lists else ""
+            raise SpecError(f"pad_to is for items of open length, and these have a fixed one{fix}")
         if self._adds_mask:
             if not self._open:
                 raise SpecError(
@@ -103,12 +100,12 @@ class Batcher:
         )
         return sample
 
-    def assemble(self, records: Sequence[Record]) -> ReplaySample:
+    def assemble(self, records: Sequence[RawItem]) -> ReplaySample:
         """Raises ItemError if one of the items cannot be part of a batch."""
         *info, by_item = transposed(records)
         keys, raws = info[0], transposed(by_item)
         starts = None if self._starts is None else raws[self._starts]
-        assembly = _Assembly(keys, self._buffers, starts, self._pad_to)
+        assembly = _Assembly(keys, self._pool, starts, self._pad_to)
         stacked = [x.stack(raw, assembly) for x, raw in zip(self._columns, raws, strict=True)]
         arrays, lengths = zip(*stacked, strict=True)
         assembly.run()

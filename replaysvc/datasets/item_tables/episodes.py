@@ -12,22 +12,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from replaysvc.buffer.column_storage import Storage
 from replaysvc.buffer.ring import Ring
-from replaysvc.buffer.storage import Storage
 from replaysvc.buffer.store import Settings, Store
 from replaysvc.buffer.viewers import Viewer
 from replaysvc.columns import ItemError
 from replaysvc.config import items
 from replaysvc.config.model import Table
-from replaysvc.datasets.item_tables.sources import Source
+from replaysvc.datasets.item_tables.sources import ItemSource
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import INFO_SPEC, ReplaySample, SampleInfo, Step
 from replaysvc.steps.block import Block, Layout, random_first_number
-from replaysvc.steps.rows import block_of_rows
+from replaysvc.steps.from_rows import block_of_rows
 from replaysvc.trajectories.builders import IS_LAST, MASK, START_OF_EPISODE
-from replaysvc.wire.codec.decode import Record, arrays_of
+from replaysvc.wire.codec.decode import RawItem, arrays_of
 from replaysvc.wire.rpc.retry import POLL_SECONDS, WaitReason
 
 _USUAL_REUSE = 32
@@ -46,23 +46,20 @@ class EpisodeFormat:
         extras = items.with_mask(extras, MASK, IS_LAST) if table.episode.mask else extras
         self._order = nests.leaves(Step._make([*step, START_OF_EPISODE, extras]))
 
-    def columns(self, record: Record) -> tuple[list[NDArray[Any]], int]:
+    def columns(self, record: RawItem) -> tuple[list[NDArray[Any]], int]:
         """One item's columns without padding, and its number of steps."""
         found = dict(zip(self._order, arrays_of(record[5], self.signature), strict=True))
         rows, leaves = len(found[START_OF_EPISODE]), self.layout.declared
         if IS_LAST in found and found[IS_LAST].any():
             rows = int(found[IS_LAST].argmax()) + 1
         columns = [found[i][: rows + leaf.older_frames] for i, leaf in enumerate(leaves)]
-        if any(
-            leaf.nbytes and len(x) != rows + leaf.older_frames
-            for x, leaf in zip(columns, leaves, strict=True)
-        ):
-            raise ItemError(record[0], "it is damaged: its columns differ in length")
+        for column, leaf in zip(columns, leaves, strict=True):
+            if leaf.nbytes and len(column) != rows + leaf.older_frames:
+                raise ItemError(record[0], "it is damaged: its columns differ in length")
         if IS_LAST not in found and 2 < rows == self.max_length and self._is_padded(columns):
             raise SpecError(
                 "an episode seems to be padded, and without `mask: true` on its table a view "
-                "cannot "
-                "tell its steps from the padding: declare that, or add with no padding_fn"
+                "cannot tell its steps from the padding: declare that, or add with no padding_fn"
             )
         return columns, max(0, rows - 1)
 
@@ -77,7 +74,7 @@ class EpisodeFormat:
         )
         return block._replace(closed=first_number + (rows - 1).cumsum() - 1)
 
-    def stored(self, groups: Iterable[Sequence[Record]], settings: Settings) -> Store:
+    def stored(self, groups: Iterable[Sequence[RawItem]], settings: Settings) -> Store:
         """A buffer's store with these items' steps."""
         store, number = Store(settings), random_first_number()
         ring = store.start(self.layout)
@@ -93,13 +90,12 @@ class EpisodeFormat:
         before = np.concatenate(
             [x[-2].ravel() for i, x in numeric if i >= self.layout.observation_count]
         )
-        fills = np.unique(last)
-        return len(fills) == 1 and bool(
-            np.all((before == 0) | (before == fills[0]) | (before != before))
-        )
+        if len(fills := np.unique(last)) != 1:
+            return False
+        return bool(np.all((before == 0) | (before == fills[0]) | np.isnan(before)))
 
 
-class EpisodeStage:
+class EpisodeSampler:
     """Fetches whole episodes, and deals samples of each to several batches, like cards.
 
     Reverb draws episodes uniformly. Each then gives samples in proportion to its steps, so that
@@ -110,7 +106,7 @@ class EpisodeStage:
 
     def __init__(
         self,
-        open_source: Callable[[Nest], Source],
+        open_source: Callable[[Nest], ItemSource],
         table: Table,
         viewer: Viewer,
         reuse: int | None,
@@ -127,7 +123,7 @@ class EpisodeStage:
         # Over all fetches: their number, their steps, and the steps that the view can start at.
         self._totals = np.zeros(3)
         # For the next deal: each episode's record, columns and steps, and the samples that it owes.
-        self._held: list[tuple[Record, tuple[list[NDArray[Any]], int]]] = []
+        self._held: list[tuple[RawItem, tuple[list[NDArray[Any]], int]]] = []
         self._owed: list[int] = []
         self._dealt: list[Callable[[int], ReplaySample]] = []
 
@@ -180,15 +176,11 @@ class EpisodeStage:
         item = np.arange(len(self._owed)).repeat(self._owed)[: batches * self._width]
         records, episodes = zip(*self._held[: item[-1] + 1], strict=True)
         left = (self._owed - np.bincount(item, minlength=len(self._owed))).tolist()
-        self._held, self._owed = (
-            list(itertools.compress(self._held, left)),
-            list(filter(None, left)),
-        )
-        steps, viewer, random = (
-            np.array([count for _, count in episodes]),
-            self._viewer,
-            self._random,
-        )
+        self._held = list(itertools.compress(self._held, left))
+        self._owed = list(filter(None, left))
+        steps = np.array([count for _, count in episodes])
+        viewer = self._viewer
+        random = self._random
         ring = Ring(self._format.layout, int(steps.sum()), Storage(False, None), False)
         ring.append(self._format.block(episodes, random_first_number()))
         rows = (steps.cumsum() - steps)[item] + random.integers(self._starts(steps)[item])
@@ -197,9 +189,8 @@ class EpisodeStage:
             for x, leaf in zip(zip(*records, strict=True), INFO_SPEC, strict=False)
         )
         # The table's steps are estimated from its episodes.
-        steps_held, starts_held = np.rint(np.outer(self._totals[1:] / self._totals[0], sizes)).clip(
-            1
-        )
+        means = self._totals[1:] / self._totals[0]
+        steps_held, starts_held = np.rint(np.outer(means, sizes)).clip(1)
         info = keys, 1 / starts_held, steps_held.astype(np.int64), priorities, times
 
         def batch(number: int, size: int) -> ReplaySample:

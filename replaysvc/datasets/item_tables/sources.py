@@ -11,7 +11,7 @@ from replaysvc.batches.joining import Apportioner
 from replaysvc.config.machine import keep_freed_memory
 from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Nest
-from replaysvc.wire.codec.decode import Record
+from replaysvc.wire.codec.decode import RawItem
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import POLL_SECONDS, WaitReason
 from replaysvc.wire.rpc.shards import Shards
@@ -20,7 +20,7 @@ from replaysvc.wire.sampler import ARRIVING_SLOWLY, Sampler
 from replaysvc.wire.tables import TableInfo
 
 
-class Source(Protocol):
+class ItemSource(Protocol):
     """`Sampler` is the simplest, and documents the methods."""
 
     wait_reason: WaitReason
@@ -30,19 +30,19 @@ class Source(Protocol):
 
     def poll(self, count: int, ahead: int = 0) -> bool: ...
 
-    def take(self, count: int) -> list[Record]: ...
+    def take(self, count: int) -> list[RawItem]: ...
 
     def close(self) -> int: ...
 
 
-def open_source(shards: Shards, table: TableInfo, signature: Nest) -> Source:
+def open_source(shards: Shards, table: TableInfo, signature: Nest) -> ItemSource:
     keep_freed_memory()
     if len(shards.connections) == 1:
         return Sampler(shards.connections[0], table, signature)
     return Sharded(shards, table, signature)
 
 
-def _as_part_of_whole(records: list[Record], share: float, size: int) -> list[Record]:
+def _as_part_of_whole(records: list[RawItem], share: float, size: int) -> list[RawItem]:
     return [(key, chance * share, size, *rest) for key, chance, _, *rest in records]  # type: ignore[misc]
 
 
@@ -53,7 +53,7 @@ class Sharded:
         self.wait_reason = retry.NO_ANSWER_YET
         self._shards, self._table = shards, table
         self._samplers = [Sampler(c, table, signature) for c in shards.connections]
-        self._records: list[Record] = []
+        self._records: list[RawItem] = []
         self._apportioner = Apportioner(len(self._samplers))
         # The draw in progress: what each shard still owes, the shares, and the whole's size.
         self._owed = [0] * len(self._samplers)
@@ -80,7 +80,7 @@ class Sharded:
                 self.wait_reason = reason
         return len(self._records) >= count
 
-    def take(self, count: int) -> list[Record]:
+    def take(self, count: int) -> list[RawItem]:
         taken = self._records[:count]
         del self._records[:count]
         return taken

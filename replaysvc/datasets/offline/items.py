@@ -19,7 +19,7 @@ from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.steps.disk import DamagedFile
 from replaysvc.trajectories.windows import Ints
-from replaysvc.wire.codec.decode import Decoder, Record
+from replaysvc.wire.codec.decode import Decoder, RawItem
 
 _BLOCK_ROWS = 256
 
@@ -63,7 +63,7 @@ class SavedItems:
             yield order[start : start + size]
             self._progress(min(1.0, (start + size) / len(order)))
 
-    def _decoded(self, indices: Ints, decoder: Decoder) -> list[Record]:
+    def _decoded(self, indices: Ints, decoder: Decoder) -> list[RawItem]:
         return [decoder.decode(item) for item in self._spool.items(self._name, indices)]
 
     @contextlib.contextmanager

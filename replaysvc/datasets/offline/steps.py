@@ -13,7 +13,7 @@ from replaysvc.buffer import listing
 from replaysvc.buffer.buffer import Buffer
 from replaysvc.buffer.replaying import Replayer
 from replaysvc.buffer.store import Settings, Store
-from replaysvc.checkpoints import segments
+from replaysvc.checkpoints import step_segments
 from replaysvc.checkpoints.log_files import SavedLog
 from replaysvc.checkpoints.spool import Contents, Spool
 from replaysvc.columns import NestDecoder
@@ -22,7 +22,7 @@ from replaysvc.config.items import Row
 from replaysvc.config.model import Table
 from replaysvc.specs import nests
 from replaysvc.steps.block import Layout
-from replaysvc.steps.disk import Progress
+from replaysvc.steps.disk import FileProgress
 from replaysvc.steps.log import Record
 
 
@@ -75,7 +75,7 @@ def of_buffer(folder: Path) -> tuple[Table, SavedSteps]:
     return table, SavedSteps(buffer._store, size, ring.count)
 
 
-def of_log(table: Table, log: SavedLog, progress: Progress) -> SavedSteps:
+def of_log(table: Table, log: SavedLog, progress: FileProgress) -> SavedSteps:
     inserts = log.last.inserts
     # A running server may have added records since the counts were read.
     records = (
@@ -90,7 +90,7 @@ def without_log(table: Table, spool: Spool, name: str) -> SavedSteps:
     if not (table.steps and table.steps.segment):
         return _replayed(table, (), 0, 0)
     most_steps = spool.size(name) * table.steps.segment
-    return _replayed(table, segments.as_log(spool, name, table), 0, most_steps)
+    return _replayed(table, step_segments.as_log(spool, name, table), 0, most_steps)
 
 
 def on_disk(max_size: int) -> Settings:

@@ -119,11 +119,8 @@ class Follower:
                     )
                 self.outage = retry.unreachable(error)
             except Exception as error:  # this thread must live, or the learner would wait for it
-                self.failure = (
-                    error
-                    if isinstance(error, ReplayError)
-                    else ReplayError(f"table {self._table.name!r} cannot be copied: {error!r}")
-                )
+                unexpected = ReplayError(f"table {self._table.name!r} cannot be copied: {error!r}")
+                self.failure = error if isinstance(error, ReplayError) else unexpected
             self._changed.notify()
             backoff.note_failure()
             with contextlib.suppress(queue.Empty):

@@ -16,11 +16,11 @@ from replaysvc.adders.destination import ServerTables
 from replaysvc.adders.options import AdderOptions, make_plan
 from replaysvc.adders.vector import VectorAdder
 from replaysvc.buffer import saving
-from replaysvc.buffer.adding import BufferDestination
 from replaysvc.buffer.buffer import Buffer
+from replaysvc.buffer.default_adder import DefaultAdder
+from replaysvc.buffer.destination import BufferDestination
 from replaysvc.buffer.readers import Choice
 from replaysvc.buffer.store import Store
-from replaysvc.buffer.transitions import Transitions
 from replaysvc.datasets.step_tables.copy_reader import CopyReader
 from replaysvc.datasets.step_tables.local_store import CopyOptions
 from replaysvc.datasets.step_tables.table_copy import TableCopy, copy_of
@@ -44,15 +44,15 @@ class TableBuffer(Buffer):
         shards: Shards,
         table: TableInfo,
         seed: int | None,
-        transitions: Transitions,
+        adder: DefaultAdder,
         options: CopyOptions,
         name: str | None,
     ) -> None:
         self._shards, self._table, self._options, self._name = shards, table, options, name
         self._random, self._target = np.random.default_rng(seed), self._server_table(strict=False)
-        self._transitions, self._adding, self._viewers = transitions, threading.Lock(), {}
+        self._adder, self._adding, self._viewers = adder, threading.Lock(), {}
         seconds = self._target.last_flush_seconds
-        weakref.finalize(self, transitions.shut_down, seconds).atexit = False
+        weakref.finalize(self, adder.shut_down, seconds).atexit = False
         if options != CopyOptions() and self._copy.options.resume and seed is None:
             head, _ = saving.read_head(self._copy.options.resume)
             self._random.bit_generator.state = head.document["random"]
@@ -85,12 +85,12 @@ class TableBuffer(Buffer):
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns once the server has every step of `add`."""
-        self._transitions.flush(timeout)
+        self._adder.flush(timeout)
 
     def close(self, timeout: float | None = None) -> None:
         """Ends the episodes of `add`, as truncated, and flushes. The copy stays with its client."""
         with self._adding:
-            self._transitions.close(timeout)
+            self._adder.close(timeout)
         self._close_reader()
 
     def adder(self, *, strict: bool = False) -> Adder:
@@ -113,11 +113,11 @@ class TableBuffer(Buffer):
         if error is None:
             self.close()
         else:
-            self._transitions.shut_down(1.0)
+            self._adder.shut_down(1.0)
             self._close_reader()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = self._transitions.document(), self._options._replace(resume=None)._asdict()
+        settings = self._adder.document(), self._options._replace(resume=None)._asdict()
         state = self._random.bit_generator.state
         return reopen, (self._shards, self._table.name, *settings, self._name, state)
 
@@ -148,7 +148,7 @@ class TableBuffer(Buffer):
     def _head(self) -> saving.Head:
         document, arrays = super()._head()
         # The open episodes of `add` are the server's.
-        left_out = self._transitions.arrays()
+        left_out = self._adder.arrays()
         own = {name: array for name, array in arrays.items() if name not in left_out}
         return saving.Head({**document, "copy": self._copy.document()}, own)
 
@@ -157,8 +157,8 @@ def reopen(
     shards: Shards, table: str, adding: Any, options: Any, name: str | None, state: Any
 ) -> TableBuffer:
     """Pickles name this function, so it stays where it is."""
-    transitions = Transitions(**adding)
-    buffer = TableBuffer(shards, shards.table(table), None, transitions, CopyOptions(), name)
+    adder = DefaultAdder(**adding)
+    buffer = TableBuffer(shards, shards.table(table), None, adder, CopyOptions(), name)
     # Set afterwards, so that an actor makes no copy.
     buffer._options, buffer._random.bit_generator.state = CopyOptions(**options), state
     return buffer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import secrets
 import threading
 import time
@@ -135,20 +136,17 @@ class TableCopy:
         if self._is_current and not every_shard:
             return
         requests, began = self._sync_requests(), time.monotonic()
+        why_behind = functools.partial(self._why_behind, requests, every_shard)
         with contextlib.ExitStack() as stack:
             wait, show = Wait(f"no copy of {self._label}", self._timeout), None
-            while not self._changed.wait_for(
-                lambda: not self._why_behind(requests, every_shard), POLL_SECONDS
-            ):
+            while not self._changed.wait_for(lambda: not why_behind(), POLL_SECONDS):
                 if is_closed():
                     raise StopIteration
-                if reason := self._why_behind(requests, every_shard):
+                if reason := why_behind():
                     self.wait_reason = reason
                     wait.check_deadline(reason)
-                if (
-                    time.monotonic() - began > retry.REFRESH_SECONDS
-                    and 0 < (done := self._part_fetched()) < 1
-                ):
+                is_long = time.monotonic() - began > retry.REFRESH_SECONDS
+                if is_long and 0 < (done := self._part_fetched()) < 1:
                     show = show or stack.enter_context(progress_bar())
                     show(f"fetching {self.table.name}", done)
         self._is_current = requests == self._sync_requests()
@@ -271,11 +269,8 @@ class TableCopy:
 
     def _why_behind(self, requests: list[int], every_shard: bool) -> WaitReason | None:
         """A shard that is away is passed over, once the copy has anything to sample."""
-        behind = [
-            x
-            for x, request in zip(self._followers, requests, strict=True)
-            if not x.has_synced(request)
-        ]
+        pairs = zip(self._followers, requests, strict=True)
+        behind = [follower for follower, request in pairs if not follower.has_synced(request)]
         self._has_steps |= len(behind) < len(requests)
         for follower in behind:
             if failure := follower.failure:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 
+from replaysvc.checkpoints.data_directory import DataDirectory
 from replaysvc.checkpoints.manifest import Manifest
-from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.model import Config
-from replaysvc.server import logs
+from replaysvc.server import events
 from replaysvc.server.settings import Settings
 from replaysvc.server.storage.restoring import Restored
 from replaysvc.server.watching.state import ServerState
@@ -18,13 +18,15 @@ _KEPT_LOSSES = 32
 
 def announce_settings(settings: Settings, state: ServerState) -> None:
     if settings.listen == "all":
-        logs.warning(
+        events.warning(
             "listening_on_all",
             "listening on every network interface, with no authentication or encryption: "
             "anyone who can reach the port can read, change and delete the data",
         )
     if settings.data_dir is None:
-        logs.info("nothing_kept", "no --data-dir: nothing is kept when the server stops or crashes")
+        events.info(
+            "nothing_kept", "no --data-dir: nothing is kept when the server stops or crashes"
+        )
     state.memory_estimate.update(state.read())
 
 
@@ -69,13 +71,13 @@ def announce_start(restored: Restored, store: DataDirectory, state: ServerState)
         has_logs = any(table.has_steps for table in state.tables.values())  # they outlast engines
         _log_loss(loss, taken_at, restored.used_journal, has_logs)
     elif checkpoint is None:
-        logs.info("first_start", "first start: the tables are empty")
+        events.info("first_start", "first start: the tables are empty")
 
 
 def _log_loss(loss: Status.Loss, taken_at: float, used_journal: bool, has_logs: bool) -> None:
-    since = f"the checkpoint of {logs.timestamp(taken_at)}" if taken_at else "the first start"
+    since = f"the checkpoint of {events.timestamp(taken_at)}" if taken_at else "the first start"
     if loss.recovered:
-        logs.warning(
+        events.warning(
             "recovered",
             "unclean start: the journal has brought back every write that it had acknowledged. "
             f"Priority updates since {since} are lost. It lacked {loss.unjournaled_items:,} items "
@@ -93,7 +95,7 @@ def _log_loss(loss: Status.Loss, taken_at: float, used_journal: bool, has_logs: 
     )
     kept = ["what the journal still has"] * used_journal + ["the step tables"] * has_logs
     lost += f", except for {' and '.join(kept)}" if kept else ""
-    logs.warning("data_lost", f"unclean start: {lost}", after=taken_at, until=loss.until)
+    events.warning("data_lost", f"unclean start: {lost}", after=taken_at, until=loss.until)
 
 
 def _earlier_losses(manifest: Manifest) -> list[Status.Loss]:
@@ -111,7 +113,7 @@ def _saved_loss(manifest: Manifest, times: tuple[float, float]) -> Status.Loss:
 
 
 def announce_serving(config: Config, port: int, admin_port: int, engine_pid: int) -> None:
-    logs.info(
+    events.info(
         "serving",
         f"serving {', '.join(map(repr, config.tables))} at localhost:{port}; "
         f"the page, health and metrics at http://localhost:{admin_port}",

@@ -10,7 +10,7 @@ from collections.abc import MutableMapping
 from replaysvc.config.memory import format_bytes
 from replaysvc.config.model import RESERVED_PREFIX
 from replaysvc.errors import ReplayError
-from replaysvc.server import logs, resources
+from replaysvc.server import events, resources
 from replaysvc.server.control.weights import WeightsWatcher
 from replaysvc.server.engine_handle import Engine
 from replaysvc.server.storage.step_tables import StepLogs
@@ -77,7 +77,7 @@ class Publisher:
         self._state.memory_estimate.update(self._state.read())
         if memory > NEARLY_FULL * limit and not self._memory_was_high:
             self._memory_was_high = True
-            logs.warning(
+            events.warning(
                 "memory_high",
                 f"the server holds {format_bytes(memory)} of the {format_bytes(limit)} that it "
                 "may: lower a table's max_size, or the system will kill the engine",
@@ -126,10 +126,10 @@ class Publisher:
                 f"new connections are refused, as the engine is near its limit of {files.limit:,} "
                 "open files: raise the hard limit (ulimit -Hn), or connect fewer clients"
             )
-            logs.error("refusing_clients", problem, limit=files.limit)
+            events.error("refusing_clients", problem, limit=files.limit)
             state.refusing_clients = problem
         elif state.refusing_clients and not is_out_of_files:
-            logs.info("accepting_clients", "new connections are accepted again")
+            events.info("accepting_clients", "new connections are accepted again")
             state.refusing_clients = None
 
     def _handle_no_answer(self, seconds: float) -> None:
@@ -143,7 +143,7 @@ class Publisher:
             self._engine.kill(f"gave no answer for {self._hang_timeout:g} s and was killed")
         elif self._silent_seconds > 2 * ATTEMPT_SECONDS and self._state.unavailable is None:
             self._state.unavailable = _SILENT
-            logs.warning("engine_silent", _SILENT)
+            events.warning("engine_silent", _SILENT)
         self._channel.close()
         self._channel = Channel(self._engine.private_address)
 

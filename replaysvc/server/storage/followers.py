@@ -96,12 +96,8 @@ class Followers:
                 if each.request.follower == request.follower or (each.is_silent and not self._free):
                     self._release(each)
             if not self._free:
-                return Answer(
-                    id=lease,
-                    error=(
-                        f"it serves at most {len(messages.MAILBOXES)} copies of step tables at once"
-                    ),
-                )
+                error = f"it serves at most {len(messages.MAILBOXES)} copies of step tables at once"
+                return Answer(id=lease, error=error)
             request.world = max(1, request.world)
             counted = max(request.samples, self._samples.get(request.follower, 0))
             follower = _Follower(lease, request, self._free.popleft(), request.cursor, counted)
@@ -113,10 +109,8 @@ class Followers:
         with self._lock:
             if not (follower := self._followers.get(state.lease)):
                 return
-            log, new = (
-                self._logs[follower.request.table],
-                max(0, state.samples - follower.samples),
-            )
+            log = self._logs[follower.request.table]
+            new = max(0, state.samples - follower.samples)
             self._has_new_counts |= bool(new) or bool(state.wanted) != bool(follower.state.wanted)
             log.samples, follower.samples = min(log.samples + new, 1 << 63), follower.samples + new
             self._samples.pop(follower.request.follower, None)
@@ -195,19 +189,15 @@ class Followers:
 
     def _grant(self, follower: _Follower, counts: LogCounts) -> int:
         """How many samples it may draw from now on. All followers together keep to the ratio."""
-        table, wanted = (
-            with_counts(self._logs[follower.request.table].table, counts),
-            follower.state.wanted,
-        )
+        table = with_counts(self._logs[follower.request.table].table, counts)
+        wanted = follower.state.wanted
         if not (table.limiter.has_ratio and wanted) or table.size < table.limiter.min_size:
             return 0
         peers = [
             x for x in self._followers.values() if x.request.table == table.name and not x.is_silent
         ]
-        total, reserved = (
-            int(min(table.samples_allowed, 1 << 60)),
-            sum(x.credit for x in peers if x is not follower),
-        )
+        total = int(min(table.samples_allowed, 1 << 60))
+        reserved = sum(x.credit for x in peers if x is not follower)
         # One that has waited longer goes first, but takes no batch that this one was promised.
         promised = min(total - reserved, wanted * (follower.credit >= wanted))
         reserved += sum(
@@ -229,10 +219,8 @@ def _read_into(delivery: Delivery, follower: _Follower, written: Written) -> Non
     is_continued = cursor.log == extent.log and (follower.position or _has_passed(written, cursor))
     if not is_continued:
         start = max(start, extent.inserts - (request.most_steps or extent.inserts))
-        cursor, follower.position = (
-            Cursor(log=extent.log, inserts=start),
-            written.position_before(start),
-        )
+        cursor = Cursor(log=extent.log, inserts=start)
+        follower.position = written.position_before(start)
     position = follower.position or Position(cursor.index)
     if cursor.inserts < start:
         delivery.missed, cursor.inserts = start - cursor.inserts, start
@@ -240,24 +228,18 @@ def _read_into(delivery: Delivery, follower: _Follower, written: Written) -> Non
     chosen, size = [], 0
     for record, after in written.read(position):
         header, position = record.header, after
-        if header.inserts + header.steps >= start and records.has_part(
-            header, (request.rank, request.world)
-        ):
+        end = header.inserts + header.steps
+        if end >= start and records.has_part(header, (request.rank, request.world)):
             chosen.append(record)
-        cursor.epoch, cursor.inserts = (
-            header.epoch,
-            max(cursor.inserts, header.inserts + header.steps),
-        )
+        cursor.epoch, cursor.inserts = header.epoch, max(cursor.inserts, end)
         if (size := size + len(record.payload) + 128) >= _DELIVERY_BYTES:
             break
     else:
         position = position if position.record == extent.records else Position(extent.records)
     cursor.index, follower.cursor, follower.position = position.record, cursor, position
-    delivery.records, delivery.oldest, delivery.was_cleared = (
-        records.join_records(chosen),
-        extent.oldest,
-        extent.was_cleared,
-    )
+    delivery.records = records.join_records(chosen)
+    delivery.oldest = extent.oldest
+    delivery.was_cleared = extent.was_cleared
     delivery.cursor.CopyFrom(cursor)
 
 
@@ -265,12 +247,9 @@ def _has_passed(written: Written, cursor: Cursor) -> bool:
     """Whether the record before the cursor is this log's. An older backup would have another."""
     if not 0 < cursor.index <= written.extent.records:
         return cursor.index == 0
-    found = next(written.read(Position(cursor.index - 1)), None)
-    return (
-        not found
-        or found[0].header.ordinal >= cursor.index
-        or found[0].header.epoch == cursor.epoch
-    )
+    for (header, _), _ in written.read(Position(cursor.index - 1)):
+        return header.ordinal >= cursor.index or header.epoch == cursor.epoch
+    return True
 
 
 def newest_records(log: StepLog, steps: int, most_bytes: int) -> Answer:

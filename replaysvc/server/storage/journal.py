@@ -8,10 +8,10 @@ import threading
 import time
 
 from replaysvc.checkpoints import journal as files
-from replaysvc.checkpoints.store import DataDirectory
+from replaysvc.checkpoints.data_directory import DataDirectory
 from replaysvc.config.model import Config
 from replaysvc.notifier import Notifier
-from replaysvc.server import logs
+from replaysvc.server import events
 from replaysvc.server.engine_handle import Engine
 from replaysvc.server.settings import Settings
 from replaysvc.server.storage.draining import IDLE_SECONDS, Inbox, draining
@@ -131,14 +131,14 @@ class Journal:
                     self._written += segment.size - before
                     self._syncs, self._sync_seconds = self._syncs + 1, time.monotonic() - began
         except OSError as error:
-            problem = logs.printable(error.strerror or str(error))
+            problem = events.printable(error.strerror or str(error))
             if problem != self._error:
                 message = f"the journal cannot be written, so writers must wait: {problem}"
-                logs.error("journal_failed", message)
+                events.error("journal_failed", message)
             self._error = problem
             return False
         if self._error:
-            logs.info("journal_resumed", "the journal is written again")
+            events.info("journal_resumed", "the journal is written again")
         self._error = ""
         return True
 

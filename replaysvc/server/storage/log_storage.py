@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from replaysvc.checkpoints import log_files
 from replaysvc.checkpoints.log_files import Head, SavedLog
-from replaysvc.steps.disk import Progress, sync
+from replaysvc.steps.disk import FileProgress, sync
 from replaysvc.steps.log import Header, Record
 from replaysvc.steps.records import PREFIX_BYTES, RecordWriter
 
@@ -52,7 +52,7 @@ class LogStorage:
         self._first_insert = self._stretch_bytes = 0
         self._number = max(map(log_files.number_of, self._files()), default=0)
 
-    def adopt(self, saved: SavedLog, progress: Progress) -> Iterator[Record]:
+    def adopt(self, saved: SavedLog, progress: FileProgress) -> Iterator[Record]:
         """Takes over a stored log, and gives each of its records."""
         self._number = max(self._number, log_files.number_of(saved.paths[-1]))
         if self._folder:

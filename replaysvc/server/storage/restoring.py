@@ -10,16 +10,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from replaysvc.checkpoints import reading, recovery
+from replaysvc.checkpoints.data_directory import DataDirectory
 from replaysvc.checkpoints.manifest import Manifest
 from replaysvc.checkpoints.migration import migrate
 from replaysvc.checkpoints.reading import DONE, Checkpoint
 from replaysvc.checkpoints.recovery import Recovery
-from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.memory import format_bytes
 from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.progress import PROGRESS_SECONDS
-from replaysvc.server import logs, resources
+from replaysvc.server import events, resources
 from replaysvc.server.engine_handle import Engine, EngineRefused
 from replaysvc.server.install import runtime
 from replaysvc.server.settings import Settings
@@ -76,13 +76,13 @@ class Restorer:
             try:
                 restored = self._recover(Checkpoint(path, self._log_read_progress))
             except DamagedFile as error:
-                logs.error("damaged", f"{path.name} is damaged: {error}", path=str(path))
+                events.error("damaged", f"{path.name} is damaged: {error}", path=str(path))
                 damaged.append(path)
                 continue
             # Set aside only once another has loaded, so that a retry cannot start empty.
             for each in damaged:
                 aside = self._store.set_aside(each)
-                logs.warning("set_aside", f"{each.name} is set aside as {aside.name}")
+                events.warning("set_aside", f"{each.name} is set aside as {aside.name}")
             return restored
         if damaged := damaged or self._store.damaged():
             raise ReplayError(
@@ -109,7 +109,7 @@ class Restorer:
         """Changes nothing but the scratch folder, so it may be cut short at any point."""
         began = self._last_progress = time.monotonic()
         if base:
-            logs.info("restoring", f"restoring {base.path}", path=str(base.path))
+            events.info("restoring", f"restoring {base.path}", path=str(base.path))
         if base and not is_seed:
             base.verify()
         since = base.taken_at if base and not is_seed else 0.0
@@ -119,9 +119,8 @@ class Restorer:
             discarded, size = frozenset[str](), 0
             if source:
                 discarded = self._tables_to_discard(source, is_seed and source is base)
-            losses = journal.losses + self._step_logs.restore(
-                source, discarded, self._log_read_progress
-            )
+            log_losses = self._step_logs.restore(source, discarded, self._log_read_progress)
+            losses = journal.losses + log_losses
             if source:
                 engine, size = self._load(source, discarded)
             else:
@@ -129,9 +128,9 @@ class Restorer:
         _report(losses)
         size += sum(log.counts().size for log in self._step_logs.tables.values())
         if source:
-            logs.info(
+            events.info(
                 "restored",
-                f"restored {size:,} items, saved at {logs.timestamp(source.taken_at)}"
+                f"restored {size:,} items, saved at {events.timestamp(source.taken_at)}"
                 + ("" if source is base else f" with {journal.entry_count:,} journal entries")
                 + f", in {time.monotonic() - began:.1f} s",
                 items=size,
@@ -158,10 +157,8 @@ class Restorer:
             if not stored_tables(self._config):
                 return self._start_engine(None), 0
             if is_loadable and manifest and manifest.config == self._config:
-                folder, counts = (
-                    checkpoint.path,
-                    [manifest.tables[x] for x in item_tables(self._config)],
-                )
+                folder = checkpoint.path
+                counts = [manifest.tables[x] for x in item_tables(self._config)]
             else:
                 try:
                     folder = stack.enter_context(self._store.workspace("restore"))
@@ -200,22 +197,24 @@ class Restorer:
             )
         for table in sorted(left_out):
             message = f"the seed's table {table!r} is left out, as it is not declared here"
-            logs.info("left_out", message, table=table)
+            events.info("left_out", message, table=table)
         for change in changes:
-            logs.info("changed", f"since the checkpoint, {change}", table=change.table)
+            events.info("changed", f"since the checkpoint, {change}", table=change.table)
         discarded = frozenset(change.table for change in breaking)
         for table in sorted(discarded):
-            logs.warning("discarded", f"the stored items of {table!r} are discarded", table=table)
+            events.warning("discarded", f"the stored items of {table!r} are discarded", table=table)
         return discarded | left_out
 
     def _start_engine(self, folder: Path | None, size: int = 0) -> Engine:
         # Found again for each engine, as the user's cache may have been cleaned meanwhile.
-        engine = Engine(runtime.find_or_install(logs.installing), self._store.scratch)
+        engine = Engine(runtime.find_or_install(events.installing), self._store.scratch)
 
         def log_progress() -> None:
             if self._progress_is_due() and folder:
                 memory = format_bytes(resources.resident_bytes(engine.pid))
-                logs.info("progress", f"loading: {engine.chunks_read:,} chunks, {memory} in memory")
+                events.info(
+                    "progress", f"loading: {engine.chunks_read:,} chunks, {memory} in memory"
+                )
 
         try:
             engine.load(self._config, self._port, self._settings, folder, log_progress)
@@ -229,7 +228,7 @@ class Restorer:
 
     def _log_read_progress(self, path: Path, done: float) -> None:
         if self._progress_is_due():
-            logs.info("progress", f"checking {path.name}: {done:.0%}")
+            events.info("progress", f"checking {path.name}: {done:.0%}")
 
     def _progress_is_due(self) -> bool:
         self._check_for_stop()
@@ -241,4 +240,4 @@ class Restorer:
 
 def _report(losses: list[str]) -> None:
     for loss in losses:
-        logs.error("journal_loss", loss)
+        events.error("journal_loss", loss)

@@ -9,13 +9,13 @@ import time
 from pathlib import Path
 
 from replaysvc.checkpoints import migration
+from replaysvc.checkpoints.data_directory import DataDirectory
 from replaysvc.checkpoints.manifest import FileDigest, Manifest, TableCounts
 from replaysvc.checkpoints.reading import DATA_FILES, DONE, MANIFEST, Checkpoint
-from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.memory import format_bytes
 from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
-from replaysvc.server import logs, resources
+from replaysvc.server import events, resources
 from replaysvc.server.engine_handle import Engine, EngineDied, EngineRefused
 from replaysvc.server.settings import Settings
 from replaysvc.server.storage.journal import Journal
@@ -73,10 +73,10 @@ class Saver:
                 journal.start_segment(taken_at)
             path, manifest = self._save_with_retries(engine, taken_at)
         except (ReplayError, OSError) as error:
-            problem = logs.printable(str(error))
+            problem = events.printable(str(error))
             failures = self._state.read().checkpoints.failures + 1
             self._update_status(failures=failures, last_error=problem)
-            logs.error("checkpoint_failed", f"the checkpoint failed: {problem}", reason=reason)
+            events.error("checkpoint_failed", f"the checkpoint failed: {problem}", reason=reason)
             if isinstance(error, EngineDied):
                 raise
             raise SaveFailed(f"the checkpoint failed: {problem}") from None
@@ -88,7 +88,7 @@ class Saver:
         self._update_status(last_seconds=seconds)
         self.note_newest(path, manifest)
         items = sum(table.size for table in manifest.tables.values())
-        logs.info(
+        events.info(
             "checkpoint",
             f"saved {items:,} items ({format_bytes(manifest.total_bytes)}) to {path} "
             f"in {seconds:.1f} s, {reason}",
@@ -99,7 +99,7 @@ class Saver:
         try:
             self._store.prune(self._settings.keep_checkpoints)
         except (ReplayError, OSError) as error:
-            logs.warning("prune_failed", f"cannot remove an old checkpoint: {error}")
+            events.warning("prune_failed", f"cannot remove an old checkpoint: {error}")
         if journal:
             journal.note_saved()
         return path
@@ -108,7 +108,7 @@ class Saver:
         self._update_status(
             last_taken_at=manifest.taken_at,
             last_bytes=manifest.total_bytes,
-            last_path=logs.printable(str(path)),
+            last_path=events.printable(str(path)),
         )
 
     def _update_status(self, **fields: object) -> None:
@@ -214,14 +214,14 @@ def is_finished(save: Path) -> bool:
 def report_migration(migrated: dict[str, migration.Migrated]) -> None:
     for name, table in migrated.items():
         if table.mended_priorities:
-            logs.warning(
+            events.warning(
                 "priorities_mended",
                 f"table {name!r} held {table.mended_priorities:,} priorities that were NaN, "
                 "negative or infinite: each now has the table's largest valid one",
                 table=name,
             )
         if table.removed:
-            logs.warning(
+            events.warning(
                 "items_removed",
                 f"table {name!r}: {table.removed:,} items were beyond its max_size or "
                 "max_times_sampled, and are removed",

@@ -22,7 +22,7 @@ from replaysvc.server.storage import log_storage
 from replaysvc.server.storage.log_storage import LogStorage, Position, Stretch
 from replaysvc.steps import encoding, log
 from replaysvc.steps.block import Layout, last_steps, spans_of
-from replaysvc.steps.disk import Progress
+from replaysvc.steps.disk import FileProgress
 from replaysvc.steps.encoding import MalformedBlock
 from replaysvc.steps.log import Edit, Header, Kind, Record
 from replaysvc.trajectories.windows import Ints
@@ -98,7 +98,7 @@ class StepLog:
         self._uptime = 0.0
         self._lock = threading.Lock()  # of the storage
 
-    def restore(self, saved: SavedLog, progress: Progress) -> None:
+    def restore(self, saved: SavedLog, progress: FileProgress) -> None:
         head = saved.head
         self._extent = Extent(head.log, head.was_cleared, oldest=saved.oldest, inserts=saved.oldest)
         header = None
@@ -110,15 +110,9 @@ class StepLog:
             self._extent = self._extent._replace(episodes=header.episodes + starts)
         if head.index > self._extent.records or saved.least_inserts > self._extent.inserts:
             inserts = max(head.inserts, saved.least_inserts)
-            self._count(
-                None,
-                Header(
-                    0,
-                    ordinal=max(head.index - 1, self._extent.records),
-                    inserts=inserts,
-                    episodes=max(head.episodes, self._extent.episodes),
-                ),
-            )
+            ordinal = max(head.index - 1, self._extent.records)
+            episodes = max(head.episodes, self._extent.episodes)
+            self._count(None, Header(0, ordinal=ordinal, inserts=inserts, episodes=episodes))
         self.samples = max(self.samples, head.samples, saved.samples)
         if self.table.limiter.has_ratio and self.table.limiter != saved.table.limiter:
             self.samples = balanced_samples(
@@ -257,12 +251,11 @@ class StepLog:
     def _checked_starts(self, record: Record) -> int:
         """How many episodes begin in a block. Followers must be able to decode whatever passes."""
         header, block = record.header, encoding.decode([record.payload], self._layout)
-        firsts = block.spans[:, 0].tolist()
+        offsets = [first - header.writer for first in block.spans[:, 0].tolist()]
         if len(block.last_rows) != self._layout.observation_count:
             raise MalformedBlock("its last rows have other columns than the observation's")
-        if len(block.run) != header.steps or not all(
-            0 <= x - header.writer < log.NUMBERS_A_WRITER for x in firsts
-        ):
+        are_its_own = all(0 <= offset < log.NUMBERS_A_WRITER for offset in offsets)
+        if len(block.run) != header.steps or not are_its_own:
             raise MalformedBlock("its steps are not those that its header gives")
         if np.any(block.environment.view(np.uint64) >= header.environments):
             raise MalformedBlock("it has more environments than its header gives")
@@ -278,22 +271,18 @@ class StepLog:
         is_wanted = np.searchsorted(np.sort(numbers), [writers, writers + log.NUMBERS_A_WRITER])
         wanted = set(writers[is_wanted[0] < is_wanted[1]].tolist())
         runs, places = [], []
-        for record, _ in (
-            self.written.read(self.written.position_before(extent.oldest)) if wanted else ()
-        ):
+        held = self.written.read(self.written.position_before(extent.oldest))
+        for record, _ in held if wanted else ():
             if (header := record.header).kind == Kind.STEPS and header.writer in wanted:
                 runs.append(encoding.without_columns(record.payload))
                 places.append(np.arange(header.inserts, header.inserts + header.steps))
         if not runs:
-            return log.encode_edit(edit)[1]
+            return log.encode_deletion(edit.keys)
         block, place = encoding.decode_runs(runs), np.concatenate(places)
         starts, stops = np.sort(extent.deleted[:, 0]), np.sort(extent.deleted.sum(axis=1))
-        is_held = (place >= extent.oldest) & (
-            starts.searchsorted(place, "right") == stops.searchsorted(place, "right")
-        )
+        was_deleted = starts.searchsorted(place, "right") != stops.searchsorted(place, "right")
+        is_held = (place >= extent.oldest) & ~was_deleted
         episodes = np.unique(block.run[is_held & np.isin(block.numbers, numbers)])
         newest = block.numbers[last_steps(block.run, len(block.previous))[episodes]]
         deleted = spans_of(place[is_held & np.isin(block.run, episodes)] + 1) - [1, 0]
-        return log.encode_edit(Edit(np.union1d(edit.keys, (newest << 1).view(np.uint64))), deleted)[
-            1
-        ]
+        return log.encode_deletion(np.union1d(edit.keys, (newest << 1).view(np.uint64)), deleted)

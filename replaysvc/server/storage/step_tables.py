@@ -11,20 +11,20 @@ import threading
 import time
 from collections.abc import Callable, Collection
 
-from replaysvc.checkpoints import journal, log_files, segments
+from replaysvc.checkpoints import journal, log_files, step_segments
+from replaysvc.checkpoints.data_directory import DataDirectory
 from replaysvc.checkpoints.migration import balanced_samples
 from replaysvc.checkpoints.reading import Checkpoint
 from replaysvc.checkpoints.spool import Spool
-from replaysvc.checkpoints.store import DataDirectory
 from replaysvc.config.model import Config
-from replaysvc.server import logs
+from replaysvc.server import events
 from replaysvc.server.engine_handle import Engine
 from replaysvc.server.settings import Settings
 from replaysvc.server.storage.draining import IDLE_SECONDS, Inbox, draining
 from replaysvc.server.storage.followers import Followers
 from replaysvc.server.storage.step_log import StepLog
 from replaysvc.server.watching.state import ServerState
-from replaysvc.steps.disk import Progress
+from replaysvc.steps.disk import FileProgress
 from replaysvc.steps.encoding import MalformedBlock
 from replaysvc.steps.log import Record
 from replaysvc.steps.records import write_file
@@ -60,13 +60,17 @@ class StepLogs:
         self._call: Call | None = None
 
     def restore(
-        self, source: Checkpoint | None, discarded: Collection[str], progress: Progress
+        self, source: Checkpoint | None, discarded: Collection[str], progress: FileProgress
     ) -> list[str]:
         """Returns why steps are missing."""
         if self._is_restored:
             return []
         losses, saved = [], dict(source.logs) if source else {}
-        old = segments.segment_tables(source.manifest.config) if source and source.manifest else {}
+        old = (
+            step_segments.segment_tables(source.manifest.config)
+            if source and source.manifest
+            else {}
+        )
         for name, log in self.tables.items():
             if name in discarded:
                 log.clear(is_for_followers=False)
@@ -92,7 +96,7 @@ class StepLogs:
     def _migrated(self, source: Checkpoint, name: str) -> dict[str, log_files.SavedLog]:
         """The segments of release 0.2 as one file, which the log then takes over as any other."""
         assert source.manifest
-        logs.info("migrating", f"rewriting the step table {name!r} as a log", table=name)
+        events.info("migrating", f"rewriting the step table {name!r} as a log", table=name)
         config = source.manifest.config
         head = log_files.Head(
             table=name,
@@ -103,7 +107,7 @@ class StepLogs:
         folder.mkdir(exist_ok=True)
         with contextlib.closing(Spool(source, [name], folder)) as spool:
             records = (
-                record.pack() for record in segments.as_log(spool, name, config.tables[name])
+                record.pack() for record in step_segments.as_log(spool, name, config.tables[name])
             )
             path = folder / log_files.file_name(name, 1)
             write_file(
@@ -147,7 +151,7 @@ class StepLogs:
         except MalformedBlock as error:
             cause = f"a record is malformed: {error}"
             if all(refusal.writer != writer for refusal in self._refusals):
-                logs.error("record_refused", cause)
+                events.error("record_refused", cause)
                 self._refusals.append(LogState.Refusal(writer=writer, cause=cause))
 
     def _persist(self, inbox: Inbox, write: Callable[[], None]) -> None:
@@ -157,7 +161,7 @@ class StepLogs:
                 write()
                 return self._note_error("")
             except OSError as error:
-                self._note_error(logs.printable(error.strerror or str(error)))
+                self._note_error(events.printable(error.strerror or str(error)))
                 if inbox.stop.wait(IDLE_SECONDS):
                     raise
 
@@ -165,11 +169,11 @@ class StepLogs:
         if problem == self._error:
             return
         if problem:
-            logs.error(
+            events.error(
                 "journal_failed", f"steps cannot be written, so writers must wait: {problem}"
             )
         else:
-            logs.info("journal_resumed", "steps are written again")
+            events.info("journal_resumed", "steps are written again")
         with self._state.edit() as status:
             self._error = status.log_error = problem
         self._publish()

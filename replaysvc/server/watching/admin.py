@@ -12,7 +12,7 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
-from replaysvc.server import logs, ports
+from replaysvc.server import events, ports
 from replaysvc.server.settings import Settings
 from replaysvc.server.watching import metrics, page
 from replaysvc.server.watching.state import ServerState
@@ -109,7 +109,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return 200, _TEXT, b"ok\n"
         if path == "/readyz":
             reason = self.server.state.not_ready
-            return 503 if reason else 200, _TEXT, f"{logs.printable(reason or 'ready')}\n".encode()
+            return (
+                503 if reason else 200,
+                _TEXT,
+                f"{events.printable(reason or 'ready')}\n".encode(),
+            )
         if path == "/metrics":
             return 200, metrics.CONTENT_TYPE, metrics.render(self.server.state)
         if path in ("/recent.json", "/whole.json"):

@@ -42,6 +42,8 @@ class Finding(NamedTuple):
     level: Level
     headline: str
     detail: str
+    # A table that holds actors back starves the others that they write to, so it is named first.
+    holds_actors: bool = False
 
 
 def diagnose(seen: Snapshot) -> list[Finding]:
@@ -57,9 +59,8 @@ def diagnose(seen: Snapshot) -> list[Finding]:
             name: _of_table(table, seen.flows[name], actors.of(name), learners.of(name))
             for name, table in sorted(seen.tables.items())
         }
-        # A table that holds actors back starves the others that they write to.
         found = filter(None, by_table.values())
-        findings += sorted(found, key=lambda each: not each.headline.startswith("Actors wait"))
+        findings += sorted(found, key=lambda each: not each.holds_actors)
         findings += _of_other_waits(seen, actors, learners)
         untroubled = {name for name, x in by_table.items() if not x or x.level == "note"}
         findings += _of_flow(seen, untroubled, learners)
@@ -164,7 +165,8 @@ def _of_table(
 
     if no_room and actors.waiting and not is_read:
         headline = f"Actors wait for {'the' if learners.alive else 'a'} learner"
-        return Finding("stalled", headline, f"In {name}, {no_room.reason}. {learners.describe()}")
+        detail = f"In {name}, {no_room.reason}. {learners.describe()}"
+        return Finding("stalled", headline, detail, holds_actors=True)
     if starved:
         shortage = (
             f"In {name}, {retry.why_no_samples(table, max(1, starved[0].batch_size)).reason}."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from replaysvc.config.memory import estimate_bytes, format_bytes
 from replaysvc.config.model import Config
-from replaysvc.server import logs
+from replaysvc.server import events
 from replaysvc.server.settings import Settings
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.reserved import item_tables
@@ -47,11 +47,11 @@ class MemoryEstimate:
             estimate += f", and weights take {format_bytes(weights)} while they are published"
         if total <= limit:
             message = f"{estimate}; the memory limit is {format_bytes(limit)}"
-            logs.info("memory_estimate", message, bytes=total)
+            events.info("memory_estimate", message, bytes=total)
             return
         name = max(self._tables, key=self._tables.__getitem__)
         remedy = f"lower max_size, first of {name!r} ({format_bytes(self._tables[name])})"
         if weights > self._tables[name]:
             remedy = "publish smaller weights"
         message = f"{estimate}, which exceeds the {format_bytes(limit)} of memory here: {remedy}"
-        logs.warning("memory_estimate", message, bytes=total)
+        events.warning("memory_estimate", message, bytes=total)

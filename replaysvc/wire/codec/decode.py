@@ -35,7 +35,7 @@ _DEFERRED_BYTES = 4096
 Raw: TypeAlias = Any
 # An item's key, probability, table size, priority and times sampled, then its raw columns. A
 # plain tuple, since one is made for each sample.
-Record: TypeAlias = tuple[int, float, int, float, int, Sequence[Raw]]
+RawItem: TypeAlias = tuple[int, float, int, float, int, Sequence[Raw]]
 
 
 class StoredItem(NamedTuple):
@@ -76,7 +76,7 @@ class Decoder:
             if None in leaf.shape[1:]:
                 raise SpecError(f"{label} is {leaf}: only a first dimension may be open")
 
-    def decode(self, stored: StoredItem) -> Record:
+    def decode(self, stored: StoredItem) -> RawItem:
         """Raises SpecError for an item of another type, and ReplayError for a damaged one."""
         item = stored.item
         try:
@@ -126,9 +126,8 @@ class Decoder:
             if bytes_left < 0:
                 raise _Damaged(f"it is larger than the limit of {MAX_ITEM_BYTES} bytes")
             shape = first.row_shape if column.squeeze else (rows, *first.row_shape)
-            if first.dtype != leaf.dtype or not (
-                shape == leaf.shape or _fits_open_length(shape, leaf)
-            ):
+            has_shape = shape == leaf.shape or _fits_open_length(shape, leaf)
+            if first.dtype != leaf.dtype or not has_shape:
                 raise _TypeMismatch(f"{label} is {Leaf(shape, first.dtype)}, expected {leaf}")
             columns.append(join_slices(sources, ranges, rows * first.row_size))
         return columns

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from replaysvc.errors import ReplayError
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec import encode
-from replaysvc.wire.codec.decode import Decoder, Record, StoredItem
+from replaysvc.wire.codec.decode import Decoder, RawItem, StoredItem
 from replaysvc.wire.codec.decode_fast import FastDecoder
 from replaysvc.wire.generated.reverb_pb2 import SampleColumns, SampleResponse
 
@@ -28,7 +28,7 @@ class ResponseReader:
         # Reverb splits a large sample over several entries, and even over responses.
         self._unfinished: list[SampleResponse.Entry] = []
 
-    def read(self, response: bytes) -> Sequence[Record | ReplayError]:
+    def read(self, response: bytes) -> Sequence[RawItem | ReplayError]:
         """Each sample that ends in this response, or the error that names it."""
         try:
             if self._skips_left or self._unfinished:
@@ -45,9 +45,9 @@ class ResponseReader:
         """Forgets a sample that a broken stream left unfinished."""
         self._unfinished = []
 
-    def read_general(self, response: bytes) -> list[Record | ReplayError]:
+    def read_general(self, response: bytes) -> list[RawItem | ReplayError]:
         """Reads any writer's items. Raises DecodeError unless the whole response parses."""
-        results: list[Record | ReplayError] = []
+        results: list[RawItem | ReplayError] = []
         for entry in SampleResponse.FromString(response).entries:
             self._unfinished.append(entry)
             if entry.end_of_sequence:
@@ -63,7 +63,7 @@ class ResponseReader:
                     results.append(error)
         return results
 
-    def read_fast(self, response: bytes) -> list[Record] | None:
+    def read_fast(self, response: bytes) -> list[RawItem] | None:
         """None unless every sample is whole, and laid out as our adders do.
 
         One parse gathers each field of all the entries. Protobuf leaves zeros off the wire, so the

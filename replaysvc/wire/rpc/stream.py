@@ -19,7 +19,7 @@ from replaysvc.wire.rpc.channel import NO_ANSWER, Channel, Unreachable, is_expir
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import WaitReason
 from replaysvc.wire.rpc.server_info import ServerInfo, describe
-from replaysvc.wire.rpc.traffic import Progress
+from replaysvc.wire.rpc.traffic import TrafficWatch
 
 # A probe's request and the framing of its answer take less than this.
 _PROBE_OVERHEAD_BYTES = 1024
@@ -46,7 +46,7 @@ class Stream:
         # The probe that awaits its answer, and the traffic since the server was last heard from.
         self._probe: Any = None
         self._bytes_before_probe = 0
-        self._progress: Progress | None = None
+        self._progress: TrafficWatch | None = None
         self._requests: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
         self.channel = Channel(connection.address, connection.tls, options)
         try:
@@ -72,7 +72,7 @@ class Stream:
         Returns None if the answer is yet to come, since it may be behind megabytes of data: call
         again later. Raises Unreachable if no bytes move and the server cannot be reached.
         """
-        progress = self._progress = self._progress or Progress(self.channel.traffic)
+        progress = self._progress = self._progress or TrafficWatch(self.channel.traffic)
         if (probe := self._probe) is None:
             progress.update()
             progress.expect_answer(unacknowledged_bytes)
@@ -89,7 +89,7 @@ class Stream:
         progress.update()
         is_slow = progress.bytes_moved > len(answer) + _PROBE_OVERHEAD_BYTES
         self.link_reason = retry.SLOW_LINK if is_slow else None
-        progress = Progress(self.channel.traffic)
+        progress = TrafficWatch(self.channel.traffic)
         progress.update()
         self._probe, self._progress = None, progress
         info, known = parse_answer(ServerInfoResponse, answer), self.server
@@ -114,7 +114,7 @@ class Stream:
             raise self.channel.translate(error) from None
         return answer
 
-    def _close_if_cut(self, probe: Any, progress: Progress) -> None:
+    def _close_if_cut(self, probe: Any, progress: TrafficWatch) -> None:
         """Ends the call only if another connection gets through and this one stays silent.
 
         So a frozen server keeps the call, and nothing is sent twice when it thaws.

@@ -47,7 +47,7 @@ class Traffic:
         return (counts[0], counts[1]) if counts else None
 
 
-class Progress:
+class TrafficWatch:
     """The traffic during one wait, as of the last `update`."""
 
     def __init__(self, traffic: Traffic) -> None:

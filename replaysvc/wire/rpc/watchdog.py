@@ -10,21 +10,21 @@ from collections.abc import Iterator
 from replaysvc.wire.rpc.channel import Channel
 from replaysvc.wire.rpc.retry import ATTEMPT_SECONDS
 from replaysvc.wire.rpc.tasks import start_thread
-from replaysvc.wire.rpc.traffic import Progress
+from replaysvc.wire.rpc.traffic import TrafficWatch
 
 _TICK_SECONDS = 0.2
 # More than a handshake and a small call take.
 _TRANSFER_BYTES = 2048
 
 # For each call in progress: its channel, and the seconds of silence that it puts up with.
-_calls: dict[Progress, tuple[Channel, float]] = {}
+_calls: dict[TrafficWatch, tuple[Channel, float]] = {}
 
 
 @contextlib.contextmanager
 def watching(channel: Channel, silent_seconds: float) -> Iterator[None]:
     """Closes the channel if no byte moves on it for this long."""
     _start()
-    progress = Progress(channel.traffic)
+    progress = TrafficWatch(channel.traffic)
     try:
         _calls[progress] = channel, silent_seconds
         yield

@@ -19,14 +19,14 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from replaysvc.steps.disk import BLOCK_BYTES, DamagedFile, Progress, exists, naming_read_errors
+from replaysvc.steps.disk import BLOCK_BYTES, DamagedFile, FileProgress, exists, naming_read_errors
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 _MAX_RECORD_BYTES = 1 << 31  # protobuf's own limit
 
 
-def read_blocks(path: Path, progress: Progress | None = None) -> Iterator[bytes]:
+def read_blocks(path: Path, progress: FileProgress | None = None) -> Iterator[bytes]:
     """The file's bytes, a block at a time."""
     if not exists(path):
         raise DamagedFile(path, "is missing")
@@ -57,7 +57,7 @@ class Frames(NamedTuple):
         return Frames(data, list(itertools.compress(self.contents, keep)))
 
 
-def read_frames(path: Path, progress: Progress | None = None) -> Iterator[Frames]:
+def read_frames(path: Path, progress: FileProgress | None = None) -> Iterator[Frames]:
     """The records are not checked one by one: zlib's checksum covers all, at the file's end."""
     waiting, needed = bytearray(), 0
     for block in _inflated(path, read_blocks(path, progress)):

@@ -13,17 +13,17 @@ from replaysvc.buffer.viewers import Viewer
 from replaysvc.columns import ItemError
 from replaysvc.datasets.item_tables import batching
 from replaysvc.datasets.item_tables.batching import Batcher
-from replaysvc.datasets.item_tables.sources import Source
+from replaysvc.datasets.item_tables.sources import ItemSource
 from replaysvc.datasets.step_tables.table_copy import TableCopy
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import ReplaySample
-from replaysvc.wire.codec.decode import Record
+from replaysvc.wire.codec.decode import RawItem
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import WaitReason
 from replaysvc.wire.tables import TableInfo
 
 
-class Stage(Protocol):
+class BatchSampler(Protocol):
     """For one thread."""
 
     @property
@@ -47,18 +47,18 @@ class Stage(Protocol):
         """Returns how many items it took from its tables and never handed over."""
 
 
-class ItemStage:
+class ItemSampler:
     """Each stored item is one row of a batch."""
 
     too_old = 0
 
     def __init__(
-        self, open_source: Callable[[Nest], Source], batcher: Batcher, can_group: bool
+        self, open_source: Callable[[Nest], ItemSource], batcher: Batcher, can_group: bool
     ) -> None:
         self._open_source = functools.partial(open_source, batcher.signature)
         self._source, self._batcher, self._can_group = self._open_source(), batcher, can_group
         # Valid items of a failed batch, kept for the next one.
-        self._kept: list[Record] = []
+        self._kept: list[RawItem] = []
 
     @property
     def wait_reason(self) -> WaitReason:
@@ -89,7 +89,7 @@ class ItemStage:
         return self._source.close() + len(self._kept)
 
 
-class CopyStage:
+class CopySampler:
     """Draws from a step table's copy, for a reader that mixes or filters its batches."""
 
     too_old = maybe_lost = 0
@@ -114,12 +114,12 @@ class CopyStage:
 class MixedTable(NamedTuple):
     table: TableInfo
     share: float  # of each batch; together they make 1
-    stage: Stage
+    sampler: BatchSampler
     # Makes its batches like those of the other tables.
     choose_extras: Callable[[ReplaySample], ReplaySample]
 
 
-class Mixture:
+class MixtureSampler:
     """Fixed shares of several tables in every batch."""
 
     def __init__(self, parts: Sequence[MixedTable]) -> None:
@@ -134,21 +134,19 @@ class Mixture:
 
     @property
     def maybe_lost(self) -> int:
-        return sum(part.stage.maybe_lost for part in self._parts)
+        return sum(part.sampler.maybe_lost for part in self._parts)
 
     @property
     def too_old(self) -> int:
-        return sum(part.stage.too_old for part in self._parts)
+        return sum(part.sampler.too_old for part in self._parts)
 
     def draw(self, size: int, room: int, most: int | None = None) -> list[ReplaySample]:
         shares = np.array([part.share for part in self._parts])
         self._counts = self._counts or self._apportioner.split(size, shares)
-        for index, ((table, _, stage, choose), count) in enumerate(
-            zip(self._parts, self._counts, strict=True)
-        ):
-            if count and index not in self._drawn:
-                if not (batches := stage.draw(count, room, most=1)):
-                    reason, healthy = stage.wait_reason
+        for index, (table, _, sampler, choose) in enumerate(self._parts):
+            if (count := self._counts[index]) and index not in self._drawn:
+                if not (batches := sampler.draw(count, room, most=1)):
+                    reason, healthy = sampler.wait_reason
                     self.wait_reason = WaitReason(f"of {table.name!r}, {reason}", healthy)
                     return []
                 self._drawn[index] = choose(batches[0])
@@ -160,9 +158,9 @@ class Mixture:
     def forget(self, table: str) -> None:
         for index, part in enumerate(self._parts):
             if part.table.name == table:
-                part.stage.forget(table)
+                part.sampler.forget(table)
                 self._drawn.pop(index, None)
 
     def close(self) -> int:
         drawn = sum(len(sample.info.key) for sample in self._drawn.values())
-        return drawn + sum(part.stage.close() for part in self._parts)
+        return drawn + sum(part.sampler.close() for part in self._parts)

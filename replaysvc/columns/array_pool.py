@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_KEPT_BUFFERS = 32
+_KEPT_ARRAYS = 32
 # TensorFlow and JAX take an array that starts on such a boundary without copying it.
 _ALIGNMENT = 64
 
 
-class Buffers:
+class ArrayPool:
     """Hands out memory again once no array is left on it. Fresh pages cost as much as Snappy."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Buffers:
                 kept.append(kept.pop(index))
                 return kept[-1]
         kept.append(np.empty(size + size // 4, np.uint8))  # the next may need a little more
-        del kept[:-_KEPT_BUFFERS]
+        del kept[:-_KEPT_ARRAYS]
         return kept[-1]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from replaysvc.trajectories.windows import Ints
 
 
-class Spans(NamedTuple):
+class NumberIndex(NamedTuple):
     """It is replaced whole. The newest span is apart, so that it can grow with no change here."""
 
     newest_number: int = 0
@@ -35,7 +35,7 @@ class Spans(NamedTuple):
             return np.where(is_found, ids, np.where(is_older, older, -1))
         return np.where(is_found, ids, -1)
 
-    def extended(self, spans: Ints, oldest: int, count: int) -> Spans:
+    def extended(self, spans: Ints, oldest: int, count: int) -> NumberIndex:
         """With a block's spans, whose steps get the ids from `count` on."""
         if len(spans) == 1 and spans[0, 0] - count == self.newest_number - self.newest_id:
             return self
@@ -49,4 +49,4 @@ class Spans(NamedTuple):
         places = old[0].searchsorted(numbers[order])
         pairs = zip(old, (numbers, ids, lengths), strict=True)
         merged = (np.insert(each, places, new[order]) for each, new in pairs)
-        return Spans(int(numbers[-1]), int(ids[-1]), *merged)
+        return NumberIndex(int(numbers[-1]), int(ids[-1]), *merged)

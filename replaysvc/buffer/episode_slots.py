@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from replaysvc.buffer.storage import Storage
+from replaysvc.buffer.column_storage import Storage
 from replaysvc.steps.block import Layout
 
 # An episode's state. A closed one has ended, and its environment will start no other.
@@ -30,6 +30,10 @@ class EpisodeSlots:
         self.state = np.zeros(size, np.int8)
         self.last_rows = [storage.rows(leaf, size) for leaf in layout.last_leaves]
         self.free = list(range(size - 1, 0, -1))
+
+    def __len__(self) -> int:
+        """The episodes."""
+        return len(self.length) - 1 - len(self.free)
 
     def grown(self, size: int) -> EpisodeSlots:
         """A copy with this many slots."""

@@ -10,7 +10,7 @@ import time
 
 from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
-from replaysvc.server import logs, supervisor
+from replaysvc.server import events, supervisor
 from replaysvc.server.settings import Settings
 
 
@@ -20,11 +20,11 @@ def main() -> None:
     threading.Thread(
         target=_stop_when_parent_ends, args=(plan["parent_pid"], stop), daemon=True
     ).start()
-    logs.write_to_stderr(as_json=True)
+    events.write_to_stderr(as_json=True)
     try:
         supervisor.run(Config.model_validate(plan["config"]), Settings(**plan["settings"]), stop)
     except ReplayError as error:
-        logs.failure(error)
+        events.failure(error)
         sys.exit(1)
 
 

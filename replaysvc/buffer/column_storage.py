@@ -18,7 +18,7 @@ import cramjam
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.columns.buffers import Buffers
+from replaysvc.columns.array_pool import ArrayPool
 from replaysvc.config.chunk_sizes import LARGE_ROW_BYTES
 from replaysvc.config.machine import memory_limit
 from replaysvc.config.memory import format_bytes
@@ -124,13 +124,13 @@ class _ArrayRows:
     def __init__(self, leaf: Leaf, array: NDArray[Any]) -> None:
         self._array, self._size = array, leaf.nbytes
         self._raw = None if leaf.dtype.hasobject else array.reshape(-1).view(np.uint8).data
-        self._buffers = Buffers() if _is_large(leaf) else None
+        self._pool = ArrayPool() if _is_large(leaf) else None
 
     def take(self, rows: Ints) -> NDArray[Any]:
-        array, buffers = self._array, self._buffers
-        if buffers is None:
+        array, pool = self._array, self._pool
+        if pool is None:
             return array.take(rows, 0, None, "clip")
-        return array.take(rows, 0, buffers.empty(rows.shape + array.shape[1:], array.dtype), "clip")
+        return array.take(rows, 0, pool.empty(rows.shape + array.shape[1:], array.dtype), "clip")
 
     def put(self, rows: Ints | slice, values: NDArray[Any]) -> None:
         self._array[rows] = values
@@ -150,7 +150,7 @@ class _RowsAsStrings:
 
     def __init__(self, leaf: Leaf, strings: Rows, count: int, compress: bool) -> None:
         self.variable_bytes = 0
-        self._leaf, self._strings, self._buffers = leaf, strings, Buffers()
+        self._leaf, self._strings, self._pool = leaf, strings, ArrayPool()
         # For each row. A key frame is freed with the last row that refers to it.
         self._key_frames = np.full(count, None, object) if compress else None
         self._sizes = np.zeros(count, np.int32) if isinstance(strings, _ArrayRows) else None
@@ -158,7 +158,7 @@ class _RowsAsStrings:
 
     def take(self, rows: Ints) -> NDArray[Any]:
         leaf, flat = self._leaf, rows.ravel()
-        batch = self._buffers.empty((len(flat), leaf.nbytes), np.dtype(np.uint8))
+        batch = self._pool.empty((len(flat), leaf.nbytes), np.dtype(np.uint8))
         strings = self._strings.take(flat).tolist()
         key_frames = None if self._key_frames is None else self._key_frames.take(flat, mode="clip")
         for index, (string, row) in enumerate(zip(strings, batch, strict=True)):

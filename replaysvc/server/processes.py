@@ -42,7 +42,7 @@ def start_supervisor() -> subprocess.Popen[str]:
     }
     if engine_dir := os.environ.get(ENGINE_DIR_VARIABLE):
         environment[ENGINE_DIR_VARIABLE] = os.path.abspath(os.path.expanduser(engine_dir))
-    command = [sys.executable, "-m", "replaysvc.server.child"]
+    command = [sys.executable, "-m", "replaysvc.server.embedded_main"]
     return _start(command, Path("/"), environment, own_session=True)
 
 

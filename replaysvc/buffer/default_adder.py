@@ -1,4 +1,4 @@
-"""The writer behind `Buffer.add`: when it starts, and how it goes on after a load."""
+"""The adder behind `Buffer.add`: when it starts, and how it goes on after a load."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from replaysvc.steps.packing import packed_array
 from replaysvc.steps.writer import Written
 
 
-class Transitions:
-    """For one thread at a time."""
+class DefaultAdder:
+    """Takes whole transitions, where `Adder` takes time steps. For one thread at a time."""
 
     def __init__(self, num_envs: int | None, autoreset_mode: AutoresetMode) -> None:
         self._batch: tuple[int, ...] = () if num_envs is None else calls.read_batch(num_envs)
@@ -36,7 +36,7 @@ class Transitions:
     @classmethod
     def like(
         cls, environment: Any, num_envs: int | None, mode: AutoresetMode | None
-    ) -> Transitions:
+    ) -> DefaultAdder:
         """What is not given comes from a Gymnasium vector environment."""
         if hasattr(environment, "single_observation_space"):
             num_envs = environment.num_envs if num_envs is None else num_envs
@@ -63,22 +63,21 @@ class Transitions:
     def require_episodes(self, store: Store) -> None:
         """Raises if the steps that `add` was given seldom followed one another."""
         writer = self._recording and self._recording.writer
-        if writer and 2 * writer.cuts > writer.ticks[-1].steps:
-            with store.lock:
-                ring = store.settle()
-                if ring and 2 * (len(ring.episodes.length) - 1 - len(ring.episodes.free)) > len(
-                    ring
-                ):
-                    raise ReplayError(
-                        "a view of several steps needs episodes, but most have one step: in "
-                        f"{writer.cuts:,} of {writer.ticks[-1].steps:,}, `observation` was not the "
-                        "last `next_observation`. If agents or environments take turns, give each "
-                        "its own buffer.adder(), or its own row under num_envs"
-                    )
+        if not writer or 2 * writer.cuts <= (steps := writer.ticks[-1].steps):
+            return
+        with store.lock:
+            ring = store.settle()
+            if ring and 2 * len(ring.episodes) > len(ring):
+                raise ReplayError(
+                    "a view of several steps needs episodes, but most have one step: in "
+                    f"{writer.cuts:,} of {steps:,}, `observation` was not the last "
+                    "`next_observation`. If agents or environments take turns, give each its own "
+                    "buffer.adder(), or its own row under num_envs"
+                )
 
-    def with_settings(self, num_envs: int | None, mode: AutoresetMode | None) -> Transitions:
+    def with_settings(self, num_envs: int | None, mode: AutoresetMode | None) -> DefaultAdder:
         saved = self.document()
-        other = Transitions(num_envs or saved["num_envs"], mode or saved["autoreset_mode"])
+        other = DefaultAdder(num_envs or saved["num_envs"], mode or saved["autoreset_mode"])
         if other.document() == saved:
             return self
         self.close(None)
@@ -94,11 +93,9 @@ class Transitions:
         writer = self._recording.writer
         observation = writer.ticks[-1].observation
         columns = [] if observation is None else writer.packer.arrays(observation)
+        seen = [np.frombuffer(encode_column(column), np.uint8) for column in columns]
         return {
-            **{
-                f"seen_{i}": np.frombuffer(encode_column(x), np.uint8)
-                for i, x in enumerate(columns)
-            },
+            **{f"seen_{i}": each for i, each in enumerate(seen)},
             "newest": writer.written.newest,
             "is_open": writer.written.is_open,
             "phase": np.asarray(writer.phase, np.int8),

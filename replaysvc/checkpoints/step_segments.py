@@ -25,8 +25,8 @@ from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
 from replaysvc.steps import encoding
 from replaysvc.steps.block import Layout, last_steps, random_first_number
+from replaysvc.steps.from_rows import block_of_rows
 from replaysvc.steps.log import Header, Kind, Record
-from replaysvc.steps.rows import block_of_rows
 from replaysvc.wire.codec.decode import Decoder, arrays_of
 from replaysvc.wire.codec.keys import counts_of
 
@@ -44,11 +44,9 @@ def segment_tables(config: Config) -> dict[str, Table]:
 
 def as_log(spool: Spool, name: str, table: Table) -> Iterator[Record]:
     """A record for each segment, as if from one writer."""
-    layout, signature, record_type = (
-        Layout(items.row_of(table)),
-        _signature(table),
-        _record_type(table),
-    )
+    layout = Layout(items.row_of(table))
+    signature = _signature(table)
+    record_type = _record_type(table)
     decoder, writer = Decoder(signature), random_first_number()
     header = Header(Kind.STEPS, environments=1 << 31, writer=writer)
     # By the count of the row after a segment's steps: the last one's number, and its environment.
@@ -65,10 +63,8 @@ def as_log(spool: Spool, name: str, table: Table) -> Iterator[Record]:
         is_first = rows["start_of_episode"] | (np.arange(len(rows)) == 0)
         block = block_of_rows(layout, columns, is_first, steps, writer + header.inserts)
 
-        count, lasts = (
-            int(counts_of(np.array([key], np.uint64))[0]),
-            last_steps(block.run, len(block.previous)),
-        )
+        count = int(counts_of(np.array([key], np.uint64))[0])
+        lasts = last_steps(block.run, len(block.previous))
         has_ended, numbers = rows["is_last"][steps[lasts] + 1], block.numbers[lasts]
         previous, environment = ends.pop(count + int(steps[0]), (0, len(ends)))
         ends[count + int(steps[-1] + 1 + has_ended[-1])] = int(numbers[-1]), environment

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from replaysvc.adders.recording import AdderStats, Recording, step_writer
-from replaysvc.buffer.storage import choose_storage
+from replaysvc.buffer.column_storage import choose_storage
 from replaysvc.buffer.store import Store
 from replaysvc.config import documents, limits
 from replaysvc.config.items import Row
@@ -105,20 +105,14 @@ class BufferDestination:
 
     def document(self) -> dict[str, Any]:
         """The arguments that make it again, as plain data."""
-        row, axis = self.known_row(), self._axis
-        parts = (
-            {}
-            if row is None
-            else {k: documents.nest_to_document(x) for k, x in row._asdict().items()}
-        )
-        extras = parts.pop("extras", None)
-        if self.store.ring is None:
+        if (row := self.known_row()) is None:
             extras = None if self.extras is None else documents.nest_to_document(self.extras)
-        return {
-            "environment": parts or None,
-            "extras": extras,
-            "frame_stack_axis": None if row else axis,
-        }
+            return {"environment": None, "extras": extras, "frame_stack_axis": self._axis}
+        parts = {name: documents.nest_to_document(part) for name, part in row._asdict().items()}
+        extras = parts.pop("extras")
+        if self.store.ring is None and self.extras is None:
+            extras = None  # the first step may yet bring some
+        return {"environment": parts, "extras": extras, "frame_stack_axis": None}
 
     def __reduce__(self) -> NoReturn:
         raise ReplayError("a buffer's adder works in its own process: for others, serve a table")

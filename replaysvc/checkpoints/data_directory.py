@@ -102,10 +102,8 @@ class DataDirectory:
         for generation in self.generations()[keep:]:
             if generation.is_symlink():
                 continue
-            for path in (
-                *(generation / name for name in reading.FILES),
-                *log_files.files_in(generation),
-            ):
+            own_files = [generation / name for name in reading.FILES]
+            for path in own_files + log_files.files_in(generation):
                 path.unlink(missing_ok=True)
             if not any(generation.iterdir()):
                 generation.rmdir()

@@ -35,10 +35,8 @@ def block_of_rows(
         values.append(column[steps + leaf.older_frames * episode[steps]])
         if index < layout.observation_count:
             oldest = last_rows + leaf.older_frames * episode[last_rows]
-            frames, axis = (
-                [column[oldest + i] for i in range(leaf.older_frames + 1)],
-                leaf.frame_stack_axis,
-            )
+            frames = [column[oldest + i] for i in range(leaf.older_frames + 1)]
+            axis = leaf.frame_stack_axis
             lasts.append(frames[0] if axis is None else np.stack(frames, axis + 1))
     return Block(
         spans=np.array([[first_number, len(steps)]]),
