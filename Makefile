@@ -21,17 +21,17 @@ test: .venv/dev.stamp
 
 test-slow: .venv/dev.stamp .venv-newest/newest.stamp
 	REPLAYSVC_TEST_EXAMPLES=240 $(BIN)/pytest -q -m "slow or hypothesis" --timeout 900
-	.venv-newest/bin/pytest -q -m "slow and not reverb" tests/server/test_install.py $(addprefix tests/,datasets gym)
-	$(NEWEST_TESTS) $(addprefix tests/,adders buffer columns datasets gym steps watching wire) \
-		tests/test_weights.py $(addprefix tests/server/test_,embedded.py journal.py)
+	.venv-newest/bin/pytest -q -m "slow and not reverb" tests/server/install/test_install.py $(addprefix tests/,batches gym)
+	$(NEWEST_TESTS) $(addprefix tests/,adders batches buffer columns datasets gym watching wire test_weights.py) \
+		$(addprefix tests/server/,test_embedded.py storage/test_journal.py storage/test_step_log.py watching)
 
 # On the newest libraries, without dm-reverb: servers run on the engine that is installed here.
 NEWEST_TESTS := .venv-newest/bin/pytest -q -n 3 --dist loadfile -m "not slow and not reverb"
 test-newest: .venv-newest/newest.stamp
 	.venv-newest/bin/replaysvc install-engine
 	$(NEWEST_TESTS) tests/formats tests/buffer/test_draws.py \
-		$(addprefix tests/server/test_,engine.py install.py) \
-		$(addprefix tests/,steps/test_everywhere.py gym/test_record.py)
+		$(addprefix tests/server/,test_engine.py install/test_install.py) \
+		$(addprefix tests/,datasets/step_tables/test_everywhere.py gym/test_record.py)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -17,8 +17,8 @@ import numpy as np
 
 import replaysvc
 from replaysvc import views
+from tests.datasets.step_tables.oracle import COUNTED
 from tests.harness import PATIENCE, eventually
-from tests.steps.oracle import COUNTED
 
 CONFIG = {
     "tables": {

@@ -5,7 +5,8 @@ import signal
 import hypothesis
 import pytest
 
-from tests.harness import ServerProcess
+import replaysvc
+from tests.harness import ServerProcess, running_server
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Tests run side by side, and idle threads of a numerical library spin.
@@ -36,3 +37,16 @@ def server(tmp_path):
     if server.process:
         server.kill()
         assert not server.events("not_json")
+
+
+@pytest.fixture(scope="module")
+def address(request):
+    """Of a server with the test module's `CONFIG`."""
+    with running_server(request.module.CONFIG) as server:
+        yield server.address
+
+
+@pytest.fixture(scope="module")
+def replay(address):
+    with replaysvc.connect(address, 30) as client:
+        yield client

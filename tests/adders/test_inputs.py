@@ -6,21 +6,13 @@ import dm_env
 import numpy as np
 import pytest
 
-import replaysvc
 from replaysvc import SpecError, Transition
-from tests.harness import running_server
 from tests.model import ONE_STEP, drain, leaf, queue
 
 CONFIG = {
     "environment": {"observation": {"a": leaf(2), "b": leaf()}, "action": leaf(dtype="int32")},
     "tables": {"t": queue(**ONE_STEP)},
 }
-
-
-@pytest.fixture(scope="module")
-def replay():
-    with running_server(CONFIG) as server, replaysvc.connect(server.address, 30) as client:
-        yield client
 
 
 class RowsWhenIterated(Mapping):

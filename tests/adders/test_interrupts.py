@@ -8,7 +8,6 @@ import pytest
 
 import replaysvc
 from replaysvc.adders import BlockPriority
-from tests.harness import running_server
 from tests.interrupts import Interrupter
 from tests.model import ONE_STEP, leaf, queue
 
@@ -30,15 +29,7 @@ PRIORITIES = {
     "each": lambda item: 1 + item.action,
     "block": BlockPriority(lambda block: 1 + block.action),
 }
-
-
-@pytest.fixture(scope="module")
-def replay():
-    with (
-        running_server({"tables": TABLES}) as server,
-        replaysvc.connect(server.address, 30) as client,
-    ):
-        yield client
+CONFIG = {"tables": TABLES}
 
 
 def everything(replay, table):

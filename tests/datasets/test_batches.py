@@ -13,7 +13,7 @@ import pytest
 import replaysvc
 from replaysvc import SpecError
 from replaysvc.datasets import importance_weights, make_reverb_dataset
-from tests.harness import eventually, running_server
+from tests.harness import eventually
 from tests.model import NUMBERED, ONE_STEP, fill, leaf, queue
 
 tf = pytest.importorskip("tensorflow")
@@ -29,12 +29,7 @@ TABLES = {
         "extras": {"state": leaf(2, dtype="bfloat16")},
     },
 }
-
-
-@pytest.fixture(scope="module")
-def address():
-    with running_server({"environment": NUMBERED, "tables": TABLES}) as server:
-        yield server.address
+CONFIG = {"environment": NUMBERED, "tables": TABLES}
 
 
 @pytest.fixture

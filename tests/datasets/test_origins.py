@@ -44,12 +44,6 @@ CONFIG = {
 }
 
 
-@pytest.fixture(scope="module")
-def address():
-    with running_server(CONFIG) as server:
-        yield server.address
-
-
 @pytest.fixture
 def replay(address):
     with replaysvc.connect(address, PATIENCE) as replay:

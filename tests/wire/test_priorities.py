@@ -19,7 +19,7 @@ from replaysvc.wire.priorities import PRIORITY_FLOOR
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.watcher import Watcher
-from tests.harness import eventually, running_server
+from tests.harness import eventually
 from tests.model import NUMBERED, ONE_STEP, drain, fill, leaf, queue, step_to
 
 PRIORITIZED = {**ONE_STEP, "max_size": 1000, "sampler": {"prioritized": 0.5}}
@@ -36,12 +36,7 @@ TABLES = {
     "twice": {**ONE_STEP, "max_size": 100, "sampler": "fifo", "max_times_sampled": 2},
     "windows": queue(sequence={"length": 3, "period": 3, "end_of_episode": "truncate"}),
 }
-
-
-@pytest.fixture(scope="module")
-def address():
-    with running_server({"environment": NUMBERED, "tables": TABLES}) as server:
-        yield server.address
+CONFIG = {"environment": NUMBERED, "tables": TABLES}
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ import pytest
 import replaysvc
 from replaysvc import ReplayTimeout
 from replaysvc.wire.rpc import retry
-from tests.harness import eventually, running_server
+from tests.harness import eventually
 from tests.model import NUMBERED, ONE_STEP, drain, fill, leaf, queue, step_to
 
 RATIO = {"min_size": 4, "samples_per_insert": 2, "error_buffer": 8}
@@ -35,12 +35,7 @@ TABLES = {
     },
     "queue": queue(4, **ONE_STEP),
 }
-
-
-@pytest.fixture(scope="module")
-def address():
-    with running_server({"environment": NUMBERED, "tables": TABLES}) as server:
-        yield server.address
+CONFIG = {"environment": NUMBERED, "tables": TABLES}
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import replaysvc
 from replaysvc.adders.sending import flow_control
 from tests import model
-from tests.harness import eventually, running_server
+from tests.harness import eventually
 from tests.model import Episode, drain, expected_items, few_examples, leaf, queue
 
 OBSERVATION = {
@@ -35,12 +35,6 @@ CONFIG = {
 }
 JUNK = {"frames": np.full((3, 2, 3), 255, np.uint8), "text": None}
 IGNORED_STEP = np.nan, JUNK, np.nan, np.nan, {"state": np.full(2, np.nan)}
-
-
-@pytest.fixture(scope="module")
-def replay():
-    with running_server(CONFIG) as server, replaysvc.connect(server.address, 30) as client:
-        yield client
 
 
 @pytest.fixture(autouse=True)

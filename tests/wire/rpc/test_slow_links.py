@@ -42,12 +42,7 @@ TABLES = {
         "max_size": 1000,
     },
 }
-
-
-@pytest.fixture(scope="module")
-def address():
-    with running_server({"tables": TABLES}) as server:
-        yield server.address
+CONFIG = {"tables": TABLES}
 
 
 @pytest.fixture

@@ -9,13 +9,11 @@ import tree
 from hypothesis import given
 from hypothesis import strategies as st
 
-import replaysvc
 from replaysvc import SpecError, views
 from replaysvc.adders.sending import flow_control
 from tests.adders.staging.test_items import vector_steps
-from tests.harness import running_server
+from tests.datasets.step_tables import oracle
 from tests.model import Episode, assert_same_items, drain, few_examples, leaf, queue
-from tests.steps import oracle
 
 OBSERVATIONS = {
     "small": ({"size": 3}, leaf(3)),
@@ -57,12 +55,7 @@ kinds = st.sampled_from(sorted(KINDS))
 step_kinds = st.just("steps")
 lengths = st.lists(st.integers(1, 25), min_size=1, max_size=5)
 flushes = st.sets(st.integers(0, 60), max_size=4)
-
-
-@pytest.fixture(scope="module")
-def replay():
-    with running_server({"tables": TABLES}) as server, replaysvc.connect(server.address, 30) as it:
-        yield it
+CONFIG = {"tables": TABLES}
 
 
 @pytest.fixture(autouse=True)

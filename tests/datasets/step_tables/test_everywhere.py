@@ -14,10 +14,10 @@ import replaysvc
 from replaysvc import testing, views
 from replaysvc.datasets import make_reverb_dataset, n_step_transitions, sarsa_transitions
 from replaysvc.datasets.offline.saved import episodes_of
+from tests.datasets.step_tables import oracle
+from tests.datasets.step_tables.oracle import COUNTED, add_counted
 from tests.harness import cli, eventually, running_server
 from tests.model import Episode, assert_same_items, leaf
-from tests.steps import oracle
-from tests.steps.oracle import COUNTED, add_counted
 
 STACKS = {
     "observation": leaf(2, 3, 4, dtype="uint8", frame_stack_axis=2),
@@ -35,7 +35,7 @@ CONFIG = {"tables": TABLES}
 VIEWS = [None, views.NStep(3, 0.5), views.Window(4), views.Window(4, "skip", ["observation"])]
 LENGTHS = [1, 150, 3, 46]
 # A checkpoint of `stacked_episodes()` in the table "stacks". It must open in every release.
-FORMAT_1 = Path(__file__).parents[1] / "checkpoints" / "format_1_steps"
+FORMAT_1 = Path(__file__).parents[2] / "checkpoints" / "format_1_steps"
 
 
 def stacked_episodes():

@@ -11,11 +11,11 @@ import pytest
 import replaysvc
 from replaysvc import ReplayError, ReplayTimeout, SpecError, views
 from replaysvc.wire.rpc import messages
+from tests.datasets.step_tables.oracle import COUNTED, add_counted
+from tests.datasets.step_tables.playing import add_open, held, table, tick, vector_adder
 from tests.harness import eventually, running_server
 from tests.model import ONE_STEP, leaf
 from tests.relay import Relay, port_of
-from tests.steps.oracle import COUNTED, add_counted
-from tests.steps.playing import add_open, held, table, tick, vector_adder
 
 RATIO = {"min_size": 1000, "samples_per_insert": 8}
 TABLES = {

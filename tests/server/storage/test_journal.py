@@ -21,9 +21,9 @@ from tests.disk import Disk
 from tests.harness import PATIENCE, ServerProcess, cli, eventually, numbers
 from tests.interrupts import Interrupter
 from tests.relay import Relay
+from tests.server.storage.test_restoring import flip_a_byte
 from tests.server.test_delivery import TABLES as STEP_TABLES
 from tests.server.test_delivery import Actor, drain
-from tests.server.test_restoring import flip_a_byte
 
 TABLES = {"numbers": numbers(100_000)}
 

@@ -7,20 +7,14 @@ import pytest
 
 import replaysvc
 from replaysvc import SpecError
-from tests.datasets import device_tables
-from tests.datasets.device_tables import SIZE, fill_screens, in_new_process
-from tests.harness import running_server
+from tests.batches import device_tables
+from tests.batches.device_tables import SIZE, fill_screens, in_new_process
 
 # More than the buffers that an iterator keeps for use again.
 BATCHES = 60
 # Tests ask whether the GPU has finished. This many cycles are far more than any call takes.
 A_LONG_TIME = 4 * 10**9
-
-
-@pytest.fixture(scope="module")
-def address():
-    with running_server(device_tables.CONFIG) as server:
-        yield server.address
+CONFIG = device_tables.CONFIG
 
 
 @pytest.fixture

@@ -207,7 +207,7 @@ def test_a_seed_that_is_not_there_is_refused(server, tmp_path):
 
 def test_a_checkpoint_of_format_1_restores(server):
     shutil.rmtree(server.data)
-    shutil.copytree(Path(__file__).parents[1] / "checkpoints/format_1", server.data)
+    shutil.copytree(Path(__file__).parents[2] / "checkpoints/format_1", server.data)
     shutil.copy(server.data / "replay.yaml", server.file)
     view = server.start().view()
     assert {name: table.size for name, table in view.tables.items()} == {"queue": 3, "steps": 4}

@@ -22,11 +22,11 @@ from replaysvc.steps.log import Header, Kind
 from replaysvc.wire.control import step_log
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import Wait
+from tests.datasets.step_tables.oracle import COUNTED, add_counted
+from tests.datasets.step_tables.playing import add_open, held, table, tick, vector_adder
 from tests.disk import Disk
 from tests.harness import cli, eventually
 from tests.model import ONE_STEP, leaf
-from tests.steps.oracle import COUNTED, add_counted
-from tests.steps.playing import add_open, held, table, tick, vector_adder
 
 TABLES = {"steps": table()}
 # Each must open in every later release. Three environments took 17 steps each, with episodes of 5,
@@ -153,7 +153,7 @@ def test_a_full_disk_holds_writers_back_and_loses_nothing(server):
 def test_a_dead_actor_leaves_a_truncated_episode(server):
     server.start(TABLES)
     script = (
-        "import os, sys, replaysvc; from tests.steps.playing import add_open;"
+        "import os, sys, replaysvc; from tests.datasets.step_tables.playing import add_open;"
         "adder = replaysvc.connect(sys.argv[1]).adder('steps'); add_open(adder, 0, 4);"
         "adder.flush(); os._exit(1)"
     )

@@ -12,23 +12,18 @@ import replaysvc
 from replaysvc import ReplayTimeout, SpecError
 from replaysvc.batches.images import map_images
 from replaysvc.specs.samples import ReplaySample, Step
-from tests.datasets import device_tables
-from tests.datasets.device_tables import (
+from tests.batches import device_tables
+from tests.batches.device_tables import (
     SIZE,
     check_keys_reach_their_items,
     check_scaled,
     in_new_process,
     numbered,
 )
-from tests.harness import eventually, running_server
+from tests.harness import eventually
 
 left_alive = []  # until the interpreter exits
-
-
-@pytest.fixture(scope="module")
-def address():
-    with running_server(device_tables.CONFIG) as server:
-        yield server.address
+CONFIG = device_tables.CONFIG
 
 
 @pytest.fixture

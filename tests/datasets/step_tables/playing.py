@@ -3,7 +3,7 @@
 import dm_env
 import numpy as np
 
-from tests.steps.oracle import COUNTED
+from tests.datasets.step_tables.oracle import COUNTED
 
 
 def table(max_size=100_000, **settings):

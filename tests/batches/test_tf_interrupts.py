@@ -15,16 +15,11 @@ import pytest
 import replaysvc
 from replaysvc.specs.nests import Leaf
 from replaysvc.specs.samples import ReplaySample
-from tests.harness import eventually, numbers, running_server
+from tests.harness import eventually, numbers
 from tests.model import NUMBERED, ONE_STEP, step_to
 
 TABLES = {"empty": numbers(), "queue": numbers(queue=True), "added": {**ONE_STEP, "max_size": 9}}
-
-
-@pytest.fixture(scope="module")
-def address():
-    with running_server({"environment": NUMBERED, "tables": TABLES}) as server:
-        yield server.address
+CONFIG = {"environment": NUMBERED, "tables": TABLES}
 
 
 def run(function, address):

@@ -9,10 +9,10 @@ import pytest
 
 import replaysvc
 from replaysvc import ReplayTimeout, SpecError, lifecycle, views
+from tests.datasets.step_tables.oracle import COUNTED, add_counted
 from tests.harness import eventually, running_server
 from tests.interrupts import Interrupter
 from tests.model import ONE_STEP, fill, queue
-from tests.steps.oracle import COUNTED, add_counted
 
 STEPS = {"steps": {}, "max_size": 100_000}
 CONFIG = {

@@ -214,7 +214,7 @@ def test_a_downloaded_python_moves_with_the_folder(tmp_path):
     with tarfile.open(tmp_path / "python.tar.gz", "w:gz", compresslevel=1, dereference=True) as tar:
         tar.add(python.path, "python/bin/python3.11")
         tar.add(
-            python.path.parents[1] / "lib/python3.11",
+            python.path.parents[2] / "lib/python3.11",
             "python/lib/python3.11",
             filter=lambda f: None if f.name.endswith(("/site-packages", "/test", ".pyc")) else f,
         )
