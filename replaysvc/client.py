@@ -99,7 +99,7 @@ class Client:
         self._shards = shards
         self._updates = Updates(shards)
         self._weights: dict[str, Weights] = {}
-        self._iterators: dict[str, Batches[Any]] = {}  # of `sample`
+        self._iterators: dict[str, Batches[Any]] = {}  # those that `sample` keeps open
 
     @property
     def server_address(self) -> str:
@@ -154,7 +154,7 @@ class Client:
 
         Args:
             table: A name, or several whose tables share an environment.
-            priority: Of new items: a number (1 by default), "max", a function of one item, a
+            priority: For new items: a number (1 by default), "max", a function of one item, a
                 `BlockPriority`, or a mapping with one of those for each table.
             **options: See `AdderOptions`. The keywords of the kind's own constructor work too.
         """
@@ -215,15 +215,15 @@ class Client:
     ) -> TableBuffer:
         """A `Buffer` that the server keeps filled with a step table. What it adds goes there.
 
-        A client has one copy of a table, which its buffers and readers share. The first makes it.
+        A client's buffers and readers share one copy of a table. The first of them creates it.
 
         Args:
             table: Its name.
             seed: As for `Buffer`, as are `num_envs`, `autoreset_mode`, `compress` and `path`.
             part: (rank, world). It gets the environments of one of `world` learners.
-            max_size: Of the copy. By default the table's, over all shards, divided by `world`.
+            max_size: The copy's size. By default the table's, over all shards, divided by `world`.
             resume: The folder of an earlier `save`. Only what came since is fetched.
-            name: Its actor's if it adds, and its learner's if it samples. By default, "host:pid".
+            name: What `actors()` and `learners()` list it as. By default, "host:pid".
         """
         require_count(0 if seed is None else seed, "seed", least=0)
         adder, found = DefaultAdder(num_envs, autoreset_mode), self._shards.table(table)

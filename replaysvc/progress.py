@@ -18,7 +18,7 @@ PROGRESS_SECONDS = 3.0
 
 @contextlib.contextmanager
 def progress_bar(console: Console | None = None) -> Iterator[Progress]:
-    """Takes a label, and the part that is done. It shows only on a terminal, and then goes."""
+    """Yields a function of a label and the part done. The bar shows only on a terminal."""
     import rich.console
     import rich.progress as bars
 

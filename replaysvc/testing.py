@@ -135,7 +135,7 @@ def _batch_spec(
 
 
 def _comparable(found: Nest, expected: dict[str, Leaf]) -> Nest:
-    """The types of arrays or tensor specs, taking over what `expected` leaves open."""
+    """The types of arrays or tensor specs, with a size left open wherever `expected` has it so."""
 
     def leaf_of(label: str, value: Any) -> Leaf:
         is_typed = hasattr(value, "shape") and hasattr(value, "dtype")

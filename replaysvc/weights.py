@@ -31,7 +31,7 @@ from replaysvc.wire.writer import Writer
 
 # How long `publish` waits to see whether a missing shard is back.
 _PATIENCE_SECONDS = 0.25
-# Not the module's generator, which users seed.
+# Chooses a shard. The `random` module's own generator is left alone, since users seed it.
 _choose = random.SystemRandom().choice
 
 
@@ -44,7 +44,7 @@ class Weights:
         self._tables, self._held = WeightsTables(name), shards.held_weights
         self._heads = Versions(shards, name, with_claims=False)
         self._claims = Versions(shards, name, with_claims=True)
-        # By shard: a head whose body it lacks. A checkpoint can fall between the two.
+        # By shard: a version that it announces but lacks, as a checkpoint fell between the two.
         self._absent: dict[Connection, WeightsHead] = {}
 
     def publish(self, values: Nest) -> int:

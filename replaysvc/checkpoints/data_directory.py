@@ -49,7 +49,7 @@ class DataDirectory:
                 lock = stack.enter_context((store.own_folder / "lock").open("a"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 store.clear_scratch()
-                # Any of these may be new, and a power cut would take all that is in it.
+                # Any of these folders may be new, and a power cut would lose an unsynced one.
                 for folder in (real := path.resolve(), *real.parents):
                     sync(folder)
                     if os.path.ismount(folder):
@@ -108,7 +108,7 @@ class DataDirectory:
             if not any(generation.iterdir()):
                 generation.rmdir()
         if journal.segments(self.path):
-            with contextlib.suppress(ReplayError):  # the next checkpoint makes up for it
+            with contextlib.suppress(ReplayError):  # the next checkpoint prunes again
                 journal.prune(self.path, reading.Checkpoint(self.generations()[:2][-1]).taken_at)
 
     def set_aside(self, generation: Path) -> Path:

@@ -30,7 +30,7 @@ class TableItems(NamedTuple):
 
 
 def index_items(items: Sequence[bytes], first: int) -> dict[str, TableItems] | None:
-    """For `Item`s as protobuf serializes them, from position `first`. None for other bytes."""
+    """Indexes serialized `Item`s by table, from position `first`. None if they do not parse."""
     columns = schema.parse(ItemColumns, _ZEROS.join([b"", *items, b""]))
     if columns is None:
         return None

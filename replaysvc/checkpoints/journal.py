@@ -1,6 +1,6 @@
 """The journal's files, in the folder `journal/` of a data directory.
 
-A segment is named for its number and for the checkpoint that it follows, by that one's `taken_at`
+A segment's name has its number, and the `taken_at` of the checkpoint that it follows,
 in microseconds. It is a record file: a `JournalHeader`, and one `JournalCommit` for each sync.
 """
 
@@ -33,12 +33,12 @@ class Segment(NamedTuple):
 
 
 def stamp(taken_at: float) -> int:
-    """What the segments that follow a checkpoint know it by. With no checkpoint, 0."""
+    """A checkpoint's time as it appears in the names of segments. With no checkpoint, 0."""
     return round(taken_at * 1e6)
 
 
 def segments(data_dir: Path, since: float = 0.0) -> list[Segment]:
-    """Oldest first, from the first that holds what came after a checkpoint taken at `since`."""
+    """The segments written after the checkpoint taken at `since`, oldest first."""
     try:
         matches = map(_NAME.fullmatch, os.listdir(data_dir / FOLDER))
     except (FileNotFoundError, NotADirectoryError):
@@ -67,7 +67,7 @@ def bytes_since(data_dir: Path, since: float = 0.0) -> int:
 
 
 def start_segment(data_dir: Path, follows: int, config: Config, previous: int) -> RecordWriter:
-    """`previous` is the header's `previous_bytes`."""
+    """Creates the next segment. `previous` is the synced size of the one before, or 0."""
     number = 1 + max((each.number for each in segments(data_dir)), default=0)
     (data_dir / FOLDER).mkdir(exist_ok=True)
     sync(data_dir)

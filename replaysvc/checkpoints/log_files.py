@@ -34,7 +34,7 @@ class Head(pydantic.BaseModel):
     table: str
     # The whole configuration, as a replay.yaml document.
     declaration: dict[str, Any]
-    # Random for each log. A clear starts another, and the files of the old one then mean nothing.
+    # A random id. Clearing the table starts a new log, and the old one's files are then ignored.
     log: int
     was_cleared: bool = False
     # The table's counts before the file's first record, as in a record's header.
@@ -51,7 +51,7 @@ class SavedLog:
 
     Attributes:
         paths: Oldest first.
-        head: That of the newest.
+        head: The head of the newest file.
         losses: Why steps are missing. It is complete once `records` has ended.
     """
 
@@ -60,7 +60,7 @@ class SavedLog:
         self.paths = sorted((x for x in heads if heads[x].log == self.head.log), key=number_of)
         self.config = Config.model_validate(self.head.declaration)
         self.losses = [f"{path} has a damaged header: its steps are lost" for path in unreadable]
-        # A checkpoint's count, where that is the end of the log.
+        # The manifest's counts, if the log ends in a checkpoint. They reveal lost last records.
         self.least_inserts = self.samples = 0
         self._heads = heads
 
@@ -70,7 +70,7 @@ class SavedLog:
 
     @functools.cached_property
     def last(self) -> Header:
-        """That of the last record, with the counts after it."""
+        """The last record's header, with the table's counts after that record."""
         last = Header(0, inserts=self.head.inserts, samples=self.head.samples)
         for record, _ in read_records(self.paths[-1]):
             last = record.header
@@ -84,14 +84,14 @@ class SavedLog:
         return max(self.head.oldest, self.last.inserts - self.table.max_size)
 
     def files(self) -> list[tuple[Path, Head]]:
-        """Those that may hold a step which is not evicted."""
+        """The files that may hold a step which is not evicted, each with its head."""
         first = max(
             (i for i, x in enumerate(self.paths) if self._heads[x].inserts < self.oldest), default=0
         )
         return [(path, self._heads[path]) for path in self.paths[first:]]
 
     def records(self, progress: FileProgress | None = None) -> Iterator[tuple[Path, Record, int]]:
-        """Each with its file, and with the byte at which it ends."""
+        """Yields each record with its file and its end offset. Gaps are added to `losses`."""
         index, inserts, oldest = None, self.oldest, self.oldest
         for path, _ in self.files():
             for record, end in read_records(path, progress):
@@ -132,7 +132,7 @@ def files_in(folder: Path, table: str | None = None) -> list[Path]:
 
 
 def open_logs(paths: Iterable[Path]) -> dict[str, SavedLog]:
-    """By table. Of two files with one name, the later counts."""
+    """Groups files into a log for each table. Of two files with one name, the later counts."""
     heads: dict[str, dict[Path, Head]] = {}
     unreadable = []
     for path in {path.name: path for path in paths}.values():
@@ -158,7 +158,7 @@ def open_logs(paths: Iterable[Path]) -> dict[str, SavedLog]:
 def read_records(
     path: Path, progress: FileProgress | None = None, start: int = 0
 ) -> Iterator[tuple[Record, int]]:
-    """Each with the byte at which it ends."""
+    """Yields a file's records from byte `start`, each with its end offset."""
     with _opened(path) as reader:
         if reader:
             for content in reader.records(progress, start):
@@ -176,7 +176,7 @@ def share(path: Path, folder: Path) -> None:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[RecordReader | None]:
-    """None if the file is gone, since a running server deletes what it has evicted."""
+    """Yields None if the file is gone, since a running server deletes what it has evicted."""
     with contextlib.ExitStack() as stack:
         reader = None
         with naming_read_errors(path), contextlib.suppress(FileNotFoundError):

@@ -18,7 +18,7 @@ from replaysvc.config.model import Config
 from replaysvc.errors import ReplayError
 from replaysvc.steps.disk import DamagedFile, FileProgress
 
-FORMAT_VERSION = 2  # which added `logs`
+FORMAT_VERSION = 2  # version 1 has no `logs`
 _MAX_BYTES = 1 << 26
 
 
@@ -60,9 +60,9 @@ class Manifest(_Model):
     max_priorities: dict[str, float] = {}
     # From when to when the server's latest crash lost acknowledged items, in Unix seconds.
     last_loss: tuple[float, float] | None = None
-    # The same for every start that was not clean, oldest first.
+    # That span for every start that was not clean, oldest first.
     losses: list[tuple[float, float]] = []
-    # Of those that the journal recovered from: the end, and the items that had bypassed it.
+    # For each loss that the journal recovered: its end, and how many items the journal lacked.
     recoveries: list[tuple[float, int]] = []
 
     @property

@@ -42,7 +42,7 @@ class Migrated:
     removed: int
     # Priorities that were negative, NaN or too large, and became the table's largest valid one.
     mended_priorities: int
-    # Of those, the too large ones. A live table accepts them, and then samples wrongly.
+    # How many of those were too large. A live table accepts them, and then samples wrongly.
     infinite_priorities: int
 
 
@@ -181,7 +181,7 @@ def balanced_samples(limiter: Limiter, inserts: int, size: int) -> int:
 
 
 def _with_priorities(source: Checkpoint, new_priorities: dict[int, float]) -> Iterator[Frames]:
-    """The items, with other priorities at these positions."""
+    """The source's items, with the priorities replaced at the positions in `new_priorities`."""
     positions = itertools.count()
 
     def mended(content: bytes) -> bytes:
@@ -203,7 +203,7 @@ def _noting_chunks(source: Checkpoint, items: Iterator[Frames], used: set[int]) 
 
 
 def _only_chunks(source: Checkpoint, used: set[int]) -> Iterator[Frames]:
-    """Only those in use, since Reverb reads all into memory before it drops any."""
+    """The chunks whose keys are in `used`. Reverb would load all before it dropped the rest."""
     missing = used | {0}  # protobuf leaves a key of 0 out, so any item may use that chunk
     for frames in source.frames(CHUNKS):
         keep = []

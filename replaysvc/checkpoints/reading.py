@@ -52,7 +52,7 @@ class Checkpoint:
 
     @property
     def taken_at(self) -> float:
-        """In Unix seconds."""
+        """When the checkpoint was taken, in Unix seconds."""
         return self.manifest.taken_at if self.manifest else (self.path / TABLES).stat().st_mtime
 
     @property
@@ -66,7 +66,7 @@ class Checkpoint:
 
     @functools.cached_property
     def logs(self) -> dict[str, SavedLog]:
-        """Of the step tables that have had steps."""
+        """The log of each step table that has had steps."""
         logs = open_logs(self.log_paths)
         for name, counts in self.manifest.tables.items() if self.manifest else ():
             if name in logs:
@@ -75,7 +75,7 @@ class Checkpoint:
 
     @property
     def has_checked_chunks(self) -> bool:
-        """Whether a save has found all the chunks that items use, and left out most others."""
+        """Whether the chunks are known to include all that items use, and few others."""
         return self.manifest is not None
 
     def verify(self) -> None:
@@ -110,11 +110,11 @@ class Checkpoint:
         return tables if with_reserved else own
 
     def items(self) -> Iterator[Item]:
-        """Table by table, oldest first."""
+        """Every item, table by table, oldest first."""
         return self._records(ITEMS, Item)
 
     def item_index(self) -> dict[str, TableItems]:
-        """By table, of those that have items."""
+        """The index of each table that has items."""
         parts, position = collections.defaultdict(list), 0
         for frames in self.frames(ITEMS):
             if (found := index_items(frames.contents, position)) is None:
@@ -126,7 +126,7 @@ class Checkpoint:
         return {name: TableItems._make(map(np.concatenate, x)) for name, x in columns.items()}
 
     def chunks(self) -> Iterator[Chunk]:
-        """In no order. Some may belong to no item."""
+        """Every chunk, in no order. Some may belong to no item."""
         return self._records(CHUNKS, Chunk)
 
     def frames(self, name: str) -> Iterator[Frames]:
@@ -148,7 +148,7 @@ class Checkpoint:
         return found
 
     def parse(self, name: str, kind: type[_Record], content: bytes) -> _Record:
-        """Some of the contents of `frames(name)`."""
+        """Parses a record of the data file `name`, or raises DamagedFile."""
         if (record := schema.parse(kind, content)) is None:
             raise DamagedFile(self.path / name, "has an unreadable record")
         return record

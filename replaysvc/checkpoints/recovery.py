@@ -30,9 +30,9 @@ from replaysvc.wire.reserved import stored_tables
 
 
 class _Parts(dict[int, list[bytes]]):
-    """Joins the requests that came as several entries.
+    """Joins the insert requests that were split over several journal entries.
 
-    One may stay incomplete. Then a checkpoint has its items, or they were never acknowledged.
+    A request may stay incomplete. Then a checkpoint has its items, or they were never acknowledged.
     """
 
     def request_ending_in(self, entry: JournalEntry) -> InsertRequest | None:
@@ -59,11 +59,11 @@ class Recovery:
         self.base = base
         self.readers = journal.open_segments(data_dir, since, stack, progress)
         self.tables: dict[str, TableHistory] = collections.defaultdict(TableHistory)
-        # That of the last server.
+        # The configuration of the last server that ran.
         self.config = base.manifest.config if base and base.manifest else None
         self.synced_at = since
         self.entry_count = self.item_count = 0
-        # By the number of each entry with items, their positions after those of the base.
+        # By entry number: the positions of the entry's items, which follow those of the base.
         self.positions: dict[int, slice] = {}
         self._path = data_dir / journal.FOLDER
         self._has_read_base = False
@@ -87,7 +87,7 @@ class Recovery:
         ]
 
     def checkpoint(self) -> Checkpoint | None:
-        """The base itself, if the journal adds nothing to it."""
+        """The base merged with the journal, or the base itself if the journal adds nothing."""
         if not (self.entry_count or self._has_later_reads() or self.new_log_paths):
             return self.base
         self._read_base()
@@ -96,7 +96,7 @@ class Recovery:
         return Recovered(self.base.path if self.base else self._path, self, self.config)
 
     def unjournaled_items(self, recovered: Manifest | None) -> int:
-        """How many more inserts the last server had counted than came back."""
+        """How many of the inserts that the last server counted are missing from `recovered`."""
         known = {name: each.inserts for name, each in recovered.tables.items()} if recovered else {}
         counts = {name: each.last_counts for name, each in self.tables.items()}
         return sum(max(0, x.inserts - known.get(name, 0)) for name, x in counts.items() if x)
@@ -119,7 +119,7 @@ class Recovery:
                 self._reconfigure(log.config)  # the last server kept no journal
 
     def _has_later_reads(self) -> bool:
-        """Whether items of the base's queues have been read since."""
+        """Whether any queue has been read from since the base checkpoint."""
         saved = self.base.manifest.tables if self.base and self.base.manifest else {}
         counts = {name: self.tables[name].last_counts for name in saved}
         return any(each and each.reads > saved[name].samples for name, each in counts.items())
@@ -138,7 +138,7 @@ class Recovery:
                 self.tables[name].last_counts = copy.copy(counts)  # or it keeps the commit alive
 
     def _reconfigure(self, config: Config) -> None:
-        """A server started with this, so it was allowed to discard the items that did not fit."""
+        """Clears the tables whose items do not fit `config`, as the server that ran it did."""
         found = changes.compare(self.config, config) if self.config else []
         found = self.base.changes_to(config) if self.base and not self.config else found
         self.config = config
@@ -147,7 +147,7 @@ class Recovery:
                 self.tables[change.table].clear()
 
     def _read_base(self) -> None:
-        """Called for the first entry, so that a start with an empty journal costs nothing."""
+        """Indexes the base's items on first need, so that an empty journal costs nothing."""
         if self.base and not self._has_read_base:
             self._has_read_base = True
             for name, items in self.base.item_index().items():
@@ -164,7 +164,7 @@ class Recovery:
         elif entry.HasField("delete"):
             self.tables[entry.delete.table].delete(entry.delete.delete_keys, number)
         elif entry.HasField("used_up"):
-            # At their earliest, so that they push out no item that came in their place.
+            # Dated as early as possible, so that they evict no item that came in their place.
             history = self.tables[entry.used_up.table]
             history.delete(entry.used_up.delete_keys, max(0, sent_after) + 1, used_up=True)
         elif request := self._parts.request_ending_in(entry):
@@ -191,7 +191,7 @@ class Recovery:
 
 
 class Recovered(Checkpoint):
-    """Its records are read from the base and from the journal."""
+    """The result of a `Recovery`. Its records are read from the base and from the journal."""
 
     has_files = False
 
@@ -296,7 +296,7 @@ class Recovered(Checkpoint):
             yield Frames.of([item.SerializeToString() for item in items])
 
     def _requests(self) -> Iterator[tuple[InsertRequest, bytes, float]]:
-        """Those with an item that stays: with a byte for each item that says so, and their time."""
+        """Yields each request with a surviving item, a mask of those items, and its sync time."""
         commits = (commit for reader in self.recovery.readers for commit in reader.commits())
         entries = ((packed, commit.time) for commit in commits for packed in commit.entries)
         parts = _Parts()

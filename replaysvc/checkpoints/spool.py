@@ -32,9 +32,9 @@ class Contents(NamedTuple):
     """What a table holds, apart from its fields.
 
     Attributes:
-        stored_bytes: Of its items and the chunks that they use, as the server holds them.
-        episodes: Roughly how many its items come from.
-        priorities: Of each item, oldest first.
+        stored_bytes: The size of its items and their chunks, as the server holds them.
+        episodes: Roughly how many episodes its items come from.
+        priorities: Each item's priority, oldest first.
     """
 
     stored_bytes: int
@@ -43,7 +43,7 @@ class Contents(NamedTuple):
 
 
 class Spool:
-    """Safe to read from several threads, and after a fork."""
+    """An unpacked checkpoint. It is safe to read from several threads, and after a fork."""
 
     def __init__(
         self, source: Checkpoint, tables: Collection[str], folder: Path | None = None
@@ -79,7 +79,7 @@ class Spool:
         return [StoredItem(item, chunks, 1 / size, size) for item in items]
 
     def rows(self, table: str) -> int:
-        """Of all its items, each by its longest column."""
+        """The rows of all the table's items. An item has as many as its longest column."""
         items = (self._bare_items(table, [index])[0] for index in range(self.size(table)))
         lengths = (
             [sum(part.length for part in x.chunk_slices) for x in item.flat_trajectory.columns]

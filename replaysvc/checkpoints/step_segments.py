@@ -7,8 +7,8 @@ steps of one environment, across episodes, and then up to `max_window - 1` more 
     rows    for each row, the other columns and two flags, packed as the bytes of one record
     steps   how many of its steps are its own
 
-A key stands for a count (`wire/codec/keys`). Those of one environment's segments differ by as many
-rows as lie between their starts.
+A segment's key encodes a number (`wire/codec/keys`). Within one environment, two segments' numbers
+differ by the count of rows between their starts.
 """
 
 from __future__ import annotations
@@ -43,13 +43,13 @@ def segment_tables(config: Config) -> dict[str, Table]:
 
 
 def as_log(spool: Spool, name: str, table: Table) -> Iterator[Record]:
-    """A record for each segment, as if from one writer."""
+    """Converts each segment to a log record, as if all came from one writer."""
     layout = Layout(items.row_of(table))
     signature = _signature(table)
     record_type = _record_type(table)
     decoder, writer = Decoder(signature), random_first_number()
     header = Header(Kind.STEPS, environments=1 << 31, writer=writer)
-    # By the count of the row after a segment's steps: the last one's number, and its environment.
+    # By the key number of a segment's successor: the segment's last step number and environment.
     ends: dict[int, tuple[int, int]] = {}
     for index in range(spool.size(name)):
         key, *_, raws = decoder.decode(spool.items(name, [index])[0])

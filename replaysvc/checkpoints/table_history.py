@@ -21,7 +21,7 @@ class Source(NamedTuple):
 
     entry: int = 0
     writer: int = 0
-    # The items entered their table after all those of this entry and earlier ones.
+    # These items entered their table after all items of the entries up to this one. -1: unknown.
     sent_after: int = -1
 
 
@@ -30,7 +30,7 @@ class TableHistory:
 
     def __init__(self) -> None:
         self.was_cleared = False
-        # Set by `outcome`, if items that may have been used up took the place of others.
+        # Set by `outcome` if it evicted items that may be unread, in favour of newer ones.
         self.may_lack_unread = False
         self._columns = [bytearray() for _ in TableItems._fields]
         self._sources: list[Source] = []
@@ -38,7 +38,7 @@ class TableHistory:
         # Keys that were deleted or used up, each with the entry by which that happened.
         self._deleted_keys, self._deleted_by = array("Q"), array("q")
         self._has_used_up = False
-        # What the server last counted, after the last of the entries.
+        # The table's counts in the journal's last commit.
         self.last_counts: JournalCommit.Counts | None = None
 
     def add(self, items: TableItems, source: Source) -> None:
@@ -70,10 +70,11 @@ class TableHistory:
         first = first[inverse]
         is_new = first == np.arange(len(keys))
         repeats_saved = np.flatnonzero(~is_new & (entries[first] == 0))
-        # What its writer sent before such an item is in the checkpoint too, or had gone by then.
+        # Whatever a writer sent before a saved item was also saved, or had left the table by then.
         for writer, last in dict(zip(writers[repeats_saved], repeats_saved, strict=True)).items():
             is_new[:last] &= (writers[:last] != writer) | (entries[:last] == 0)
-        # Such an item may have come after others that the checkpoint lacks, as they were read.
+        # A saved item that the journal repeats takes that entry's place in the order, since it
+        # may have come after items that were read before the checkpoint.
         latest = entries.copy()
         np.maximum.at(latest, first[repeats_saved], entries[repeats_saved])
         deleted_by = self._entries_that_delete(keys)
@@ -95,7 +96,7 @@ class TableHistory:
         return items.take(rows), added
 
     def _most_held(self, table: Table, saved_inserts: int) -> int:
-        """All that the table held were among this many last items to enter it."""
+        """A count n such that every item that the table held was among the last n to enter."""
         counts = self.last_counts
         if counts is None:
             return table.max_size if table.queue else sum(self._counts)
@@ -104,7 +105,7 @@ class TableHistory:
         return min(unread, max(table.max_size, counts.size)) if table.queue else unread
 
     def _entries_that_delete(self, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
-        """For each key, the first such entry, or -1."""
+        """For each key, the first entry that deletes it, or -1."""
         deleted, first = np.unique(np.asarray(self._deleted_keys, np.uint64), return_index=True)
         if not len(deleted):
             return np.full(len(keys), -1)
@@ -117,8 +118,8 @@ def _among_last(
 ) -> NDArray[np.bool_]:
     """Marks the items that fewer than `count` others are known to have followed.
 
-    One writer's items entered in the journal's order. Those of several may have overtaken each
-    other on their way to it.
+    One writer's items entered the table in the journal's order. Those of different writers may
+    have reached the table in another order than the journal.
     """
     by_writer = np.argsort(writers, kind="stable")
     ends = np.searchsorted(writers[by_writer], writers[by_writer], side="right")
@@ -141,7 +142,7 @@ def _survivors(
         stays: NDArray[np.bool_] = deleted_by < 0
         stays[order[: max(0, count - max_size)]] = False
         return stays
-    # An item goes once all that came before its deletion have entered, and it has too.
+    # By row: the items to delete once that row has entered. No item goes before it has entered.
     due: dict[int, list[int]] = {}
     for row in np.flatnonzero(deleted_by >= 0).tolist():
         due.setdefault(max(row, int(np.searchsorted(entries, deleted_by[row])) - 1), []).append(row)

@@ -58,7 +58,7 @@ class Frames(NamedTuple):
 
 
 def read_frames(path: Path, progress: FileProgress | None = None) -> Iterator[Frames]:
-    """The records are not checked one by one: zlib's checksum covers all, at the file's end."""
+    """Reads records in batches. Only zlib's checksum is verified, which covers the whole file."""
     waiting, needed = bytearray(), 0
     for block in _inflated(path, read_blocks(path, progress)):
         waiting += block
@@ -84,7 +84,7 @@ def write_frames(path: Path, batches: Iterable[Frames], compress: bool = True) -
 
 
 def select_frames(batches: Iterable[Frames], keep: NDArray[np.bool_]) -> Iterator[Frames]:
-    """`keep` has a value for each record, and may be longer."""
+    """Leaves out the records for which `keep` is false. `keep` may be longer than needed."""
     end = 0
     for frames in batches:
         start, end = end, end + len(frames.contents)

@@ -203,7 +203,7 @@ def _spec_findings(table: str, declared: Environment, actual: Environment) -> It
 
 
 def _as_declared(leaf: Leaf, declared: Leaf | None, key: str) -> Leaf:
-    """Takes over what an environment cannot say, or says only by default."""
+    """The environment's leaf, with what specs cannot express filled in from the declared one."""
     if declared is None or len(declared.shape) != len(leaf.shape):
         return leaf
     if any(own not in (None, size) for own, size in zip(declared.shape, leaf.shape, strict=True)):

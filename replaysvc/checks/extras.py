@@ -29,7 +29,7 @@ def load_example(name: str) -> Nest:
 
 
 def check_extras(tables: Mapping[str, Table], example: Nest) -> list[Finding]:
-    """Tables with no extras, such as one of demonstrations, are taken to have other writers."""
+    """Compares the example with each table that has extras. The rest may have other writers."""
     declared = {name: x.extras for name, x in tables.items() if nests.leaves(x.extras or ())}
     if not declared:
         return [Finding("no table declares extras to compare with")]

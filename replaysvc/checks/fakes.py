@@ -62,7 +62,7 @@ def _as_discount(leaf: Leaf) -> Leaf:
 
 
 def _random_data(spec: Nest, rows: int, generator: np.random.Generator) -> Nest:
-    """Open items get this many rows."""
+    """Random values for `spec`. A dimension of open length gets `rows` entries."""
 
     def random(node: Nest) -> Any:
         if isinstance(node, Ragged):
@@ -91,7 +91,7 @@ def _closed(leaf: Leaf, rows: int) -> Leaf:
 
 
 def _with_episodes(data: Step, table: Table, lengths: Any, generator: np.random.Generator) -> Step:
-    """Makes the flags tell one story: padding comes only before an episode, or after its end."""
+    """Sets consistent episode flags: padding comes only before an episode, or after its end."""
     rows, lengths = np.arange(data.start_of_episode.shape[1]), lengths[:, None]
     is_whole = table.sequence is None
     starts = is_whole | (generator.random(lengths.shape) < 0.5)

@@ -66,7 +66,7 @@ def _table(saved: SavedReplay, table: SavedTable) -> dict[str, Any]:
 
 
 def inspect_server(shards: Shards) -> dict[str, Any]:
-    """The same statistics, of the copies that the servers hold of recent items."""
+    """Statistics like those of `inspect`, from the servers' copies of recent items."""
     names = {actor.id: name for name, actor in fetch_actors(shards).items()}
     servers, tables = shards.fetch_info(), {}
     for name in servers[0].tables:
@@ -132,7 +132,7 @@ class _NansByActor:
         self._spoilt.update(actors[is_spoilt].tolist())
 
     def result(self, names: Mapping[int, str]) -> list[dict[str, Any]]:
-        """Each actor that has any, the worst first. One that is no longer listed has no name."""
+        """Each actor that sent a NaN, the worst first. One that is no longer listed has no name."""
         return [
             {
                 "actor": names.get(actor),
@@ -247,7 +247,7 @@ def _number(value: float | None) -> str:
 
 
 def _aligned(rows: Sequence[Sequence[str]], left: int) -> list[str]:
-    """The first `left` columns are text, and the others numbers."""
+    """Lines of a text table. The first `left` columns align left, and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     formats = [f"  {{:{'<' if i < left else '>'}{width}}}" for i, width in enumerate(widths)]
     return ["".join(formats).format(*row) for row in rows]

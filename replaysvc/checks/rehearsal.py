@@ -16,7 +16,7 @@ from replaysvc.wire.writer import Writer
 
 
 def rehearsal_adder(tables: Mapping[str, Table], strict: bool = True) -> Adder:
-    """The tables must share one environment."""
+    """An adder for tables that share one environment. It needs no server."""
     options = Options(strict=strict)
     plan = WritePlan(
         _Declarations(tables), dict.fromkeys(tables), options, 0, writer_class=_Discarder

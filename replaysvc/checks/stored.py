@@ -21,7 +21,7 @@ _HOW_TO_ACCEPT = "to accept an intended change, copy its message into the file a
 
 def check_against(file: LoadedFile, older: LoadedFile) -> list[Finding]:
     """Every change, as an error if it breaks anyone and no new comment of the file accepts it."""
-    # Those of the older file accepted earlier changes, and must not let the same one pass again.
+    # Comments that the older file has too accepted earlier changes, so they accept nothing now.
     comments = list(_accepting_comments(file) - _accepting_comments(older))
     findings, unused = [], set(comments)
     for change in changes.compare(older.config, file.config):
@@ -53,7 +53,7 @@ def _quotes(comment: str, finding: Finding) -> bool:
 def check_checkpoint(
     config: Config, folder: str | os.PathLike[str], progress: FileProgress | None = None
 ) -> list[Finding]:
-    """Would a server restore the folder? Like one, this passes over damaged generations."""
+    """Checks that a server could restore the folder. Damaged generations are passed over."""
     newest = reading.find_checkpoint(folder)
     is_generation = newest.path != Path(folder) and reading.GENERATION.match(newest.path.name)
     damage = []

@@ -64,7 +64,7 @@ def leaf_flaws(leaf: Leaf, value: Any, label: str) -> Iterator[Flaw]:
     if array.shape != leaf.shape:
         yield Flaw(label, "form", str(leaf), found)
         return
-    # Python's own numbers have no width, and nobody minds that of a reward or a discount.
+    # Only an observation's array must have the exact dtype. Other values may differ in width.
     is_weak = not (hasattr(value, "dtype") and label.startswith("observation"))
     if array.dtype != leaf.dtype and not (is_weak and holds_kind(leaf.dtype, array.dtype)):
         yield Flaw(label, "dtype", str(leaf), found)
@@ -75,7 +75,7 @@ def leaf_flaws(leaf: Leaf, value: Any, label: str) -> Iterator[Flaw]:
 
 
 def _text_or_list_flaws(leaf: Leaf, value: Any, label: str) -> Iterator[Flaw]:
-    """Lists have no dtype or shape of their own, so these are held to what a strict adder takes."""
+    """Lists and text have no dtype or shape to compare, so a strict adder's check is used."""
     try:
         column_for(leaf, "it").encode(value, (), leaf_check(leaf, needs_finite=True, strict=True))
     except SpecError as error:

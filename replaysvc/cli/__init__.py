@@ -13,7 +13,7 @@ from replaysvc.errors import ReplayError
 
 @contextlib.contextmanager
 def ending_on_ctrl_c() -> Iterator[None]:
-    """For imports, where a KeyboardInterrupt prints a traceback, or becomes another error."""
+    """Lets Ctrl-C end the process at once. In an import, it would print a traceback instead."""
     handler = signal.getsignal(signal.SIGINT)
     if handler is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -24,7 +24,7 @@ def ending_on_ctrl_c() -> Iterator[None]:
 
 
 def main() -> None:
-    # Before NumPy loads. Its threads only slow the demo's small network, on cores that actors use.
+    # Set before NumPy loads. BLAS threads only slow the demo's small network and its actors.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with ending_on_ctrl_c():
         from typer.main import get_command

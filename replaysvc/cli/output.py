@@ -13,7 +13,7 @@ from replaysvc.server.events import printable
 
 
 def escape_what_cannot_be_encoded() -> None:
-    """Makes standard output do as standard error does. Redirected on Windows, it is not UTF-8."""
+    """Has stdout escape what it cannot encode. Redirected on Windows, it is not UTF-8."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

@@ -14,7 +14,7 @@ from replaysvc.progress import PROGRESS_SECONDS, progress_bar
 
 @contextlib.contextmanager
 def reading_progress() -> Iterator[Callable[[Path | str, float], None]]:
-    """Takes what is being read and the part done. With no terminal, logs now and then.
+    """Yields a function of what is being read and the part done. It draws a bar, or else logs.
 
     Meanwhile, warnings are printed above the bar.
     """

@@ -93,7 +93,7 @@ def command(
             hang_timeout=hang_timeout,
         )
         config = loading.load(file)
-        runtime.find_or_install(events.installing)  # here, while Ctrl-C still interrupts it
+        runtime.find_or_install(events.installing)  # now, while Ctrl-C can still interrupt it
         with ending_on_ctrl_c():
             from replaysvc.server import supervisor
         supervisor.run(config, settings, supervisor.Stop())

@@ -70,7 +70,7 @@ def command(
 
 
 def _fetch_report(shards: Shards, timeout: float) -> tuple[ServerInfo, dict[str, Any]]:
-    """The server, and the report on it."""
+    """The server's info, and a report of it as plain data."""
     (connection,) = shards.connections
     wait = Wait(f"no status from {connection.address}", timeout)
     view = call_with_retries(
@@ -97,7 +97,7 @@ def _fetch_report(shards: Shards, timeout: float) -> tuple[ServerInfo, dict[str,
 
 
 def _watch(shards: Shards, timeout: float) -> Iterator[dict[str, Any]]:
-    """Reports with rates. Once a server has answered, the watch outlasts its outages."""
+    """Yields reports with rates. Once a server has answered, its outages do not end the watch."""
     earlier, earlier_at = None, 0.0
     while True:
         try:
@@ -202,7 +202,7 @@ def _limiter_state(table: dict[str, Any]) -> str:
 
 
 def _server_lines(address: str, server: dict[str, Any] | None) -> Iterator[tuple[str, str]]:
-    """Each line with its style."""
+    """Yields the lines above the list of tables, each with its style."""
     if server is None:
         yield f"{address}: a stock Reverb server", "bold"
         return

@@ -1,4 +1,4 @@
-"""Memory for large batches, which is used again."""
+"""A pool that reuses the memory of large batches."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _ALIGNMENT = 64
 
 
 class ArrayPool:
-    """Hands out memory again once no array is left on it. Fresh pages cost as much as Snappy."""
+    """Reuses a buffer once no array refers to it. Fresh pages cost as much as decompressing."""
 
     def __init__(self) -> None:
         self._kept: list[NDArray[np.uint8]] = []

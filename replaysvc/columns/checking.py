@@ -19,7 +19,7 @@ from replaysvc.specs import nests
 from replaysvc.specs.arrays import as_array
 from replaysvc.specs.nests import Leaf, Nest
 
-# Takes a value, and the place where it goes.
+# Checks and stores a value. Its second argument is the destination, such as a row.
 Store: TypeAlias = Callable[[Any, Any], None]
 
 
@@ -79,7 +79,7 @@ def nest_store(spec: Nest, label: str, store_leaf: Callable[[Leaf, str], Store])
             if getattr(value, "_fields", None) == fields:
                 return store_positional(value, row)
             if size == 1 and (surplus := _wrappings(value) - _wrappings(entries[0][1])) > 0:
-                # Acme's recurrent actor gives its state unnamed. One field cannot be swapped.
+                # Acme's recurrent actor gives its state unnamed. With one field, that is safe.
                 for _ in range(surplus):
                     (value,) = value
                 return stores[0](value, row)
@@ -105,7 +105,7 @@ def nest_store(spec: Nest, label: str, store_leaf: Callable[[Leaf, str], Store])
 
 
 def _named_parts(value: Any, keys: list[str | int], label: str) -> Mapping[Any, Any]:
-    """Fields match by name. By position, two of one shape could swap in silence."""
+    """The value's fields by name. Matched by position, two of one shape could swap unnoticed."""
     parts = value._asdict() if nests.is_named_tuple(value) else value
     if not isinstance(parts, Mapping):
         raise SpecError(f"{label} is {_describe(value)}, expected the named fields {keys}")
@@ -118,7 +118,7 @@ def _named_parts(value: Any, keys: list[str | int], label: str) -> Mapping[Any, 
 
 
 def _wrappings(nest: Any) -> int:
-    """How many plain tuples of one enclose a nest."""
+    """How many plain one-element tuples enclose a nest."""
     return 1 + _wrappings(nest[0]) if type(nest) is tuple and len(nest) == 1 else 0
 
 

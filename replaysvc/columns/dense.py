@@ -1,4 +1,4 @@
-"""The interface of every column, which by itself is that of plain arrays."""
+"""`Column`: the base class of every kind of column, and the column of plain arrays."""
 
 from __future__ import annotations
 
@@ -41,10 +41,10 @@ class Assembly(Protocol):
         """What items of these lengths are padded to."""
 
     def copy(self, column: Sequence[Raw], batch: NDArray[Any]) -> None:
-        """Has each item's raw column put at the start of its row."""
+        """Schedules a copy of each item's raw column to the start of its row of `batch`."""
 
     def then(self, step: Callable[[range], None]) -> None:
-        """Has this run for each range of items, after their copies."""
+        """Schedules `step` to run on each range of items, after their copies."""
 
 
 class Column:

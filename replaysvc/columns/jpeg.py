@@ -14,7 +14,7 @@ from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Leaf
 from replaysvc.wire.codec.compression import in_parts
 
-# A byte of an image takes at least this many times as long as Snappy takes for one.
+# JPEG takes at least this many times as long a byte as Snappy, which `in_parts` is tuned for.
 _COST = 4
 
 

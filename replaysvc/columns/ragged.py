@@ -22,7 +22,7 @@ _LENGTH = np.dtype("int32")
 
 
 class RaggedColumn(Column):
-    """A list's string is the bytes of its array."""
+    """Lists of numbers. Each list is stored as the bytes of its array."""
 
     def __init__(self, leaf: Leaf, label: str) -> None:
         super().__init__(leaf, label)
@@ -79,7 +79,7 @@ class RaggedColumn(Column):
 
 
 class RaggedTextColumn(RaggedColumn):
-    """A list's string is the number of its strings, in four bytes, and then those."""
+    """Lists of text. Each list is stored as its count in four bytes, and then its strings."""
 
     def _join(self, entries: Any, label: str, check: Check) -> bytes:
         entries = entries_of(entries, label)

@@ -69,7 +69,7 @@ def entries_of(value: Any, label: str) -> list[Any]:
         return list(map(Ragged, values, lengths))
     if hasattr(value, "to_list"):  # a tf.RaggedTensor, or a column of pandas
         value = value.to_list()
-    elif getattr(value, "is_nested", False):  # PyTorch's counterpart
+    elif getattr(value, "is_nested", False):  # a nested tensor of PyTorch
         value = value.unbind()
     elif hasattr(value, "shape"):  # fetched from its device once, and not entry by entry
         value = as_array(value, label) if hasattr(value, "detach") else np.asarray(value)
@@ -91,7 +91,7 @@ def encode_chosen(
 
 
 def damaged(rows: NDArray[Any], index: int, problem: str) -> DamagedRow:
-    """`index` is that of a string in `rows.flat`."""
+    """The error for a damaged string, which is at `index` in `rows.flat`."""
     return DamagedRow(problem, int(np.unravel_index(index, rows.shape or (1,))[0]))
 
 

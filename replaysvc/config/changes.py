@@ -30,7 +30,7 @@ _LEARNERS = (Party.LEARNERS,)
 _CLIENTS = (Party.ACTORS, Party.LEARNERS)
 _EVERYONE = tuple(Party)
 
-# The `field` of a change to `weights`, whose name is then in `table`.
+# The `field` of a change that removes weights. Its `table` is then the name of the weights.
 _WEIGHTS = "(weights)"
 _BROKEN_BY_SETTING = {
     "steps": (Party.ACTORS, Party.STORED_DATA),
@@ -204,7 +204,7 @@ def _inputs(table: Table) -> dict[str, Nest]:
 
 
 def _common_leaves(old: Nest, new: Nest, label: str) -> Iterator[tuple[str, Leaf, Leaf]]:
-    """Those that both nests have, in the same shape."""
+    """The leaves that both nests have, in the same shape."""
     old_leaves = dict(nests.labelled_leaves(old, label))
     for field, now in nests.labelled_leaves(new, label):
         if field in old_leaves and old_leaves[field].shape == now.shape:
@@ -212,7 +212,7 @@ def _common_leaves(old: Nest, new: Nest, label: str) -> Iterator[tuple[str, Leaf
 
 
 def _with_longer_lists(old: Nest, new: Nest, label: str) -> Iterator[str]:
-    """Lists are stored without padding, so the stored ones fit a larger `max_length` too."""
+    """The fields whose `max_length` grew. Lists are stored unpadded, so stored ones still fit."""
     for field, was, now in _common_leaves(old, new, label):
         if was.dtype == now.dtype and 0 < (was.max_length or 0) < (now.max_length or 0):
             yield field

@@ -209,7 +209,7 @@ def _read_dtype(value: Any) -> np.dtype[Any]:
 
 
 def _read_bound(value: Any, leaf: Leaf, unbounded: float) -> Any:
-    """One number where all are the same, and None where that bounds nothing."""
+    """Reads a minimum or maximum: one number if all elements agree, and None if unbounded."""
     if value is None:
         return None
     if leaf.dtype.kind in "cO":

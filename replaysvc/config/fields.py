@@ -43,7 +43,7 @@ class Model(pydantic.BaseModel):
 
 
 def _faults(error: pydantic.ValidationError, model: type[Model]) -> Iterator[Fault]:
-    """Pydantic's findings in our words. Nested models have put theirs into words already."""
+    """Rewords pydantic's errors as faults. Those of nested models are faults already."""
     found = error.errors(include_url=False)
     known = list(model.model_fields)
     misspelt = {closest(x["loc"][0], known) for x in found if x["type"] == "extra_forbidden"}
@@ -79,7 +79,7 @@ def described(definition: str, **bounds: float) -> WithJsonSchema:
 
 
 def choice_schema(words: Collection[str]) -> dict[str, Any]:
-    """The words, which editors offer, or any spelling that `values.choice` takes."""
+    """A schema that offers these words, and admits any spelling that `values.choice` takes."""
 
     def loosely(word: str) -> str:
         letters = (f"[{x}{x.upper()}]" if x.isalpha() else x for x in word)

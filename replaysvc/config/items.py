@@ -17,7 +17,7 @@ from replaysvc.specs.samples import Step, Transition, step_class
 FLAG = Leaf((), np.dtype(bool))
 MASK_KEYS = ("is_last", "mask")
 ACTOR, POLICY_VERSION = "actor", "policy_version"
-# 32 bits, which JAX keeps as they are.
+# The extras that `origin` adds. They are int32, since JAX would narrow int64.
 ORIGIN = dict.fromkeys((ACTOR, POLICY_VERSION), Leaf((), np.dtype("int32")))
 
 
@@ -96,7 +96,7 @@ def with_mask(extras: Nest, mask: Any, is_last: Any) -> dict[str, Any]:
 
 
 def return_terms(reward: Nest, discount: Nest, agent_discount: Any) -> list[Nest]:
-    """The three terms of a return under one structure. The agent's discounts become arrays."""
+    """The reward, the discount and the agent's discount (as arrays), under one structure."""
 
     def as_arrays(value: Any, models: list[Nest]) -> Any:
         # A list of discounts goes with a tuple of rewards, or else with one array's elements.

@@ -15,7 +15,7 @@ MAX_LEAVES_OF_ALL_TABLES = 50_000
 MAX_DIMENSIONS = 16
 MAX_ITEM_BYTES = 1 << 30
 MAX_TEXT_BYTES = 16 << 20
-# libjpeg's own.
+# The limit of libjpeg.
 MAX_IMAGE_SIDE = 65_500
 
 # Reverb counts rows and uses in 32 bits, and its Python binding takes a table's size in 32 too.

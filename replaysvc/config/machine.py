@@ -30,7 +30,7 @@ def memory_limit(root: Path = Path("/")) -> int:
 
 @functools.cache  # once is enough, and a second time would have to zero the block
 def keep_freed_memory() -> None:
-    """For a process that will allocate many large blocks.
+    """Tunes glibc's allocator for a process that will allocate many large blocks.
 
     Freeing one large block makes glibc keep freed memory, which it would otherwise hand back to the
     system after each burst, and then fault in again.

@@ -7,7 +7,7 @@ from replaysvc.config.model import Episode, NStep, Sequence, Steps, Table
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 
-# What Reverb 0.14 spends on messages and indexes, migrated to measurements.
+# The bytes that Reverb 0.14 spends on messages and indexes, fitted to measurements.
 _ITEM_OVERHEAD = 430
 _SLICE_OVERHEAD = 170
 _CHUNK_OVERHEAD = 400
@@ -15,7 +15,7 @@ _TENSOR_OVERHEAD = 550
 
 
 def estimate_bytes(table: Table) -> int:
-    """For a full table. Large columns are compressed, so images usually take far less.
+    """The bytes of a full table. Large columns are compressed, so images usually take far less.
 
     Episodes and lists count at their longest, and strings and JPEGs at a usual size. Any other
     open dimension of a `signature` counts as 1, and an unchecked table counts only Reverb's
@@ -77,14 +77,14 @@ def _window_bytes(spec: Nest, kind: Sequence | Episode) -> float:
 
 
 def _inline(sizes: list[int], rows: int) -> float:
-    """One item's share, for columns of these sizes."""
+    """The bytes that one item takes for inline columns of these sizes, with overhead."""
     chunk = _CHUNK_OVERHEAD + len(sizes) * _TENSOR_OVERHEAD
     sharers = chunk_sizes.inline_items(sum(sizes), rows)
     return sum(sizes) + len(sizes) * _SLICE_OVERHEAD + chunk / sharers
 
 
 def _shared(row: Leaf, count: int, chunk_rows: int, chunk_bytes: int) -> float:
-    """`count` steps of one column. A frame stack adds one frame a step."""
+    """The bytes of `count` steps of one shared column. A frame stack adds one frame a step."""
     size = row.frame.nbytes
     rows_in_a_chunk = max(1, min(chunk_bytes // max(1, size), chunk_rows))
     return count * (size + (_CHUNK_OVERHEAD + _TENSOR_OVERHEAD) / rows_in_a_chunk)

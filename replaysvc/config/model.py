@@ -351,7 +351,7 @@ class Config(Model):
         return table.model_copy(update={"environment": environment, "extras": extras})
 
     def without_retired_keys(self) -> Config:
-        """As a server runs and stores it, so a stored `segment` marks the data of release 0.2."""
+        """Drops the retired keys of `steps`, so a stored `segment` marks data of release 0.2."""
         tables = {
             name: table.model_copy(update={"steps": Steps()}) if table.steps else table
             for name, table in self.tables.items()

@@ -47,7 +47,7 @@ class Node(NamedTuple):
     value: Any
     line: int
     children: dict[str | int, Node]
-    # With aliases expanded.
+    # The count of values and the levels of nesting, with aliases expanded.
     size: int = 1
     depth: int = 0
 
@@ -81,7 +81,7 @@ def parse(typed: str) -> tuple[Node, list[Mistake], list[Mistake]]:
 
 
 def _with_plain_spaces(line: str) -> str:
-    """Only a tab that indents is ambiguous. No-break spaces come with text pasted from a page.
+    """Turns no-break spaces, and tabs that do not indent, into plain spaces.
 
     Quoted names change too. A name cannot hold either character, and refusing one would lock a
     file out of the checkpoints that were saved under the name with a space.

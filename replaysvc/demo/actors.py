@@ -40,7 +40,7 @@ def play(env: Catch, weights: Any, adder: Any = None, random: Any = None) -> boo
 
 def _act(address: str, shared_weights: Any, seed: int) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    # On a slow machine they would report their wait for the learner, which is expected.
+    # On a slow machine an actor would warn that it waits for the learner, which is expected.
     logging.getLogger("replaysvc").setLevel(logging.ERROR)
     weights = np.frombuffer(shared_weights, np.float32)
     env, random = Catch(seed), np.random.default_rng([seed, 1])

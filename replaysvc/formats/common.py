@@ -27,11 +27,11 @@ class Report:
     """What an import or an export did.
 
     Attributes:
-        episodes: How many were written.
-        steps: How many actions those have.
-        cut_episodes: In an export, those of which the table holds only a part.
+        episodes: How many episodes were written.
+        steps: How many actions those episodes have.
+        cut_episodes: In an export, how many episodes the table holds only a part of.
         notes: Whatever was left out or changed. Each is also logged as a warning.
-        bad_episodes: In an import with `skip_bad`, the numbers of those that were left out.
+        bad_episodes: In an import with `skip_bad`, the numbers of the episodes left out.
     """
 
     episodes: int
@@ -82,7 +82,7 @@ def parse_name(dataset: str) -> tuple[str, str]:
 
 @contextlib.contextmanager
 def explained(dataset: str, verb: str) -> Iterator[None]:
-    """The libraries meet a bad file or a full disk with errors of every type."""
+    """Turns any error into a ReplayError. The libraries raise all types, even for a full disk."""
     try:
         yield
     except ReplayError:
@@ -102,7 +102,7 @@ def cause_of(error: Exception) -> str:
 
 
 def with_named_extras(row: Row) -> Row:
-    """The formats keep extras by name. The order of the leaves stays the same."""
+    """The row with its extras named, as the formats need. The leaves keep their order."""
     extras = row.extras
     if isinstance(extras, Mapping) or nests.is_named_tuple(extras):
         return row
@@ -122,7 +122,7 @@ def label(path: FieldPath) -> str:
 
 
 def plain(nest: Nest, *, tuples: bool) -> Nest:
-    """With dicts for named tuples, and for the other tuples too unless they are wanted."""
+    """The nest with dicts for named tuples, and for plain tuples too unless `tuples` is set."""
     entries = nests.children(nest)
     if entries is None:
         return nest

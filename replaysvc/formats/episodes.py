@@ -1,4 +1,4 @@
-"""A dataset's episodes, given to adders. It does not matter here where an adder writes."""
+"""Feeds a dataset's episodes to adders, whether those write to a buffer or a table."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Episodes:
 
     Attributes:
         declared: What an adder is given for each step.
-        found: The dataset's fields, to compare with those.
+        found: The dataset's fields, to compare with `declared`.
         lengths: By number, the steps of each episode that `add_to` would add.
         seen: The fields of all the episodes read so far, which may be more than `found`.
     """
@@ -121,7 +121,7 @@ def _episodes(dataset: str, source: Source) -> Iterator[tuple[int, Iterator[Row]
 
 @contextlib.contextmanager
 def _blamed_on_the_episode() -> Iterator[None]:
-    """The libraries meet a bad file with errors of every type."""
+    """Turns a library's error, of any type, into the SpecError that marks an episode as bad."""
     try:
         yield
     except (ReplayError, MemoryError):

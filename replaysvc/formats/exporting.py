@@ -117,7 +117,7 @@ class _Tally:
 
 @contextlib.contextmanager
 def _appearing_whole(destination: Path) -> Iterator[Path]:
-    """A hidden folder on the same disk, which takes the name only if all goes well."""
+    """Yields a hidden folder on the same disk, and renames it to `destination` on success."""
     destination = destination.resolve()
     existing = next(parent for parent in destination.parents if parent.exists())
     with tempfile.TemporaryDirectory(prefix=".replaysvc-export-", dir=existing) as hidden:

@@ -19,7 +19,7 @@ _MOST_NAMED = 10
 
 
 def check_fields(declared: Row, dataset: Row) -> list[str]:
-    """A table may leave out parts of the observation, and extras."""
+    """Compares the fields. A table may leave out parts of the observation, and extras."""
     wanted, found = by_path(with_named_extras(declared)), by_path(dataset)
     problems, notes, left_out = [], [], []
     for path, leaf in wanted.items():
@@ -46,7 +46,7 @@ def check_later_fields(first: Row, seen: Set[FieldPath]) -> list[str]:
 
 
 def _can_hold(declared: Leaf, found: Leaf) -> bool:
-    """Whatever depends on the values, as an overflow does, is left to the adder."""
+    """Compares types only. What depends on the values, such as an overflow, the adder checks."""
     if len(declared.shape) != len(found.shape):
         return False
     sizes = zip(declared.shape, found.shape, strict=True)
@@ -84,7 +84,7 @@ def check_lengths(kind: model.Kind, lengths: Ints) -> list[str]:
 def check_room(
     shards: Sequence[TableInfo], kind: model.Kind, lengths: Ints, force: bool
 ) -> list[str]:
-    """Takes the table of each shard. They get the episodes in turn."""
+    """Checks that no shard's table would evict or block. The shards get the episodes in turn."""
     noun = "step" if isinstance(kind, model.Steps) else "item"
     needs = [_item_count(kind, lengths[i :: len(shards)]) for i in range(len(shards))]
     each = " on a shard" if len(shards) > 1 else ""

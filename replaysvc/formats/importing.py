@@ -140,7 +140,7 @@ class _IntoTable:
 
 
 class _IntoBuffer:
-    """A buffer with no types gets them only in `adders`, once nothing can be refused."""
+    """Imports into a buffer. An untyped one gets its types in `adders`, after every check."""
 
     name, skip_option = "the buffer", "skip_bad=True"
 

@@ -117,7 +117,7 @@ class LeRobotSource:
         return self._inside(self._info[template].format(**parts))
 
     def _inside(self, name: str) -> Path:
-        # By name alone, since a download in Hugging Face's cache is all symbolic links.
+        # Links are not resolved, since a download in Hugging Face's cache is all symbolic links.
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise SpecError(f"it names the file {name!r}, which is outside the dataset")
         return self._folder / name
@@ -217,7 +217,7 @@ def _values(column: Any, name: str, shape: Any = ()) -> Any:
 
 
 def _pixels(frame: Any, info: dict[str, Any]) -> Any:
-    """Height, width and channels. A depth video holds codes, evenly spaced in depth or its log."""
+    """A frame as [height, width, channels]. Depth videos hold codes, linear in depth or log."""
     if "video.depth_min" not in info:
         is_gray = frame.format.name.startswith("gray")
         return np.atleast_3d(frame.to_ndarray() if is_gray else frame.to_ndarray(format="rgb24"))
@@ -231,7 +231,7 @@ def _pixels(frame: Any, info: dict[str, Any]) -> Any:
 
 
 def _row(columns: dict[str, Any], features: dict[str, Any]) -> Row:
-    """Sorts features by their names. Some converters write plain `state`, `image` and `actions`."""
+    """Maps features to a row by name. Some converters write plain `state`, `image`, `actions`."""
     count = len(columns["task"])
     observation, action, extras = {}, {}, {}
     for name, column in columns.items():

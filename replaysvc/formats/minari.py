@@ -41,7 +41,7 @@ _FIRST_WITH_JPEG = (0, 5, 3)
 def folder_of(dataset_id: str) -> Path:
     try:
         parse_dataset_id(dataset_id)
-    except (ValueError, TypeError):  # the second, for a missing version
+    except (ValueError, TypeError):  # TypeError for a missing version
         raise SpecError(f"{dataset_id!r} is no Minari id, such as door/human-v0") from None
     return Path(get_dataset_path(dataset_id))
 
@@ -71,7 +71,7 @@ class MinariSource:
             return 1  # not 0, so that the episode is read, and found to be bad
 
     def _blocks(self, number: int) -> Iterator[Row]:
-        # One at a time, or Arrow would read far ahead.
+        # Episodes are fetched one at a time, or Arrow would read far ahead.
         episode, steps = self._dataset[number], self.lengths[number]
         rewards, actions = np.asarray(episode.rewards), _columns(episode.actions)
         if len(rewards) != steps:
@@ -117,7 +117,7 @@ def _load(dataset_id: str) -> Any:
 
 
 def _columns(values: Any) -> Nest:
-    """Minari gives a column of text as a list, which would pass for a nest."""
+    """Turns lists into arrays. Minari gives text as a list, which would pass for a nest."""
     if isinstance(values, dict):
         return {key: _columns(part) for key, part in values.items()}
     if isinstance(values, tuple):
@@ -126,7 +126,7 @@ def _columns(values: Any) -> Nest:
 
 
 def _extras(infos: dict[str, Any], steps: int, name: str, unusable: set[str]) -> dict[str, Any]:
-    """What `step` returned with each action's reward. The info of `reset` has no place."""
+    """The infos that `step` returned, as extras. The info of `reset` is dropped."""
     extras: dict[str, Any] = {}
     for key, values in infos.items():
         if _holds_only(values, dict):  # how nested infos come from Arrow
@@ -150,7 +150,7 @@ def _holds_only(values: Any, kind: type | tuple[type, ...]) -> bool:
 
 
 def write(folder: Path, dataset_id: str, spec: Row, episodes: Iterable[Row]) -> list[str]:
-    """Takes columns with a blank last row, and returns notes. Images are not compressed."""
+    """Writes episodes that end in a blank row, and returns notes. Images are not compressed."""
     _require_storable(spec)
     texts = nests.builder(spec)([_TextSurvey(label(path)) for path in by_path(spec)])
     empty_spaces = (_space(spec[part], texts[part]) for part in range(2))

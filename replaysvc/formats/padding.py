@@ -21,7 +21,7 @@ Shapes: TypeAlias = dict[FieldPath, tuple[int, ...]]
 
 
 def with_padded_lists(declared: Row, dataset: Row) -> Row:
-    """An adder takes `values` and `lengths` as a `Ragged`."""
+    """The declared row, with a `Ragged` for each list that the dataset keeps padded."""
     found = by_path(dataset)
     leaves = [
         column_for(leaf, label(path)).spec(False) if (*path, "lengths") in found else leaf

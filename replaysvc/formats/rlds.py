@@ -44,7 +44,7 @@ class _Ending(NamedTuple):
 
 
 class RldsSource:
-    """Opening one reads it through once, without its observations, to measure its episodes."""
+    """An RLDS dataset. Opening it reads all but the observations once, to measure the episodes."""
 
     def __init__(
         self, place: str, split: str | None, last_step: LastStep, progress: Progress
@@ -153,7 +153,7 @@ class RldsSource:
         return self._records().enumerate().map(lambda number, record: (number, parse(record)))
 
     def _records(self) -> Any:
-        """Undecoded, since `as_dataset` cannot leave out a step's images, or read array_record."""
+        """The raw examples. `as_dataset` cannot leave out images, or read array_record."""
         info = self._builder.info
         if info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
             raw = tfds.decode.DeserializeMethod.RAW_BYTES
@@ -169,7 +169,7 @@ class RldsSource:
 
 
 def _dataset_folder(folder: Path) -> Path:
-    """TFDS keeps a dataset in NAME/CONFIG/VERSION. Any of these will do if it leads to just one."""
+    """Finds the one dataset at or below `folder`. TFDS keeps it in NAME/CONFIG/VERSION."""
     for pattern in (_INFO, f"*/{_INFO}", f"*/*/{_INFO}"):
         found = sorted(str(file.parent) for file in folder.glob(pattern))
         if len(found) > 1:
@@ -190,7 +190,7 @@ def _row(step: dict[str, Any], no_reward: Any, no_discount: Any) -> Row:
 
 
 def _ended(rows: Row, step: int, is_terminal: bool) -> Row:
-    """Datasets store a discount of 1 throughout, or 0 at any end. So `is_terminal` decides."""
+    """Sets the last discount by `is_terminal`. Datasets store 1 throughout, or 0 at any end."""
 
     def decided(discounts: Any) -> Any:
         discounts = discounts.copy()
@@ -216,7 +216,7 @@ def _ending(blocks: Iterator[dict[str, Any]]) -> _Ending:
         rows += len(block["is_last"])
 
     def is_set(field: str) -> bool:
-        # What has no meaning is written as zeros, or now and then as NaN.
+        # An unused field is written as zeros, or now and then as NaN.
         values = (np.asarray(column[-1]) for column in nests.leaves(block.get(field, ())))
         return any(np.count_nonzero(np.nan_to_num(each)) for each in values)
 
@@ -224,7 +224,7 @@ def _ending(blocks: Iterator[dict[str, Any]]) -> _Ending:
 
 
 def write(folder: Path, place: str, spec: Row, episodes: Iterable[Row]) -> list[str]:
-    """Takes columns with a blank last row, and returns notes, of which there are none."""
+    """Writes episodes that end in a blank row. Returns an empty list of notes."""
     _require_storable(spec)
     flags = dict.fromkeys(_FLAGS, tfds.features.Scalar(np.bool_))
     features = {"steps": tfds.features.Dataset(_step(nests.map_leaves(_feature, spec)) | flags)}

@@ -22,7 +22,7 @@ from replaysvc.gym.starter import environment_text, fields_text
 from replaysvc.progress import Progress
 from replaysvc.specs import nests
 
-# A round `max_size` with this much to spare, so that a few more steps evict no demonstration.
+# `max_size` is rounded up with this much to spare, so a few more steps evict no demonstration.
 _SPARE_STEPS = 1000
 
 _TEMPLATE = """\
@@ -80,7 +80,7 @@ def starter_file(
 
 
 def measured_spec(source: Source, progress: Callable[[float], None]) -> Row:
-    """Where a dataset leaves sizes open, only reading it all can tell them."""
+    """The source's spec, with any open sizes measured by reading the whole dataset."""
     leaves = nests.leaves(source.spec)
     shapes: dict[int, set[tuple[int, ...]]] = {
         column: set() for column, leaf in enumerate(leaves) if None in leaf.shape

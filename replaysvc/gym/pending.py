@@ -1,4 +1,4 @@
-"""Autoresets that `reset` should cancel, and in some of Gymnasium's vector environments does not.
+"""Cancels pending autoresets, which `reset` fails to do in some Gymnasium vector environments.
 
 Under next-step, a member whose episode has just ended would be reset again by the first step after
 `reset`. Nothing in that step's result tells it from a real one, so it would join two episodes.
@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 
 def cancel_autoresets(envs: Any, due: NDArray[np.bool_]) -> None:
-    """Call it just before `reset`. It does no harm where a release of Gymnasium needs no help.
+    """Call this just before `reset`. It does no harm where Gymnasium cancels them itself.
 
     Args:
         envs: A vector environment without its wrappers.
-        due: The members that `reset` will reset, and that the next step would have.
+        due: The members that `reset` will reset, and that also have an autoreset pending.
     """
     if isinstance(envs, gymnasium.vector.AsyncVectorEnv):
         if not envs.shared_memory and envs.autoreset_mode.name == "NEXT_STEP" and due.any():

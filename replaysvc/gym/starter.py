@@ -78,7 +78,7 @@ def starter_file(name: str) -> str:
 
 
 def environment_text(environment: Environment) -> str:
-    """Indented, and without the fields that have their default."""
+    """The environment as indented YAML, without the fields that have their default."""
     defaults = Environment.model_fields
     fields = {field: nest for field, nest in environment if nest != defaults[field].default}
     return textwrap.indent(fields_text(fields), "  ")

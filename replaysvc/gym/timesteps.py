@@ -18,7 +18,7 @@ _DISCOUNT_SPEC = dm_env.specs.BoundedArray((), np.float32, 0, 1)
 
 
 def timestep_from(observation: Any, reward: Any, terminated: Any, truncated: Any) -> Any:
-    """Only termination has a discount of zero, and it wins over truncation."""
+    """A Gymnasium step as a timestep. The discount is 0 if terminated, even if also truncated."""
     step_type = dm_env.StepType.LAST if terminated or truncated else dm_env.StepType.MID
     return dm_env.TimeStep(step_type, reward, _ZERO if terminated else _ONE, observation)
 
@@ -128,7 +128,7 @@ class DmParallelEnvironment(dm_env.Environment):  # type: ignore[misc]
 
 
 def _reward_spec(env: Any, seed: int | None) -> Nest:
-    """MO-Gymnasium's rewards are vectors, unless a wrapper sums them.
+    """The reward's spec. MO-Gymnasium's rewards are vectors, unless a wrapper sums them.
 
     Such a wrapper leaves `reward_space` as it was, so only a step shows the shape.
     """
@@ -140,7 +140,7 @@ def _reward_spec(env: Any, seed: int | None) -> Nest:
 
 
 def _with_scalars(action: Nest) -> Nest:
-    """Tabular environments look their actions up, and an array does not hash. Text is `str`."""
+    """Turns 0-d arrays into scalars, which tabular environments can hash, and bytes into `str`."""
 
     def scalar(leaf: Any) -> Any:
         value = np.asarray(leaf)[()]

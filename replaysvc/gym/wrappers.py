@@ -184,7 +184,7 @@ def require_recordable(envs: gymnasium.vector.VectorEnv, mode: object) -> None:
         raise SpecError("record needs every member in every step: make it without batch_size")
     if getattr(mode, "name", None) != "SAME_STEP":
         return
-    # Gymnasium refuses this too, unless the metadata that 1.1 to 1.3 share names another mode.
+    # Gymnasium refuses this too, but 1.1 to 1.3 can miss it, as instances share their metadata.
     for wrapper in _wrappers(envs):
         if isinstance(wrapper, gymnasium.vector.VectorObservationWrapper):
             raise SpecError(
@@ -194,7 +194,7 @@ def require_recordable(envs: gymnasium.vector.VectorEnv, mode: object) -> None:
 
 
 def _wrappers(env: Any) -> Iterator[Any]:
-    """From the outside in."""
+    """The environment's wrappers, from the outside in."""
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         yield env
         env = env.env

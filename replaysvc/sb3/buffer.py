@@ -46,8 +46,8 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     nothing, since observations are always stored once.
 
     Args:
-        n_steps: Of the returns. By default the model's, as is `gamma`.
-        address: Of a server whose step table `table` holds the steps; or a client of one.
+        n_steps: The steps in each return. By default the model's, as is `gamma`.
+        address: A server's address, or its client. Its step table `table` then holds the steps.
         frame_stack_axis: As for `Buffer`, as are the rest. By default, images from a
             `VecFrameStack` are stored as frames.
         seed: By default one from NumPy's global generator, which the model's seed sets.
@@ -118,11 +118,11 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         return buffer
 
     def size(self) -> int:
-        """In calls of `add`, as SB3 counts."""
+        """The number of stored steps for each environment, as SB3 counts."""
         return -(-len(self.buffer) // self.n_envs)
 
     def reset(self) -> None:
-        """Empties it."""
+        """Empties the buffer."""
         if self._address is not None:
             raise SpecError(f"others may need table {self._table!r}: empty it with Client.clear")
         super().reset()
@@ -167,13 +167,13 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     def sample(
         self, batch_size: int, env: VecNormalize | None = None
     ) -> ReplayBufferSamples | DictReplayBufferSamples:
-        """As SB3's, but that `discounts` is 0 where `dones` is 1."""
+        """Samples as SB3 does, except that `discounts` is 0 where `dones` is 1."""
         return self.sample_with_info(batch_size, env)[1]
 
     def sample_with_info(
         self, batch_size: int, env: VecNormalize | None = None
     ) -> tuple[SampleInfo, ReplayBufferSamples | DictReplayBufferSamples]:
-        """Also gives what `importance_weights` and `buffer.update_priorities` need."""
+        """`sample`, with the info for `importance_weights` and `buffer.update_priorities`."""
         view = self._view(env is not None and env.norm_reward)
         info, data = self.buffer.sample(batch_size, view=view)
         if isinstance(view, Window):
@@ -263,7 +263,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         }
 
     def _mend_final_stacks(self, before: Any, after: Any, ended: NDArray[np.bool_]) -> bool:
-        """Makes each follow the stack before it. False if one that is not final does not.
+        """Rebuilds final frame stacks from `before`. False if another stack does not follow.
 
         `VecNormalize` rounds a final observation, and after a termination CleanRL passes the next
         episode's first.
@@ -278,7 +278,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         return True
 
     def _view(self, normalizes_rewards: bool) -> View[Any] | None:
-        """As in SB3, returns are shorter until some environment has taken `n_steps` steps."""
+        """The view to sample. As in SB3, returns are shorter until an env has `n_steps` steps."""
         buffer: Any = self.buffer
         if self._address is not None and len(buffer) <= self.n_envs * self.n_steps:
             buffer.flush()
@@ -290,7 +290,7 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         return None
 
     def _normalized_returns(self, rows: Any, env: VecNormalize) -> Transition:
-        """`VecNormalize` clips each reward before the sum, so that is made here, from windows."""
+        """Sums n-step returns from windows, as `VecNormalize` must clip each reward first."""
         is_step = (rows.extras["mask"] & ~rows.extras["is_last"])[:, :-1].T
         rewards = self._normalize_reward(rows.reward.T[:-1], env)
         reward, discount = n_step_returns(rewards, rows.discount.T, self.gamma, is_step)

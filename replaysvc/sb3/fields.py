@@ -1,4 +1,4 @@
-"""Between SB3's arrays and a buffer's fields, which have the shapes of their spaces.
+"""Converts between SB3's arrays and a buffer's fields, which have the shapes of their spaces.
 
 The exception is a stack of frames that have several channels each. SB3 joins those along one
 axis, as in [12, 84, 84], and a buffer needs them apart: [4, 3, 84, 84].
@@ -20,7 +20,7 @@ Stacks: TypeAlias = dict[str | None, tuple[int, int]]
 
 
 def by_key(nest: Any) -> Mapping[Any, Any]:
-    """SB3 has one level of `Dict` at most. Anything else is under the key None."""
+    """A `Dict`'s parts by key, or any other value under the key None. SB3 nests no deeper."""
     return nest if type(nest) is not np.ndarray and isinstance(nest, Mapping) else {None: nest}
 
 
@@ -38,7 +38,7 @@ def leaf_for(space: Any, stack: tuple[int, int] | None) -> Leaf:
 
 
 def fitted(value: Any, rows: Shape, shape: Shape, stored: Shape) -> NDArray[Any]:
-    """Axes of size 1 come and go, as in SB3. Any other shape is left for the buffer to refuse."""
+    """Reshapes to `rows + stored`, ignoring axes of size 1. Other misfits stay, to be refused."""
     array, wanted = np.asarray(value), rows + stored
     if array.shape in (wanted, (1, *wanted)):
         return array.reshape(wanted)

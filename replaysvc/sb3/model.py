@@ -13,7 +13,7 @@ from replaysvc.errors import SpecError
 from replaysvc.sb3.fields import Stacks, by_key
 from replaysvc.views import NStep
 
-# An unknown wrapper may change the observations, so that they are no longer frame stacks.
+# Wrappers known to keep frame stacks intact. Any other may change the observations.
 _KEEP_STACKS = (
     vec_env.VecCheckNan,
     vec_env.VecMonitor,
@@ -35,7 +35,7 @@ def calling_model() -> Any:
 
 
 def returns_of(model: Any, n_steps: int | None, gamma: float | None) -> NStep:
-    """Takes the buffer's own arguments. What those leave out is the model's, or SB3's default."""
+    """The n-step view from the buffer's arguments, or else the model's, or else SB3's defaults."""
     own_steps, own_gamma = (model.n_steps, model.gamma) if model else (1, 0.99)
     if own_steps > 1 and n_steps not in (None, own_steps):
         raise SpecError(

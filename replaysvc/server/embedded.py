@@ -156,10 +156,10 @@ def serve(
 
 
 class _Child:
-    """A supervisor, whose JSON log tells how it is doing.
+    """The supervisor's process. Its JSON log tells how it is doing.
 
-    Its own process keeps gRPC out of this one, which can therefore still fork. Its own session
-    keeps a terminal's or a notebook's interrupt away from it.
+    A separate process keeps gRPC out of the caller's, which can then still fork. A separate session
+    keeps a terminal's or a notebook's interrupt away from the supervisor.
     """
 
     def __init__(self, config: Config, settings: Settings) -> None:
@@ -204,7 +204,7 @@ class _Child:
             raise self._failure or ReplayError(ending)
 
     def _relay_log(self) -> None:
-        # Not the pipe's own file object, whose lock a fork would inherit while it is held.
+        # Reopens the pipe, as a fork would inherit the lock of Popen's file object while held.
         assert self._process.stderr
         with open(self._process.stderr.fileno(), "rb", buffering=0, closefd=False) as pipe:
             for line in pipe:

@@ -107,7 +107,7 @@ class Engine:
             self.require_alive()
 
     def command(self, message: Any, while_waiting: Callable[[], None]) -> None:
-        """Returns when the engine has done it, and calls `while_waiting` often until then."""
+        """Sends a command and waits for its answer, calling `while_waiting` often meanwhile."""
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps(message), file=self._process.stdin, flush=True)
@@ -132,7 +132,7 @@ class Engine:
         if not self._answers.empty():
             return  # `command` first reports the answer, which says why it ended
         if code != -signal.SIGKILL:
-            lines, self._last_lines = self._last_lines, collections.deque()  # a save asks too
+            lines, self._last_lines = self._last_lines, collections.deque()  # log them only once
             for line in lines:
                 events.error("engine_output", f"engine: {line}")
         raise EngineDied(f"the engine {self._killed_because or processes.describe_exit(code)}")

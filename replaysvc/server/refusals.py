@@ -24,7 +24,7 @@ _OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.so_reuseport", 0))
 def refusing_bad_priorities(
     address: str, tables: Collection[str], on_refusal: Callable[[str, str], None]
 ) -> Iterator[None]:
-    """Acknowledges nothing. `on_refusal` gets the writer's address and what it was told."""
+    """Serves `address`, storing nothing. `on_refusal` gets a writer's address and its error."""
 
     def insert(requests: Iterator[bytes], context: Any) -> None:
         for request in requests:

@@ -20,7 +20,7 @@ class OpenFiles:
 
 
 def resident_bytes(pid: int) -> int:
-    """0 for a process that has ended."""
+    """A process's resident memory, or 0 if it has ended."""
     try:
         return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
     except OSError:
@@ -28,5 +28,5 @@ def resident_bytes(pid: int) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what was freed until it is asked."""
+    """Returns freed memory to the system. glibc keeps it until it is asked."""
     ctypes.CDLL(None).malloc_trim(0)

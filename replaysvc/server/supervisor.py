@@ -227,7 +227,7 @@ class _Supervisor:
         self._saving = self._saver.start(engine, self._journal, reason), request_ids
 
     def _end_save(self) -> None:
-        """Without a journal, only this save has the latest items, so it is left to finish."""
+        """Ends any save in progress, and replies. With no journal, the save must finish."""
         if not self._saving:
             return
         (save, request_ids), self._saving = self._saving, None

@@ -27,7 +27,7 @@ def require_seconds(value: Any, name: str) -> None:
 
 
 def require_known(keywords: Iterable[str], known: Collection[str]) -> None:
-    """For `**options`, which Python does not check."""
+    """Raises for an unknown keyword in `**options`, which Python does not check."""
     for name in keywords:
         if name not in known:
             fix = _TIMEOUT_FIX if name == "timeout" else likely_fix(name, known)

@@ -21,7 +21,7 @@ _GENERATORS = {"fry": "threefry2x32", "urbg": "unsafe_rbg"}
 
 
 def exact_array(value: Any, label: str) -> NDArray[Any]:
-    """In the value's own dtype; for JAX's random keys, their data. May share the value's memory."""
+    """The value in NumPy, in its own dtype; for JAX's keys, their data. May share memory."""
     value = _unboxed(value)
     dtype = getattr(value, "dtype", None)
     try:
@@ -52,7 +52,7 @@ def random_generator(value: Any) -> str | None:
 
 
 def as_random_keys(data: NDArray[Any], generator: str) -> Any:
-    """A process that does not use JAX keeps the data."""
+    """Wraps the data as JAX's random keys, or returns it as it is if JAX is not imported."""
     jax = sys.modules.get("jax")
     return jax.random.wrap_key_data(data, impl=generator) if jax else data
 
@@ -118,7 +118,7 @@ def _leaf_like(example: Any, array: Any, label: str) -> Any:
 
 
 def _cast_like(example: Any, array: Any, label: str) -> Any:
-    """Floating-point numbers may be rounded. Others must stay as they are."""
+    """Casts to the example's dtype. Only floating-point values may change, by rounding."""
     name = str(getattr(example.dtype, "name", example.dtype)).removeprefix("torch.")
     try:
         shape = tuple(example.shape)

@@ -85,7 +85,7 @@ class Leaf:
 
     @functools.cached_property
     def nbytes(self) -> int:
-        """With lists at their longest. For strings, an estimate."""
+        """The array's size, with lists at their longest. For strings, an estimate."""
         element = self.string_bytes if self.dtype.hasobject else self.dtype.itemsize
         return math.prod(self.fixed_shape) * (self.max_length or 1) * element
 

@@ -22,7 +22,7 @@ class Transition(NamedTuple):
         discount: What `next_observation`'s value counts for, before the agent's discount is applied
             once more. 0 after a termination.
         next_observation: Where the last step led.
-        extras: Those of the first step.
+        extras: The first step's extras.
     """
 
     observation: Any
@@ -58,7 +58,7 @@ class Ragged(NamedTuple):
 
     Attributes:
         values: The lists, padded with zeros to the longest of them, or to `max_length`.
-        lengths: Of each list, as int32. Its shape is that of `values` up to the open dimension.
+        lengths: Each list's length, as int32, shaped like `values` up to the open dimension.
     """
 
     values: Any
@@ -72,7 +72,7 @@ class SampleInfo(NamedTuple):
         key: Names the item for `update_priorities` and `delete`. uint64.
         probability: The chance that one draw gave this item. float64.
         table_size: How many items there were to choose from. int64.
-        priority: The item's, at the time. float64.
+        priority: The item's priority when it was drawn. float64.
         times_sampled: How often it has been drawn, this time included. int32. 0 from a step table.
     """
 
@@ -105,7 +105,7 @@ INFO_SPEC = SampleInfo(
 
 
 def named_tuple_class(name: str, fields: tuple[str, ...]) -> Any:
-    """Our own class where the name and fields are its own, else one made for them."""
+    """`Transition` or `Step` if the name and fields match one, or else a class made for them."""
     for own in (Transition, Step):
         if (name, fields) == (own.__name__, own._fields):
             return own

@@ -58,10 +58,10 @@ def spec_from_space(space: Space[Any], name: str = "space") -> Specs:
 
 
 def autoreset_mode_of(envs: Any) -> Any:
-    """Of a vector environment.
+    """The autoreset mode of a vector environment.
 
     In Gymnasium 1.1 to 1.3, instances share their metadata, which then names the mode of whichever
-    was made last. So it counts only where the environment has no attribute for its mode.
+    was made last. So the metadata is used only if the environment has no attribute for its mode.
     """
     mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
     if mode is None:

@@ -31,7 +31,7 @@ def announce_settings(settings: Settings, state: ServerState) -> None:
 
 
 def announce_start(restored: Restored, store: DataDirectory, state: ServerState) -> None:
-    """Says what this engine has of its predecessor's data."""
+    """Logs and publishes whether the start is clean, and what data was lost."""
     checkpoint, manifest = restored.checkpoint, restored.manifest
     taken_at = checkpoint.taken_at if checkpoint else 0.0
     is_own = checkpoint is not None and not restored.is_seed
@@ -68,7 +68,7 @@ def announce_start(restored: Restored, store: DataDirectory, state: ServerState)
         status.ClearField("losses")
         status.losses.extend(losses)
     if start == Status.UNCLEAN:
-        has_logs = any(table.has_steps for table in state.tables.values())  # they outlast engines
+        has_logs = any(table.has_steps for table in state.tables.values())  # logs outlast engines
         _log_loss(loss, taken_at, restored.used_journal, has_logs)
     elif checkpoint is None:
         events.info("first_start", "first start: the tables are empty")
@@ -99,7 +99,7 @@ def _log_loss(loss: Status.Loss, taken_at: float, used_journal: bool, has_logs: 
 
 
 def _earlier_losses(manifest: Manifest) -> list[Status.Loss]:
-    # Release 0.1 saved only the last.
+    # A manifest of release 0.1 has only `last_loss`.
     times = list(manifest.losses) or ([manifest.last_loss] if manifest.last_loss else [])
     return [_saved_loss(manifest, each) for each in times]
 

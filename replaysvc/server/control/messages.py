@@ -25,7 +25,7 @@ _KEPT_REPLIES = 256
 
 
 class MessageReader:
-    """For one engine. It puts the ids of requests for a checkpoint in `checkpoints`."""
+    """Reads one engine's queues. Puts the ids of requests for a checkpoint in `checkpoints`."""
 
     def __init__(
         self, state: ServerState, logs: StepLogs, address: str, checkpoints: queue.SimpleQueue[int]
@@ -66,7 +66,7 @@ class MessageReader:
                 self._handle(messages.unpack(ClientMessage, content) or ClientMessage(), at)
 
     def _remove_old_answers(self) -> None:
-        """An asker removes its own. One that died would leave it to be saved in each checkpoint."""
+        """Removes the answers that dead clients left, or each checkpoint would save them."""
         now = time.monotonic()
         if old := [k for k, at in self._answered_at.copy().items() if now - at > MISSING_SECONDS]:
             messages.remove(self._channel, messages.ANSWER_TABLE, old, TABLE_LOCK_SECONDS)

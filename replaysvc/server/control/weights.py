@@ -10,7 +10,7 @@ from replaysvc.wire.weight_tables import WeightsTables, fetch_with_time
 
 
 class WeightsWatcher:
-    """For one engine."""
+    """Reads the newest version of each name of weights from one engine."""
 
     def __init__(self, state: ServerState) -> None:
         self._state = state

@@ -15,5 +15,5 @@ its calls to four C functions elsewhere. `native` explains how.
 
 # Raise this with any change to the messages that `__main__` describes.
 PROTOCOL_VERSION = 1
-# In the log, after all that Reverb says as it loads a checkpoint.
+# The engine logs this line after all that Reverb logs while loading a checkpoint.
 LOADED_LINE = "loading has ended"

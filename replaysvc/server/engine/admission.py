@@ -29,7 +29,7 @@ _Accept = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, use_errno=True
 )
 _accept = _Accept(("accept4", native.libc))
-# For a checkpoint's files and the private connections.
+# Open files kept free for a checkpoint and for the supervisor's connections.
 _RESERVED_FILES = 32
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -80,7 +80,7 @@ class Gate:
 
 
 def _raise_file_limit() -> int:
-    """The usual soft limit of 1,024 is there for `select`, which gRPC does not use."""
+    """Raises the soft limit to the hard one. Only `select` needs 1,024, and gRPC avoids it."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     return hard

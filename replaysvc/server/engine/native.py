@@ -47,7 +47,7 @@ def redirect(library: Any, function: str, replacement: Any) -> None:
 
 
 def save_without_compressing(tensorflow_library: str) -> None:
-    """Reverb writes its checkpoints through this library's zlib."""
+    """Forces level 0 on TensorFlow's zlib, through which Reverb writes its checkpoints."""
     numbers = (ctypes.c_int,) * 5
     kind = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *numbers, ctypes.c_char_p, ctypes.c_int)
     library = ctypes.CDLL(tensorflow_library)

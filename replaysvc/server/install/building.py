@@ -32,7 +32,7 @@ _OFFLINE_ADVICE = (
 
 
 def build(folder: EngineFolder, lock: int, report: Callable[[str], None]) -> None:
-    """`lock` is the file descriptor of the folder's lock, which the caller holds."""
+    """Installs the engine. `lock` is the descriptor of the folder's lock, held by the caller."""
     with folder.workspace() as workspace:
         uv, built, unpacked = _Uv(workspace, lock, report), workspace / "built", workspace / "all"
         python = pythons.find() or uv.download_python(built / "python")
@@ -76,7 +76,7 @@ class _Uv:
     def unpack_wheels(self, python: pythons.Python, target: Path) -> None:
         """Asks one index at a time, as uv gives up at one that is down, where pip goes on.
 
-        The hashes make any of them safe.
+        The wheels are pinned by hash, so any index is safe.
         """
         requirements, indexes = self._workspace / "requirements.txt", self._settings.indexes()
         command = [
@@ -100,7 +100,7 @@ class _Uv:
                 raise _failure(activity, advice, problems or ["they have no-index, and no wheels"])
 
     def _run(self, arguments: list[str], index: Index, activity: str) -> str | None:
-        """Gives uv's error, if there is one."""
+        """Runs uv, and returns its error if it fails."""
         config = self._workspace / "uv.toml"
         config.write_text(self._settings.uv_toml(index), "utf-8")
         # Not the user's cache, where 900 MB of TensorFlow would stay behind.

@@ -33,12 +33,12 @@ _CONTENTS = "contents.json"
 
 
 class NotUsable(ReplayError):
-    """Installing again would help. The text completes "the engine ..."."""
+    """The folder needs installing again. The message completes "the engine ..."."""
 
 
 class _Contents(pydantic.BaseModel):
     python_version: str
-    # Relative to the folder if it is inside it.
+    # The interpreter's path, relative to the engine folder if it is inside that.
     python: Path
     files: dict[str, FileDigest]
 

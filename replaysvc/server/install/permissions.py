@@ -13,7 +13,7 @@ _ACL_USER, _ACL_GROUP = 0x02, 0x08
 
 
 def writable_by_others(*paths: Path) -> str | None:
-    """Says which of the paths, or of the folders above them, is; None if none. Root is trusted."""
+    """Says which path, or folder above one, another user can write to. Root is trusted."""
     resolved = {Path(os.path.realpath(path)) for path in paths}
     for path in sorted(resolved.union(*(each.parents for each in resolved))):
         try:

@@ -37,13 +37,13 @@ def print_progress(progress: str) -> None:
 
 
 def find_or_install(report: Callable[[str], None] = print_progress) -> Runtime:
-    """`report` gets lines of progress, and only if there is something to install."""
+    """The runtime, installed first if need be. `report` gets an install's lines of progress."""
     _require_supported_system()
     return _from_this_environment() or from_engine_folder(report)
 
 
 def from_engine_folder(report: Callable[[str], None] = print_progress) -> Runtime:
-    """Builds the folder first if it is missing or damaged."""
+    """The runtime in the engine folder, which is built first if it is missing or damaged."""
     _require_supported_system()
     folder = EngineFolder()
     try:

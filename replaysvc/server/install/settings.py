@@ -52,7 +52,7 @@ class IndexSettings:
         self._pip, self._uv = _pip_settings(), list(_uv_settings())
 
     def indexes(self) -> list[Index]:
-        """In the order to try them: folders of wheels, main indexes, and extra ones."""
+        """The indexes in the order to try them: folders of wheels, main ones, and extra ones."""
         pip = {key: value.split() for key, value in self._pip.items()}
         links: list[Index] = []
         main: list[Index] = []
@@ -83,7 +83,7 @@ class IndexSettings:
         return _toml(kept) + (f"[[index]]\ndefault = true\n{_toml(entry)}" if entry else "")
 
     def environments(self) -> list[dict[str, str]]:
-        """One for each set of authorities to trust: uv's, pip's and the system's."""
+        """An environment for uv with each set of TLS authorities: uv's, pip's and the system's."""
         own = {k: v for k, v in os.environ.items() if k[:3] != "UV_" or _UV_VARIABLES.fullmatch(k)}
         own |= {k: os.path.expanduser(self._pip[v]) for k, v in _FROM_PIP.items() if v in self._pip}
         system = {k: v for k, v in own.items() if k not in ("SSL_CERT_FILE", "SSL_CERT_DIR")}
@@ -97,7 +97,7 @@ class IndexSettings:
 
 
 def _index(text: str, folder: Path, is_flat: bool = False) -> Index:
-    """From a URL, `name=URL`, or a path that may be relative to the folder."""
+    """An index from a URL, `name=URL`, or a path that may be relative to the folder."""
     named = re.fullmatch(r"([\w.-]+)=(.+)", text)
     index, url = ({"name": named[1]}, named[2]) if named else ({}, text)
     index["url"] = url if "://" in url else (folder / os.path.expanduser(url)).absolute().as_uri()
@@ -109,7 +109,7 @@ def _toml(table: Mapping[Any, Any]) -> str:
 
 
 def _uv_settings() -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Each table with the folder of its file. Earlier ones override later ones."""
+    """Yields each TOML table of settings with its file's folder. Earlier ones take priority."""
 
     def variables(*names: str) -> list[str]:
         return " ".join(os.environ.get(name, "") for name in names).split()
@@ -159,7 +159,7 @@ def _pip_settings() -> dict[str, str]:
 
 
 def _pip_files() -> Iterator[str]:
-    """Later files override earlier ones."""
+    """The paths of pip's settings. Later files override earlier ones."""
     named = os.environ.get("PIP_CONFIG_FILE", "")
     if named == os.devnull:
         return

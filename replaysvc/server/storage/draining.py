@@ -35,7 +35,7 @@ class Inbox:
 
 @contextlib.contextmanager
 def draining(engine: Engine, table: str, *jobs: Callable[[Inbox], None]) -> Iterator[None]:
-    """Runs each job on a thread. It must return once `Inbox.stop` is set."""
+    """Drains `table` into an inbox, and runs each job on a thread until `Inbox.stop` is set."""
     inbox = Inbox(engine)
 
     def receive(inbox: Inbox) -> None:

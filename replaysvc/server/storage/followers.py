@@ -39,17 +39,17 @@ class _Follower:
     request: Follow
     mailbox: str
     cursor: Cursor
-    # Of its samples, how many the table has counted.
+    # How many of the follower's samples the table has counted.
     samples: int
     position: Position | None = None
     state: FollowerState = dataclasses.field(default_factory=FollowerState)
     deliveries: int = 0
     sent_at: float = -math.inf
     is_behind: bool = True
-    # Its request for all that the table has: the number, and the index that this takes it to.
+    # The latest request to catch up: its number, and the record index that fulfils it.
     sync: tuple[int, int] = (0, 0)
     synced: int = 0
-    # Under a ratio, how far its samples may go: by the last delivery, and by the one before.
+    # Under a ratio, the total of samples allowed by the last delivery, and by the one before.
     allowed: int = 0
     was_allowed: int = 0
     granted_at: float = -math.inf
@@ -60,7 +60,7 @@ class _Follower:
 
     @property
     def is_silent(self) -> bool:
-        """If so it loses its share of a ratio, and its mailbox if another needs that."""
+        """Whether its answer is overdue. It then loses its ratio share, and maybe its mailbox."""
         return not self.is_ready and time.monotonic() - self.sent_at > MISSING_SECONDS
 
     @property
@@ -125,7 +125,7 @@ class Followers:
         self.wake()
 
     def serve(self, inbox: Inbox) -> None:
-        """For as long as one engine serves."""
+        """Sends deliveries to the followers for as long as one engine serves."""
         call, pause = Call(inbox.channel, "InsertStream"), 0.0
         try:
             while not inbox.stop.is_set():
@@ -155,7 +155,7 @@ class Followers:
         return [x for x in own if x.state.wanted and not x.is_silent]
 
     def _next_delivery(self, follower: _Follower) -> Delivery | None:
-        """None if it has no need of one yet."""
+        """The follower's next delivery, or None if none is due yet."""
         log = self._logs[follower.request.table]
         written, waited = log.written, time.monotonic() - follower.sent_at
         with self._lock:
@@ -188,7 +188,7 @@ class Followers:
         return delivery
 
     def _grant(self, follower: _Follower, counts: LogCounts) -> int:
-        """How many samples it may draw from now on. All followers together keep to the ratio."""
+        """How many more samples the follower may draw. All followers together keep the ratio."""
         table = with_counts(self._logs[follower.request.table].table, counts)
         wanted = follower.state.wanted
         if not (table.limiter.has_ratio and wanted) or table.size < table.limiter.min_size:
@@ -198,7 +198,7 @@ class Followers:
         ]
         total = int(min(table.samples_allowed, 1 << 60))
         reserved = sum(x.credit for x in peers if x is not follower)
-        # One that has waited longer goes first, but takes no batch that this one was promised.
+        # Followers that have waited longer go first, but take no batch promised to this one.
         promised = min(total - reserved, wanted * (follower.credit >= wanted))
         reserved += sum(
             x.state.wanted
@@ -208,12 +208,12 @@ class Followers:
         share = max(wanted, total // max(1, len(self._sampling(table.name))))
         if (grant := max(promised, min(total - reserved, share))) >= wanted:
             return grant
-        # The slack is less than a batch, and each side would wait for the other.
+        # The ratio allows less than a batch. If inserts are blocked too, grant one, or both wait.
         return wanted if not (reserved or table.inserts_allowed) else 0
 
 
 def _read_into(delivery: Delivery, follower: _Follower, written: Written) -> None:
-    """Moves the follower's cursor on."""
+    """Fills the delivery with the follower's next records, and moves its cursor past them."""
     extent, request, cursor = written.extent, follower.request, follower.cursor
     start = extent.oldest
     is_continued = cursor.log == extent.log and (follower.position or _has_passed(written, cursor))
@@ -253,7 +253,7 @@ def _has_passed(written: Written, cursor: Cursor) -> bool:
 
 
 def newest_records(log: StepLog, steps: int, most_bytes: int) -> Answer:
-    """For `peek`."""
+    """The records that hold the newest `steps` steps, up to about `most_bytes`, for `peek`."""
     written, chosen, size = log.written, collections.deque[records.Record](), 0
     # The newest steps may all be deleted ones.
     start = written.extent.oldest + max(0, written.extent.size - steps)

@@ -54,7 +54,7 @@ class Journal:
         return self._written - self._written_at_save >= self._limit
 
     def begin_run(self, taken_at: float) -> None:
-        """For a new engine, which has loaded a checkpoint of that time."""
+        """Starts a segment for a new engine, which has loaded the checkpoint of `taken_at`."""
         self._close_segment()
         earlier = files.segments(self._folder, taken_at)
         self._follows = earlier[-1].follows if earlier else files.stamp(taken_at)
@@ -63,7 +63,7 @@ class Journal:
         self._try_writing(None)
 
     def start_segment(self, taken_at: float) -> None:
-        """Called before a checkpoint's snapshot, which thus has all that earlier segments do."""
+        """Called just before a checkpoint is taken, so that it covers all earlier segments."""
         with self._lock:
             size = self._segment.size if self._segment else 0
             # If no new segment can be made, it is tried again for the next commit.
@@ -108,7 +108,7 @@ class Journal:
         return _FULL * self._limit - (self._written - self._written_at_save)
 
     def _applied(self, channel: Channel, packed: bytes) -> bytes:
-        """Makes a deletion or a clear, so that the tables and the journal agree on its moment."""
+        """Carries out a deletion or a clear, so that the tables and the journal agree on when."""
         entry = journal.unpack(packed)
         if entry is None:
             return b""
@@ -166,7 +166,7 @@ class _Counter:
 
     def __init__(self, config: Config, channel: Channel) -> None:
         self._tables, self._channel = config.tables, channel
-        # Reads are noted late, since an item that has only just left may not have arrived yet.
+        # Reads are journaled late, since an item just read may not have reached the journal yet.
         self._reads: dict[str, int] = {}
         self._next_reads: dict[str, int] = {}
         self._next_at = -math.inf

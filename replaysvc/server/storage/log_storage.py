@@ -17,12 +17,12 @@ from replaysvc.steps.records import PREFIX_BYTES, RecordWriter
 
 # A search for a record reads at most about this much, and a file is at least this large.
 _STRETCH_BYTES = 1 << 20
-# Files are deleted whole, so the log is up to this part larger than its table.
+# A table spans about this many files. They are deleted whole, so the log is up to one larger.
 _FILES_A_TABLE = 16
 
 
 class Stretch(NamedTuple):
-    """Consecutive records."""
+    """Consecutive records, about `_STRETCH_BYTES` of them: one entry in the log's index."""
 
     first: Header
     # A file and a byte in it, or with no data directory the records themselves.
@@ -31,7 +31,7 @@ class Stretch(NamedTuple):
 
 
 class Position(NamedTuple):
-    """Of the record with this index. The rest is where to look for it, if that is known."""
+    """A record's index, with its stretch and its offset there if those are known."""
 
     record: int
     stretch: Stretch | None = None
@@ -39,16 +39,16 @@ class Position(NamedTuple):
 
 
 class LogStorage:
-    """One thread at a time changes it. Any may read what has been written."""
+    """One log's records. One thread at a time writes, and any may read what is written."""
 
     def __init__(self, table: str, folder: Path | None, is_synced: bool, max_size: int) -> None:
         self._table, self._folder, self._is_synced = table, folder, is_synced
         self._file_steps = max_size // _FILES_A_TABLE
-        # It is appended to, or else replaced.
+        # Readers share this list, so it is only appended to or replaced.
         self.stretches: list[Stretch] = []
         self._paths: list[Path] = []
         self._writer: RecordWriter | None = None
-        # Of the newest file, and of the newest stretch.
+        # The table's inserts before the newest file, and the size of the newest stretch.
         self._first_insert = self._stretch_bytes = 0
         self._number = max(map(log_files.number_of, self._files()), default=0)
 
@@ -73,7 +73,7 @@ class LogStorage:
             yield record
 
     def write(self, head: Head, records: list[Record]) -> None:
-        """`head` is for a new file, if one is due. After an OSError it may be repeated."""
+        """Appends records. `head` starts a new file, if one is due. Repeatable after OSError."""
         contents = [record.pack() for record in records]
         if not self._folder:
             for record, content in zip(records, contents, strict=True):
@@ -104,7 +104,7 @@ class LogStorage:
             offset += PREFIX_BYTES + len(content)
 
     def seal(self) -> list[Path]:
-        """The files, none of which will grow any more."""
+        """Closes the newest file, and returns all the files. None of them will grow again."""
         if writer := self._writer:
             self._writer = None
             writer.close()
@@ -112,7 +112,7 @@ class LogStorage:
         return self._paths
 
     def evict(self, oldest: int) -> None:
-        """Frees what has only steps before this one."""
+        """Frees the stretches and files that hold only steps before `oldest`."""
         first = stretch_before(self.stretches, oldest)
         if first and isinstance(place := self.stretches[first].place, Path):
             unused = self._paths[: self._paths.index(place)]
@@ -145,7 +145,7 @@ class LogStorage:
 
 
 def stretch_before(stretches: list[Stretch], step: int) -> int:
-    """The index of the last one that begins before this step of the table, or else 0."""
+    """The index of the last stretch that begins before this step of the table, or else 0."""
     return max(0, bisect.bisect_left(stretches, step, key=lambda x: x.first.inserts) - 1)
 
 

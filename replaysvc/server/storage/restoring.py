@@ -106,7 +106,7 @@ class Restorer:
         return found
 
     def _recover(self, base: Checkpoint | None, is_seed: bool = False) -> Restored:
-        """Changes nothing but the scratch folder, so it may be cut short at any point."""
+        """Starts an engine on `base` and the journal after it."""
         began = self._last_progress = time.monotonic()
         if base:
             events.info("restoring", f"restoring {base.path}", path=str(base.path))
@@ -150,7 +150,7 @@ class Restorer:
         )
 
     def _load(self, checkpoint: Checkpoint, discarded: frozenset[str]) -> tuple[Engine, int]:
-        """Also returns how many items the engine has."""
+        """Starts an engine on the checkpoint. Returns the engine and its number of items."""
         manifest = checkpoint.manifest
         is_loadable = checkpoint.has_files and exists(checkpoint.path / DONE)
         with contextlib.ExitStack() as stack:

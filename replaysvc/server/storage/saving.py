@@ -65,7 +65,7 @@ class Saver:
         self._is_abandoned = False
 
     def save(self, engine: Engine, journal: Journal | None, reason: str) -> Path:
-        """Returns the new generation."""
+        """Saves a checkpoint, prunes old ones, and returns the new generation's path."""
         began, taken_at = time.monotonic(), time.time()
         self._update_status(saving_since=taken_at)
         try:

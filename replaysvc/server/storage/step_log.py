@@ -29,13 +29,13 @@ from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.generated.steps_pb2 import LogCounts
 from replaysvc.wire.tables import declared_table
 
-# Closed writers are remembered too, in case their last records come again.
+# Writers to remember. Closed ones count too, in case their last records are sent again.
 _MOST_WRITERS = 100_000
 _NO_SPANS: Ints = np.zeros((0, 2), np.int64)
 
 
 class Extent(NamedTuple):
-    """How far a log has come. A new one replaces it at each change."""
+    """A log's id and counts. It is replaced at each change, so readers need no lock."""
 
     log: int
     was_cleared: bool = False
@@ -63,7 +63,7 @@ class Written(NamedTuple):
         return log_storage.read(self.stretches, start, self.extent.records)
 
     def position_before(self, step: int) -> Position:
-        """One from which `read` soon reaches this step of the table."""
+        """A position from which `read` soon reaches this step of the table."""
         if not self.stretches:
             return Position(self.extent.records)
         return Position(
@@ -89,14 +89,14 @@ class StepLog:
         self._extent = Extent(secrets.randbits(64))
         self.written = Written(self._extent, [])
         self._unwritten: list[Record] = []
-        # Where the log starts afresh, until a file says so.
+        # After a clear, the new log's start, until its first file is written.
         self._fresh_start: Extent | None = None
         self._writers: dict[int, _Writer] = {}
         self._environments = 0
-        # Of the writers that are open: the last tick at which each was heard from.
+        # For each open writer, the value of `_uptime` when it was last heard from.
         self._heard_at: dict[int, float] = {}
         self._uptime = 0.0
-        self._lock = threading.Lock()  # of the storage
+        self._lock = threading.Lock()  # guards `_storage`
 
     def restore(self, saved: SavedLog, progress: FileProgress) -> None:
         head = saved.head
@@ -124,7 +124,7 @@ class StepLog:
     def counts(self) -> LogCounts:
         extent, stretches = self.written
         first = stretches[0].first if stretches else Header(0, inserts=extent.oldest)
-        # As many began among the evicted steps of the oldest stretch as among any others.
+        # Episodes are estimated, as if they began evenly over the evicted and the held steps.
         share = extent.size / max(1, extent.inserts - first.inserts)
         episodes = max(min(1, extent.size), round((extent.episodes - first.episodes) * share))
         return LogCounts(
@@ -136,7 +136,7 @@ class StepLog:
         )
 
     def take(self, record: Record) -> None:
-        """Raises MalformedBlock, and then nothing has changed."""
+        """Checks and appends a record, unless it is a repeat. MalformedBlock changes nothing."""
         header, payload, starts = record.header, record.payload, 0
         writer = self._writers.get(header.writer)
         if writer and header.sequence <= writer.sequence:
@@ -146,7 +146,7 @@ class StepLog:
         elif header.kind == Kind.UPDATE:
             log.decode_edit(record, self._layout)
         elif header.kind == Kind.DELETE:
-            self.write()  # since the steps are looked up there
+            self.write()  # `_deletion` looks the steps up in what is written
             payload = memoryview(self._deletion(log.decode_edit(record, self._layout)))
         elif header.kind == Kind.CLEAR:
             self.clear(is_for_followers=True)
@@ -166,14 +166,14 @@ class StepLog:
         self._unwritten = []
 
     def close_missing_writers(self, seconds: float, limit: float, alive: Container[int]) -> None:
-        """Ends their episodes. `seconds` have passed in which they could have been heard."""
+        """Ends the episodes of writers silent for over `limit`, after `seconds` more of uptime."""
         self._uptime += seconds
         for writer, heard_at in list(self._heard_at.items()):
             if self._uptime - heard_at > limit and writer not in alive:
                 self._append(Header(Kind.GONE, is_last=True, writer=writer), memoryview(b""), 0)
 
     def write(self) -> None:
-        """Makes the records so far last. After an OSError it may be repeated."""
+        """Writes the pending records to the storage. After an OSError it may be repeated."""
         with self._lock:
             if not (self._unwritten or self._fresh_start):
                 return
@@ -225,7 +225,7 @@ class StepLog:
         self._count(self._unwritten[-1], header._replace(episodes=header.episodes + starts))
 
     def _count(self, record: Record | None, header: Header) -> None:
-        """For a new record, and for a stored one. Steps that damage has lost count as deleted."""
+        """Updates the counts for a new or a restored record. Lost steps count as deleted."""
         extent, inserts = self._extent, header.inserts + header.steps
         deleted, oldest = extent.deleted, max(extent.oldest, inserts - self.table.max_size)
         if header.inserts > extent.inserts:
@@ -262,7 +262,7 @@ class StepLog:
         return int(np.count_nonzero(block.starts_episode))
 
     def _deletion(self, edit: Edit) -> bytes:
-        """Also names each episode by its newest step, which a follower is the likeliest to hold.
+        """Encodes a deletion, adding each episode's newest step, which followers likely hold.
 
         The given keys stay, since a copy may hold steps that the log has evicted or lost.
         """

@@ -38,7 +38,7 @@ _KEPT_REFUSALS = 64
 
 
 class StepLogs:
-    """They outlast engines, so only the first engine's checkpoint is restored into them."""
+    """The step tables' logs. They outlast engines, so they are restored only at the first start."""
 
     def __init__(
         self, config: Config, settings: Settings, store: DataDirectory, state: ServerState
@@ -62,7 +62,7 @@ class StepLogs:
     def restore(
         self, source: Checkpoint | None, discarded: Collection[str], progress: FileProgress
     ) -> list[str]:
-        """Returns why steps are missing."""
+        """Loads each table's log, on the first call only. Returns why any steps are missing."""
         if self._is_restored:
             return []
         losses, saved = [], dict(source.logs) if source else {}
@@ -94,7 +94,7 @@ class StepLogs:
         return draining(engine, messages.STEPS_TABLE, self._keep_committing, self.followers.serve)
 
     def _migrated(self, source: Checkpoint, name: str) -> dict[str, log_files.SavedLog]:
-        """The segments of release 0.2 as one file, which the log then takes over as any other."""
+        """Rewrites the segments of release 0.2 as one log file, to be restored like any other."""
         assert source.manifest
         events.info("migrating", f"rewriting the step table {name!r} as a log", table=name)
         config = source.manifest.config

@@ -127,7 +127,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 def _is_local(host: str) -> bool:
-    """A web page can point any other name at 127.0.0.1, and its browser then lets it read here."""
+    """Whether the Host is localhost or an IP address. Other names allow DNS rebinding."""
     try:
         name = urllib.parse.urlsplit(f"//{host}").hostname or ""
         return name == "localhost" or bool(ipaddress.ip_address(name))

@@ -30,7 +30,7 @@ class Snapshot(NamedTuple):
     now: float  # in Unix seconds
     status: Status
     tables: Mapping[str, TableInfo]
-    flows: Mapping[str, Flow]  # of the same tables
+    flows: Mapping[str, Flow]  # with the same keys as `tables`
     actors: Sequence[ActorInfo]
     learners: Sequence[LearnerInfo]
     unavailable: str | None = None  # why the engine does not serve. All the above is then old
@@ -47,7 +47,7 @@ class Finding(NamedTuple):
 
 
 def diagnose(seen: Snapshot) -> list[Finding]:
-    """At least one. The gravest first, and of equally grave ones the cause before its effects."""
+    """One or more findings: the gravest first, and among equals a cause before its effects."""
     if seen.unavailable:
         detail = f"It says: {seen.unavailable}. Clients go on when it is back. The rest is old."
         return [Finding("stalled", "The server is not serving", detail)]
@@ -96,7 +96,7 @@ class _Side(Generic[Member]):
         return bool(self.idle or self.silent)
 
     def describe(self) -> str:
-        """A sentence about one table's."""
+        """A sentence on what one table's actors or learners are doing."""
         unit = "steps" if self._noun == "actor" else "batches"
         groups = {
             ("is running", "are running"): self.running,
@@ -206,8 +206,8 @@ def _of_table(
 def _of_pace(
     table: TableInfo, actors: _Side[ActorInfo], learners: _Side[LearnerInfo]
 ) -> Finding | None:
-    """The side that does not wait sets it. The counts swing with each block, so they only decide
-    where both sides wait, or where the other side does not report.
+    """Finds who sets the pace: the side that does not wait. Table counts swing with each block, so
+    they decide only where both sides wait, or where the other side does not report.
     """
     name, waiting = repr(table.name), learners.waiting or _starved(table, learners)
     is_full = table.inserts_allowed * table.limiter.samples_per_insert <= table.samples_allowed
@@ -248,7 +248,7 @@ def _of_other_waits(
 
 
 def _of_flow(seen: Snapshot, tables: set[str], learners: _Side[LearnerInfo]) -> Iterator[Finding]:
-    """A learner's own rate leaves out read-ahead, and counts each sample of a fetched episode."""
+    """Reports the rates. Prefers learners' own, which count samples and leave out read-ahead."""
     inserts = sum(seen.flows[name].inserts_per_second for name in tables)
     samples = sum(seen.flows[name].samples_per_second for name in tables)
     sampling = [x for x in learners.alive if x.samples_per_second and tables.intersection(x.tables)]
@@ -270,7 +270,7 @@ def _of_members(
             yield Finding(level, f"{_count(gone, noun)} went silent", detail)
 
     yield from of_silent(actors.silent, "actor", "warning")
-    # A table that it leaves unread has a warning of its own.
+    # Only a note, since a table that a silent learner leaves unread has a warning of its own.
     yield from of_silent(learners.silent, "learner", "note")
     if stuck := [actor for actor in actors.idle if actor.state == "silent"]:
         idle = duration(min(actor.idle_seconds for actor in stuck))
@@ -288,7 +288,7 @@ def _of_members(
 
 
 def _starved(table: TableInfo, learners: _Side[LearnerInfo]) -> list[LearnerInfo]:
-    """One that polls `can_sample` never waits in a call, so it looks idle."""
+    """The learners that lack a batch. Idle ones count, as they may be polling `can_sample`."""
     return [x for x in (*learners.waiting, *learners.idle) if _starves(table, x)]
 
 

@@ -36,7 +36,7 @@ class Point(NamedTuple):
 
 
 class Flow(NamedTuple):
-    """Of one table, lately."""
+    """One table's recent rates, and how long each has been zero."""
 
     inserts_per_second: float
     samples_per_second: float

@@ -11,7 +11,7 @@ from replaysvc.wire.reserved import item_tables
 
 # Reverb copies every item's index before it writes. Measured on n-step transitions.
 _SAVE_BYTES_AN_ITEM = 1100
-# The version that is held, one that Reverb has yet to free, and the next, as sent and as parsed.
+# Copies of weights in memory: the held version, an unfreed one, and the next as sent and parsed.
 # The journal may hold one more, and so may a save.
 _COPIES_OF_WEIGHTS = 4
 

@@ -145,7 +145,7 @@ def _member_metrics(
         field: GaugeMetricFamily(f"replaysvc_{role}_{field}", meaning, labels=[role])
         for field, meaning in (fields | _MEMBER_FIELDS).items()
     }
-    # Not by `waiting`, or a series would come and go with that state.
+    # The order ignores `waiting`, or a series would come and go with that state.
     named = sorted(members, key=lambda x: (x.state != "silent", x.state == "closed", x.name))
     for member in named[:_MOST_NAMED]:
         age, is_silent = max(0, now - member.last_seen), member.state == "silent"

@@ -29,7 +29,7 @@ _SMOOTH_SECONDS = 4.5
 
 
 def static_file(path: str) -> tuple[str, bytes] | None:
-    """Its type and content."""
+    """The content type and bytes of the file at this URL path, or None if there is none."""
     if path not in _FILES:
         return None
     name, kind = _FILES[path]

@@ -21,7 +21,7 @@ class _Held(NamedTuple):
 
 
 class Copies:
-    """One thread uses it."""
+    """The newest copies of each table's items, within the limits above. Not thread-safe."""
 
     def __init__(self, tables: Collection[str]) -> None:
         self._held = {table: collections.deque[_Held]() for table in tables}
@@ -39,7 +39,7 @@ class Copies:
             self._drop_oldest(max(self._bytes, key=self._bytes.__getitem__))
 
     def newest(self, table: str, items: int, since: float) -> list[Copy]:
-        """Enough for that many items, if there are, oldest first."""
+        """The newest copies made after `since`, enough for `items` items, oldest first."""
         copies, now = [], time.time()
         for held in reversed(self._held.get(table, ())):
             if items <= 0 or held.at <= since:

@@ -22,7 +22,7 @@ _SETTLED_SECONDS = REPORT_SECONDS + 1
 
 
 class Totals(NamedTuple):
-    """Of all reports since the supervisor started. None ever goes down."""
+    """Sums over all reports since the supervisor started. None ever goes down."""
 
     steps: int = 0
     episodes: int = 0
@@ -52,7 +52,7 @@ class Roster:
         self._open: dict[int, _Entry] = {}  # by id
         self._closed: dict[str, _Entry] = {}  # by name, merged into one report
         self._closed_ids: dict[int, None] = {}
-        # Of recent reports: when each came, the seconds that it covers, and its rate over those.
+        # For each recent report: when it came, the seconds that it covers, and its rate in those.
         self._recent: collections.deque[tuple[float, float, float]] = collections.deque()
         self._spread_steps = 0.0
         # Counts only the time in which the engine answered. In the rest, nobody could report.
@@ -69,7 +69,7 @@ class Roster:
                     self._add(self._checked(report))
 
     def tick(self) -> None:
-        """Call it about once a second while the engine answers."""
+        """Counts uptime and forgets old reports. Call it each second that the engine answers."""
         with self._lock:
             then, self._ticked_at = self._ticked_at, time.monotonic()
             self._uptime += min(self._ticked_at - then, _LONGEST_TICK_SECONDS)
@@ -89,7 +89,7 @@ class Roster:
         return reports
 
     def living(self) -> set[int]:
-        """The ids of those that are open, and still report."""
+        """The ids of the adders or readers that are open, and still report."""
         with self._lock:
             return {key for key, entry in self._open.items() if not self._is_missing(entry)}
 
@@ -122,7 +122,7 @@ class Roster:
             del self._closed_ids[next(iter(self._closed_ids))]
 
     def _make_room(self) -> bool:
-        """Forgets a closed one if it must, or else a missing one, but never a live one."""
+        """Whether a new entry fits, after dropping a closed or else a missing one if need be."""
         if len(self._open) + len(self._closed) < MAX_LISTED:
             return True
         if self._closed:

@@ -19,7 +19,7 @@ from replaysvc.errors import ReplayError
 
 # A thread with less to do than this costs more than it saves.
 _MIN_BYTES_PER_THREAD = 512 << 10
-# More only compete for the GIL between calls to Snappy, even on 16 cores.
+# More threads only compete for the GIL between calls to Snappy, even on 16 cores.
 _MAX_THREADS = 4
 
 # One slice of a column: the index of its tensor among the item's, that tensor's decompressed size

@@ -237,7 +237,7 @@ def split_strings(content: bytes, count: int) -> list[bytes]:
 
 
 def arrays_of(raws: Sequence[Raw], signature: Nest) -> list[NDArray[Any]]:
-    """One item's columns."""
+    """One item's raw columns as NumPy arrays."""
     arrays = []
     for raw, leaf in zip(raws, nests.leaves(signature), strict=True):
         flat = (

@@ -150,7 +150,7 @@ def join_strings(strings: Sequence[bytes]) -> bytes:
 
 
 def stored_bytes(values: NDArray[Any]) -> int:
-    """Before any compression."""
+    """The size of the values, before any compression."""
     return sum(map(len, values.flat)) if values.dtype.hasobject else values.nbytes
 
 

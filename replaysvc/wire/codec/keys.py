@@ -26,7 +26,7 @@ def counts_of(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def _mixed(values: NDArray[np.uint64], factor: np.uint64) -> NDArray[np.uint64]:
-    """Folding the upper half onto the lower undoes itself."""
+    """Xorshift, multiply, xorshift. Each xorshift undoes itself, so `_INVERSE` reverses it."""
     values = (values ^ values >> _HALF) * factor & _LOW_BITS
     return values ^ values >> _HALF
 

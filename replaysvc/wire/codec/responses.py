@@ -64,7 +64,7 @@ class ResponseReader:
         return results
 
     def read_fast(self, response: bytes) -> list[RawItem] | None:
-        """None unless every sample is whole, and laid out as our adders do.
+        """Reads a response. None unless every sample is whole, and laid out as our adders do.
 
         One parse gathers each field of all the entries. Protobuf leaves zeros off the wire, so the
         fields line up only if their counts are equal.

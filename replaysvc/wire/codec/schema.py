@@ -96,7 +96,7 @@ def parse(kind: type[_MessageT], content: bytes) -> _MessageT | None:
 
 
 def encode_table(name: str, table: Table) -> reverb_pb2.TableCheckpoint:
-    """The table while it is empty."""
+    """Reverb's checkpoint record for the table while it is empty."""
     spec, limiter = items.stored_signature(table), table.limiter
     return reverb_pb2.TableCheckpoint(
         table_name=name,

@@ -57,7 +57,7 @@ def decode(content: NDArray[np.uint8]) -> Nest:
 
 
 class _Builder:
-    """A class, as a recursive closure would keep the content alive until the collector runs."""
+    """Rebuilds the nest. A recursive closure would keep `content` alive until a collection."""
 
     def __init__(self, content: NDArray[np.uint8], end: int, keys: dict[int, str]) -> None:
         self._content, self._end, self._keys = content, end, keys
