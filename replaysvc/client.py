@@ -39,7 +39,7 @@ from replaysvc.wire.control.checkpoint import save_checkpoint
 from replaysvc.wire.peers import peers_of
 from replaysvc.wire.rpc.channel import Tls
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import TableInfo, combined
+from replaysvc.wire.tables import TableInfo
 
 if TYPE_CHECKING:
     import jax
@@ -109,11 +109,7 @@ class Client:
     def tables(self) -> dict[str, TableInfo]:
         """Each table's settings and counts, summed over the shards that answer."""
         self._report_samples()
-        servers = self._shards.fetch_info()
-        return {
-            name: combined([s.tables[name] for s in servers if name in s.tables])
-            for name in servers[0].tables
-        }
+        return self._shards.combined_tables()
 
     def actors(self) -> dict[str, ActorInfo]:
         """Who adds to the servers, by name. What other processes say is up to two seconds old."""
@@ -159,6 +155,8 @@ class Client:
             **options: See `AdderOptions`. The keywords of the kind's own constructor work too.
         """
         require_known(options, _TableAdderOptions.__annotations__)
+        if priority is not None and "priority_fns" in options:
+            raise SpecError("priority_fns is Acme's name for priority: give only one of them")
         priorities = priorities_by_table(table, options.pop("priority_fns", priority))
         return acme.adder_for(self._shards, priorities, options)
 

@@ -189,12 +189,5 @@ def newest_checkpoint(path: Path, progress: FileProgress | None = None) -> Check
     return Checkpoint(found[0], progress) if found else None
 
 
-def find_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint:
-    """As `newest_checkpoint`, for a folder that must have one."""
-    if (found := newest_checkpoint(Path(folder))) is None:
-        raise SpecError(f"{Path(folder)} is not a checkpoint and holds none")
-    return found
-
-
 def _holds_any(folder: Path, names: tuple[str, ...]) -> bool:
     return any(exists(folder / name) for name in names)

@@ -21,6 +21,7 @@ from replaysvc.checkpoints.table_history import Source, TableHistory
 from replaysvc.checkpoints.tfrecords import Frames
 from replaysvc.config import changes
 from replaysvc.config.model import Config, Table
+from replaysvc.errors import SpecError
 from replaysvc.steps.disk import DamagedFile, FileProgress
 from replaysvc.wire.codec import schema
 from replaysvc.wire.control.journal import unpack
@@ -319,9 +320,20 @@ def open_newest(
     Also returns what that journal has lost. `stack` closes the journal's files.
     """
     path = Path(folder)
-    base = reading.newest_checkpoint(path, progress)
+    return with_journal(path, reading.newest_checkpoint(path, progress), stack, progress)
+
+
+def with_journal(
+    folder: Path,
+    base: Checkpoint | None,
+    stack: contextlib.ExitStack,
+    progress: FileProgress | None,
+) -> tuple[Checkpoint, list[str]]:
+    """As `open_newest`, from a given checkpoint of the folder, or from none."""
     if base:
         base.verify()
     is_own = base is not None and reading.GENERATION.match(base.path.name)
-    recovery = Recovery(path, base, base.taken_at if base and is_own else 0.0, stack, progress)
-    return recovery.checkpoint() or reading.find_checkpoint(path), recovery.losses
+    recovery = Recovery(folder, base, base.taken_at if base and is_own else 0.0, stack, progress)
+    if (found := recovery.checkpoint()) is None:
+        raise SpecError(f"{folder} is not a checkpoint and holds none")
+    return found, recovery.losses

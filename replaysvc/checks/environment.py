@@ -20,6 +20,7 @@ from replaysvc.config.model import Environment, Table
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.differences import nest_differences
+from replaysvc.specs.messages import cause_of
 from replaysvc.specs.nests import Leaf, Nest
 
 
@@ -36,7 +37,7 @@ def check_environment(
     try:
         actual = Environment.from_specs(env)
     except Exception as error:  # The user's code may raise anything.
-        return [Finding(f"its specs cannot be read: {_cause(error)}")]
+        return [Finding(f"its specs cannot be read: {cause_of(error)}")]
     with contextlib.ExitStack() as stack:
         players = [
             stack.enter_context(contextlib.closing(_Rehearsal(name, table, actual, seed)))
@@ -69,7 +70,7 @@ def _play(
             try:
                 timestep = _as_dm_timestep(env.step(action) if step else env.reset())
             except Exception as error:  # The user's code may raise anything.
-                yield Finding(f"{call} raised {_cause(error)} ({moment})")
+                yield Finding(f"{call} raised {cause_of(error)} ({moment})")
                 return
             expected, found = ("MID or LAST" if step else "FIRST"), _step_type(timestep)
             if found not in expected.split(" or "):
@@ -105,10 +106,6 @@ def _step_type(timestep: Any) -> str:
         return str(dm_env.StepType(int(timestep.step_type)).name)
     except (TypeError, ValueError):
         return "an unknown step type"
-
-
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error)[:500]}"
 
 
 class _Rehearsal:

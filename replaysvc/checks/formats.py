@@ -14,6 +14,7 @@ from replaysvc.config.model import Table
 from replaysvc.server.events import printable
 from replaysvc.specs import nests
 from replaysvc.specs.differences import describe
+from replaysvc.specs.messages import counted
 
 JSON_VERSION = 1
 
@@ -111,7 +112,7 @@ def _text_lines(report: Report) -> Iterator[str]:
 
 def _verdict(report: Report) -> str:
     errors = sum(len(_merged(outcome.errors)) for outcome in report.outcomes)
-    return f"Found {errors} error{'s' * (errors > 1)}." if errors else "All checks passed."
+    return f"Found {counted(errors, 'error')}." if errors else "All checks passed."
 
 
 def _merged(findings: list[Finding]) -> list[tuple[Finding, str]]:

@@ -20,9 +20,10 @@ from replaysvc.server.events import printable, timestamp
 from replaysvc.server.watching.peek_cache import MAX_ITEMS
 from replaysvc.server.watching.summary import duration
 from replaysvc.specs import nests
+from replaysvc.specs.messages import counted
 from replaysvc.wire.actors import fetch_actors
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import TableInfo, combined
+from replaysvc.wire.tables import TableInfo
 
 JSON_VERSION = 1
 _BINS = 10
@@ -68,10 +69,7 @@ def _table(saved: SavedReplay, table: SavedTable) -> dict[str, Any]:
 def inspect_server(shards: Shards) -> dict[str, Any]:
     """Statistics like those of `inspect`, from the servers' copies of recent items."""
     names = {actor.id: name for name, actor in fetch_actors(shards).items()}
-    servers, tables = shards.fetch_info(), {}
-    for name in servers[0].tables:
-        table = combined([each.tables[name] for each in servers if name in each.tables])
-        tables[name] = _live_table(shards, table, names)
+    tables = {name: _live_table(shards, x, names) for name, x in shards.combined_tables().items()}
     return {"version": JSON_VERSION, "address": shards.name, "tables": tables}
 
 
@@ -182,8 +180,7 @@ def as_text(document: dict[str, Any]) -> str:
         lines += [
             "",
             f"table {name!r}: {table['items']:,} of {table['max_size']:,} {table['unit']}, "
-            f"{format_bytes(table['bytes'])}, {table['episodes']:,} "
-            f"episode{'s' * (table['episodes'] != 1)}",
+            f"{format_bytes(table['bytes'])}, {counted(table['episodes'], 'episode')}",
         ]
         if table["items"]:
             lines += _field_lines(table)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import os
 import re
 from pathlib import Path
 
-from replaysvc.checkpoints import reading
+from replaysvc.checkpoints import reading, recovery
 from replaysvc.checks.findings import Finding, from_change
 from replaysvc.config import changes
 from replaysvc.config.loading import LoadedFile
@@ -53,22 +54,28 @@ def _quotes(comment: str, finding: Finding) -> bool:
 def check_checkpoint(
     config: Config, folder: str | os.PathLike[str], progress: FileProgress | None = None
 ) -> list[Finding]:
-    """Checks that a server could restore the folder. Damaged generations are passed over."""
-    newest = reading.find_checkpoint(folder)
-    is_generation = newest.path != Path(folder) and reading.GENERATION.match(newest.path.name)
+    """Checks that a server could restore the folder, with its journal. As a server does, it passes
+    over damaged generations.
+    """
+    path = Path(folder)
+    bases = [newest := reading.newest_checkpoint(path, progress)]
+    if newest and newest.path != path and reading.GENERATION.match(newest.path.name):
+        bases = [reading.Checkpoint(each, progress) for each in reading.generations(path)]
     damage = []
-    for path in reading.generations(Path(folder)) if is_generation else [newest.path]:
-        checkpoint = reading.Checkpoint(path, progress)
+    for base in bases:
         try:
-            checkpoint.verify()
-            found = checkpoint.changes_to(config)
+            with contextlib.ExitStack() as files:
+                stored, losses = recovery.with_journal(path, base, files, progress)
+                found = stored.changes_to(config)
         except DamagedFile as error:
             damage.append(str(error))
             continue
+        warnings = [f"{text}: an older one would load" for text in damage] + losses
+        compared = f"{stored.path} and the journal" if base and stored is not base else stored.path
         return [
-            *(Finding(f"{text}: an older one would load", severity="warning") for text in damage),
+            *(Finding(text, severity="warning") for text in warnings),
             *map(_restore_finding, found),
-            Finding(f"compared with {path}", severity="note"),
+            Finding(f"compared with {compared}", severity="note"),
         ]
     return [Finding(text) for text in damage]
 

@@ -22,8 +22,8 @@ def command(
     ] = False,
 ) -> None:
     """Write a saved step or episode table as a Minari or RLDS dataset."""
-    from replaysvc.formats.common import counted
     from replaysvc.formats.exporting import export_dataset
+    from replaysvc.specs.messages import counted
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     with reading_progress() as progress:

@@ -32,8 +32,8 @@ def command(
     key: options.Key = None,
 ) -> None:
     """Add a Minari, RLDS or LeRobot dataset to a server's table."""
-    from replaysvc.formats.common import counted
     from replaysvc.formats.importing import import_dataset
+    from replaysvc.specs.messages import counted
 
     # A limiter may take long, but a mistyped address should not.
     with connect(

@@ -13,6 +13,7 @@ import tree
 from replaysvc.config.items import Row
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
+from replaysvc.specs.messages import cause_of
 from replaysvc.specs.nests import Leaf, Nest
 
 LastStep: TypeAlias = Literal["auto", "keep", "drop"]
@@ -95,12 +96,6 @@ def explained(dataset: str, verb: str) -> Iterator[None]:
         raise ReplayError(f"cannot {verb} {dataset}: {cause_of(error)}") from error
 
 
-def cause_of(error: Exception) -> str:
-    if isinstance(error, ReplayError):
-        return str(error)
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
-
-
 def with_named_extras(row: Row) -> Row:
     """The row with its extras named, as the formats need. The leaves keep their order."""
     extras = row.extras
@@ -133,7 +128,3 @@ def plain(nest: Nest, *, tuples: bool) -> Nest:
 
 def blank_row(column: Any) -> Any:
     return np.full_like(column[:1], nests.zero_of(column.dtype))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

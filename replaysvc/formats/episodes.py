@@ -12,18 +12,10 @@ from replaysvc.adders import Adder
 from replaysvc.config.items import Row
 from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
 from replaysvc.formats import padding
-from replaysvc.formats.common import (
-    FieldPath,
-    Source,
-    by_path,
-    cause_of,
-    counted,
-    explained,
-    label,
-    with_named_extras,
-)
+from replaysvc.formats.common import FieldPath, Source, by_path, explained, label, with_named_extras
 from replaysvc.progress import Progress
 from replaysvc.specs import nests
+from replaysvc.specs.messages import cause_of, counted
 
 _ERRORS = (SpecError, ReplayTimeout, ReplayError)
 

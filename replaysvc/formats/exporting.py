@@ -18,17 +18,10 @@ from replaysvc.config.items import Row
 from replaysvc.datasets.offline.saved import SavedReplay, episodes_of, open_checkpoint
 from replaysvc.datasets.offline.steps import StoredEpisode
 from replaysvc.errors import SpecError, log
-from replaysvc.formats.common import (
-    Report,
-    blank_row,
-    counted,
-    explained,
-    parse_name,
-    with_named_extras,
-)
+from replaysvc.formats.common import Report, blank_row, explained, parse_name, with_named_extras
 from replaysvc.progress import Progress
 from replaysvc.specs import nests
-from replaysvc.specs.messages import likely_fix
+from replaysvc.specs.messages import counted, likely_fix
 
 _CUT_START = "whose start was evicted or lost"
 _CUT_END = "whose end had not arrived or was lost"

@@ -9,8 +9,9 @@ import numpy as np
 from replaysvc.config import model
 from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
-from replaysvc.formats.common import FieldPath, by_path, counted, label, with_named_extras
+from replaysvc.formats.common import FieldPath, by_path, label, with_named_extras
 from replaysvc.specs import nests
+from replaysvc.specs.messages import counted
 from replaysvc.specs.nests import Leaf
 from replaysvc.trajectories.windows import Ints, windowing_of
 from replaysvc.wire.tables import TableInfo

@@ -17,11 +17,12 @@ from replaysvc.client import Client
 from replaysvc.config.items import ORIGIN, Row, row_of
 from replaysvc.errors import ReplayError, SpecError, log
 from replaysvc.formats import fitting
-from replaysvc.formats.common import LastStep, Report, Source, by_path, counted, explained
+from replaysvc.formats.common import LastStep, Report, Source, by_path, explained
 from replaysvc.formats.episodes import Episodes
 from replaysvc.formats.sources import open_source
 from replaysvc.formats.starter import measured_spec
 from replaysvc.progress import Progress
+from replaysvc.specs.messages import counted
 from replaysvc.steps.block import Layout
 from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.rpc.shards import shards_of

@@ -20,17 +20,9 @@ from minari.storage import get_dataset_path
 
 from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
-from replaysvc.formats.common import (
-    blank_row,
-    by_path,
-    counted,
-    first_readable,
-    label,
-    plain,
-    spec_of,
-)
+from replaysvc.formats.common import blank_row, by_path, first_readable, label, plain, spec_of
 from replaysvc.specs import nests
-from replaysvc.specs.messages import closest
+from replaysvc.specs.messages import closest, counted
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.spaces import spec_from_space
 

@@ -18,9 +18,10 @@ from tensorflow_datasets.core.file_adapters import ADAPTER_FOR_FORMAT
 from replaysvc.config import chunk_sizes
 from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
-from replaysvc.formats.common import LastStep, by_path, cause_of, counted, label, plain
+from replaysvc.formats.common import LastStep, by_path, label, plain
 from replaysvc.progress import Progress
 from replaysvc.specs import nests
+from replaysvc.specs.messages import cause_of, counted
 from replaysvc.specs.nests import Leaf, Nest
 
 _FLAGS = ("is_first", "is_last", "is_terminal")

@@ -15,12 +15,13 @@ from replaysvc.config import memory
 from replaysvc.config.items import Row
 from replaysvc.config.model import Config
 from replaysvc.errors import SpecError
-from replaysvc.formats.common import Source, counted, explained
+from replaysvc.formats.common import Source, explained
 from replaysvc.formats.padding import padded_spec
 from replaysvc.formats.sources import open_source
 from replaysvc.gym.starter import environment_text, fields_text
 from replaysvc.progress import Progress
 from replaysvc.specs import nests
+from replaysvc.specs.messages import counted
 
 # `max_size` is rounded up with this much to spare, so a few more steps evict no demonstration.
 _SPARE_STEPS = 1000

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
 import textwrap
 from typing import Any
 
 import numpy as np
-import yaml
 
-from replaysvc.config import documents, memory
+from replaysvc.config import documents, memory, yaml_text
 from replaysvc.config.model import Config, Environment
 from replaysvc.gym.loading import load_environment
 from replaysvc.specs import nests
@@ -89,7 +87,7 @@ def fields_text(fields: dict[str, nests.Nest]) -> str:
         field: documents.nest_to_document(nests.map_leaves(_with_short_bounds, nest))
         for field, nest in fields.items()
     }
-    return yaml.dump(documents_by_field, Dumper=_Dumper, sort_keys=False, width=sys.maxsize)
+    return yaml_text.write(documents_by_field)
 
 
 def _fits(environment: Environment, max_size: int) -> bool:
@@ -107,17 +105,3 @@ def _with_short_bounds(leaf: Leaf) -> Leaf:
     return dataclasses.replace(
         leaf, minimum=short(leaf.minimum, np.min), maximum=short(leaf.maximum, np.max)
     )
-
-
-class _Dumper(yaml.SafeDumper):
-    """Writes a leaf on one line, unless it lists its bounds."""
-
-    def represent_mapping(self, tag: str, mapping: Any, flow_style: Any = None) -> Any:
-        bounds = (mapping.get("minimum"), mapping.get("maximum"))
-        is_leaf = isinstance(mapping.get("dtype"), str)
-        one_line = is_leaf and not any(isinstance(bound, list) for bound in bounds)
-        return super().represent_mapping(tag, mapping, one_line)
-
-    def represent_sequence(self, tag: str, sequence: Any, flow_style: Any = None) -> Any:
-        one_line = not any(isinstance(entry, dict) for entry in sequence)
-        return super().represent_sequence(tag, sequence, one_line)

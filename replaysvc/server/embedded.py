@@ -6,14 +6,13 @@ import atexit
 import collections
 import contextlib
 import dataclasses
-import functools
 import json
 import logging
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any, Literal, ParamSpec, TypeVar
+from collections.abc import Iterable
+from typing import Any, Literal
 
 from replaysvc import lifecycle
 from replaysvc.config import loading
@@ -23,9 +22,6 @@ from replaysvc.server import events, processes
 from replaysvc.server.install import runtime
 from replaysvc.server.reverb_tables import config_from_tables
 from replaysvc.server.settings import Settings
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +41,6 @@ class RunningServer(Server):
     """
 
     def __init__(self, config: Config, settings: Settings) -> None:
-        self._start_another = functools.partial(RunningServer, config, settings)
         runtime.find_or_install()  # here, so that the caller sees progress and can interrupt it
         self._child = _Child(config, settings)
         try:
@@ -75,17 +70,6 @@ class RunningServer(Server):
         self._stop()
         if kind is None:  # the block's own exception matters more
             self._child.raise_if_failed()
-
-    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        """As a decorator, `serve` gives each call of the function a server of its own."""
-        self.close()
-
-        @functools.wraps(function)
-        def with_a_server(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            with self._start_another():
-                return function(*args, **kwargs)
-
-        return with_a_server
 
     def __repr__(self) -> str:
         return f"<replaysvc server at {self.address}>"

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from replaysvc.errors import SpecError
+from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs.nests import Path
 
 _MAX_LISTED = 50
@@ -105,3 +105,13 @@ def shown(value: Any) -> str:
 def _path_part(key: str | int) -> str:
     is_plain = isinstance(key, str) and key.replace("-", "_").isidentifier() and len(key) < 80
     return f".{key}" if is_plain else f"[{reprlib.repr(key)}]"
+
+
+def cause_of(error: Exception) -> str:
+    if isinstance(error, ReplayError):
+        return str(error)
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from replaysvc.checkpoints import reading, tfrecords
 from replaysvc.checkpoints.item_index import index_items
-from replaysvc.checkpoints.reading import Checkpoint, find_checkpoint
+from replaysvc.checkpoints.reading import Checkpoint, newest_checkpoint
 from replaysvc.checkpoints.recovery import open_newest
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.steps.disk import DamagedFile
@@ -30,7 +30,7 @@ seeded = settings(derandomize=True, deadline=None, database=None)
 
 
 def test_format_1_is_read():
-    checkpoint = find_checkpoint(FORMAT_1.parent)
+    checkpoint = newest_checkpoint(FORMAT_1.parent)
     checkpoint.verify()
     assert checkpoint.manifest.config.tables["steps"].sequence.length == 1
     assert checkpoint.tables()["queue"].rate_limiter.sample_count == 2
@@ -132,11 +132,11 @@ def test_a_newer_format_is_not_taken_for_damage(tmp_path):
 
 def test_the_newest_checkpoint_is_found(tmp_path):
     with pytest.raises(SpecError, match="holds none"):
-        find_checkpoint(tmp_path)
+        open_newest(tmp_path, contextlib.ExitStack())
     for name in ("2030-01-01T00:00:00", "2030-01-02T00:00:00", "2030-01-03T00:00:00"):
         shutil.copytree(FORMAT_1, tmp_path / name, ignore=lambda *_: [reading.MANIFEST])
     (tmp_path / name / reading.DONE).unlink()
-    assert find_checkpoint(tmp_path).path.name == "2030-01-02T00:00:00"
+    assert newest_checkpoint(tmp_path).path.name == "2030-01-02T00:00:00"
     for name in ("generation-99999999", "generation-100000000", "generation-100000001.damaged"):
         shutil.copytree(FORMAT_1, tmp_path / name)
-    assert find_checkpoint(tmp_path).path.name == "generation-100000000"
+    assert newest_checkpoint(tmp_path).path.name == "generation-100000000"

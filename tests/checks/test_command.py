@@ -14,9 +14,11 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
+import replaysvc
 from replaysvc.config.loading import dump
 from tests.checks.environments import FILE
 from tests.checks.tables import CONFIG
+from tests.harness import numbers
 
 ROOT = Path(__file__).parents[2]
 ENVS = "tests.checks.environments"
@@ -257,6 +259,21 @@ def test_a_checkpoint_fails_only_what_its_restore_would_refuse(check, filled):
     result = check(changed, "--checkpoint", filled.folder, "--format", "json")
     assert result.status == 1
     assert findings(result) == [("transitions", "n_step.steps", "2", "1")]
+
+
+@pytest.mark.parametrize("has_generation", [True, False])
+def test_a_table_that_only_the_journal_has_counts_as_stored(check, server, has_generation):
+    if has_generation:
+        server.start({"old": numbers()})
+        server.stop()
+    server.start({"old": numbers(), "new": numbers()})
+    with replaysvc.connect(server.address, 30) as replay:
+        replay.insert("new", [1, 2, 3])
+    server.kill()
+    assert check(server.file.read_text(), "--checkpoint", server.data).status == 0
+    assert server.refusal({"old": numbers()})[0] == 2
+    result = check(server.file.read_text(), "--checkpoint", server.data, "--format", "json")
+    assert (result.status, [table for table, *_ in findings(result)]) == (1, ["new"])
 
 
 def test_a_damaged_generation_is_named_and_passed_over(check, filled):

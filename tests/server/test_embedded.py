@@ -112,15 +112,6 @@ def test_a_client_that_dials_the_admin_port_is_told_so():
         connect(server.admin_address, timeout=2).tables()
 
 
-def test_as_a_decorator_it_serves_during_each_call(tmp_path):
-    @serve(CONFIG, data_dir=tmp_path)
-    def generations():
-        return len(list(tmp_path.glob("generation-*")))
-
-    first = generations()
-    assert generations() == first + 1
-
-
 def test_failures_to_start_keep_their_kind(tmp_path):
     with serve(CONFIG, data_dir=tmp_path) as first:
         with (

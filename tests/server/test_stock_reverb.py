@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from replaysvc.checkpoints.reading import find_checkpoint
+from replaysvc.checkpoints.reading import newest_checkpoint
 from tests.harness import PATIENCE, cli, numbers
 
 pytestmark = pytest.mark.reverb
@@ -61,7 +61,7 @@ def test_a_stock_checkpoint_seeds_a_server_and_ours_loads_in_stock_reverb(reverb
     server.start({"t": numbers(3, queue=True)}, "--seed-from", stock[1])
     assert values(reverb.Client(server.address), 1) == [2]
     server.stop()
-    ours = str(find_checkpoint(server.data).path)
+    ours = str(newest_checkpoint(server.data).path)
     empty = str(server.data.with_name("empty"))
     checkpointer = reverb.checkpointers.DefaultCheckpointer(empty, fallback_checkpoint_path=ours)
     back = reverb.Server([stock_table(reverb)], checkpointer=checkpointer)
@@ -77,7 +77,7 @@ def test_a_data_directory_that_stock_reverb_used_is_not_taken_for_empty(stock, s
 
 
 def test_a_damaged_stock_checkpoint_is_refused(stock, server, tmp_path):
-    seed = shutil.copytree(find_checkpoint(stock[1]).path, tmp_path / "seed")
+    seed = shutil.copytree(newest_checkpoint(stock[1]).path, tmp_path / "seed")
     (seed / "chunks.tfrecord").write_bytes(b"")
     code, error = server.refusal({"t": numbers()}, "--seed-from", seed)
     assert (code, "chunks.tfrecord is cut short" in error) == (1, True)

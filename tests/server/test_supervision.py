@@ -27,7 +27,7 @@ def start_with_items(server, **options):
 def assert_repaired(server):
     server.wait_for_event("serving", 2)
     view = server.view()
-    assert (view.status.repairs, view.status.restored_everything) == (1, True)
+    assert (view.status.repairs, view.status.start) == (1, view.status.CLEAN)
     assert view.tables["other"].size == 10
     assert len(set(server.sample_keys("weighted", 500))) > 40
     server.insert("weighted", [1000])

@@ -47,7 +47,6 @@ def announce_start(restored: Restored, store: DataDirectory, state: ServerState)
         loss.recovered, loss.unjournaled_items = True, restored.unjournaled_items
     with state.edit() as status:
         status.start, status.started_at, status.restored_from = start, now, taken_at
-        status.restored_everything = start == Status.CLEAN
         status.ClearField("inserts_blocked_since")
         status.ClearField("samples_blocked_since")
         for name, priority in manifest.max_priorities.items() if manifest else ():

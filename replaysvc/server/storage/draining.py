@@ -48,7 +48,7 @@ def draining(engine: Engine, table: str, *jobs: Callable[[Inbox], None]) -> Iter
         except Exception as error:
             # Nearly always the engine has died, and then the supervisor stops this first.
             if not inbox.stop.wait(1):
-                engine.fault = engine.fault or f"the journal stopped working: {error!r}"
+                engine.fault = engine.fault or f"the reader of {table!r} failed: {error!r}"
 
     threads = [threading.Thread(target=run, args=(x,), daemon=True) for x in (receive, *jobs)]
     for thread in threads:

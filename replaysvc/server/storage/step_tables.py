@@ -51,7 +51,7 @@ class StepLogs:
             if table.steps
         }
         self.followers = Followers(self.tables, self._publish)
-        self._is_restored = False
+        self._losses: list[str] | None = None  # None until the logs are restored
         self._refusals: collections.deque[LogState.Refusal] = collections.deque(
             maxlen=_KEPT_REFUSALS
         )
@@ -62,15 +62,14 @@ class StepLogs:
     def restore(
         self, source: Checkpoint | None, discarded: Collection[str], progress: FileProgress
     ) -> list[str]:
-        """Loads each table's log, on the first call only. Returns why any steps are missing."""
-        if self._is_restored:
-            return []
+        """Loads each table's log, on the first call only. Until an engine has served, it returns
+        why any steps are missing.
+        """
+        if self._losses is not None:
+            return self._losses
         losses, saved = [], dict(source.logs) if source else {}
-        old = (
-            step_segments.segment_tables(source.manifest.config)
-            if source and source.manifest
-            else {}
-        )
+        manifest = source.manifest if source else None
+        old = step_segments.segment_tables(manifest.config) if manifest else {}
         for name, log in self.tables.items():
             if name in discarded:
                 log.clear(is_for_followers=False)
@@ -84,10 +83,11 @@ class StepLogs:
         for name in {*discarded} - {*self.tables}:
             for path in log_files.files_in(self._folder, name) if self._folder else ():
                 path.unlink()
-        self._is_restored = True
+        self._losses = losses
         return losses
 
     def serving(self, engine: Engine) -> contextlib.AbstractContextManager[None]:
+        self._losses = []
         if not self.tables:
             return contextlib.nullcontext()
         self._synced, self._call = 0, None

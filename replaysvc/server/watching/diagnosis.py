@@ -14,6 +14,7 @@ from replaysvc.config.memory import format_bytes
 from replaysvc.server.watching.history import Flow
 from replaysvc.server.watching.roster import MAX_LISTED
 from replaysvc.server.watching.summary import duration, rate
+from replaysvc.specs.messages import counted
 from replaysvc.wire.actors import ActorInfo, LearnerInfo, Member
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.rpc import retry
@@ -301,7 +302,7 @@ def _warning_if(is_trouble: bool) -> Level:
 
 
 def _count(members: Sequence[object], noun: str) -> str:
-    return f"1 {noun}" if len(members) == 1 else f"{len(members):,} {noun}s"
+    return counted(len(members), noun)
 
 
 def _names(members: Sequence[ActorInfo | LearnerInfo]) -> str:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&replaysvc/wire/generated/control.proto\x12\x0ereplaysvc.wire\"\x9e\x0e\n\x06Status\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0f\n\x07release\x18( \x01(\t\x12\x11\n\tlog_error\x18) \x01(\t\x12\x14\n\x0cpublished_at\x18\x03 \x01(\x01\x12\x12\n\nstarted_at\x18\x04 \x01(\x01\x12\x15\n\rrestored_from\x18\x05 \x01(\x01\x12\x1b\n\x13restored_everything\x18\x06 \x01(\x08\x12\x41\n\x0emax_priorities\x18\x07 \x03(\x0b\x32).replaysvc.wire.Status.MaxPrioritiesEntry\x12&\n\x07replies\x18\x08 \x03(\x0b\x32\x15.replaysvc.wire.Reply\x12+\n\x05start\x18\t \x01(\x0e\x32\x1c.replaysvc.wire.Status.Start\x12.\n\tlast_loss\x18\n \x01(\x0b\x32\x1b.replaysvc.wire.Status.Loss\x12\x37\n\x0b\x63heckpoints\x18\x0b \x01(\x0b\x32\".replaysvc.wire.Status.Checkpoints\x12\x14\n\x0cmemory_bytes\x18\x0c \x01(\x04\x12\x1a\n\x12memory_limit_bytes\x18\r \x01(\x04\x12\x0f\n\x07\x63rashes\x18\x0e \x01(\r\x12\x0f\n\x07repairs\x18\x0f \x01(\r\x12N\n\x15inserts_blocked_since\x18\x10 \x03(\x0b\x32/.replaysvc.wire.Status.InsertsBlockedSinceEntry\x12N\n\x15samples_blocked_since\x18\x11 \x03(\x0b\x32/.replaysvc.wire.Status.SamplesBlockedSinceEntry\x12>\n\x0c\x64\x65\x63larations\x18\x12 \x03(\x0b\x32(.replaysvc.wire.Status.DeclarationsEntry\x12+\n\x06losses\x18\x1e \x03(\x0b\x32\x1b.replaysvc.wire.Status.Loss\x12\x39\n\ncleared_at\x18\x1f \x03(\x0b\x32%.replaysvc.wire.Status.ClearedAtEntry\x12\x34\n\x07weights\x18  \x03(\x0b\x32#.replaysvc.wire.Status.WeightsEntry\x12/\n\x07journal\x18! \x01(\x0b\x32\x1e.replaysvc.wire.Status.Journal\x1a\x34\n\x12MaxPrioritiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1aR\n\x04Loss\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\x01\x12\r\n\x05until\x18\x02 \x01(\x01\x12\x11\n\trecovered\x18\x03 \x01(\x08\x12\x19\n\x11unjournaled_items\x18\x04 \x01(\x04\x1a\xc3\x01\n\x0b\x43heckpoints\x12\x15\n\revery_seconds\x18\x01 \x01(\x01\x12\x14\n\x0csaving_since\x18\x02 \x01(\x01\x12\x15\n\rlast_taken_at\x18\x03 \x01(\x01\x12\x14\n\x0clast_seconds\x18\x04 \x01(\x01\x12\x12\n\nlast_bytes\x18\x05 \x01(\x04\x12\x11\n\tlast_path\x18\x06 \x01(\t\x12\r\n\x05saved\x18\x07 \x01(\x04\x12\x10\n\x08\x66\x61ilures\x18\x08 \x01(\x04\x12\x12\n\nlast_error\x18\t \x01(\t\x1a:\n\x18InsertsBlockedSinceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a:\n\x18SamplesBlockedSinceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x33\n\x11\x44\x65\x63larationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0e\x43learedAtEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a?\n\x07Weights\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x14\n\x0cpublished_at\x18\x03 \x01(\x01\x1aN\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.replaysvc.wire.Status.Weights:\x02\x38\x01\x1a\x8a\x01\n\x07Journal\x12\r\n\x05\x62ytes\x18\x01 \x01(\x04\x12\x11\n\tmax_bytes\x18\x02 \x01(\x04\x12\x13\n\x0blag_seconds\x18\x03 \x01(\x01\x12\r\n\x05syncs\x18\x04 \x01(\x04\x12\x19\n\x11last_sync_seconds\x18\x05 \x01(\x01\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12\x0f\n\x07is_full\x18\x07 \x01(\x08\"*\n\x05Start\x12\t\n\x05\x46IRST\x10\x00\x12\t\n\x05\x43LEAN\x10\x01\x12\x0b\n\x07UNCLEAN\x10\x02J\x04\x08\x02\x10\x03\"\xeb\x01\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x38\n\ncheckpoint\x18\x02 \x01(\x0b\x32\".replaysvc.wire.Request.CheckpointH\x00\x12;\n\x0cmax_priority\x18\x03 \x01(\x0b\x32#.replaysvc.wire.Request.MaxPriorityH\x00\x12\x17\n\rcleared_table\x18\x04 \x01(\tH\x00\x1a\x0c\n\nCheckpoint\x1a.\n\x0bMaxPriority\x12\r\n\x05table\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\x01\x42\x06\n\x04kind\"2\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06result\x18\x02 \x01(\t\x12\r\n\x05\x65rror\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&replaysvc/wire/generated/control.proto\x12\x0ereplaysvc.wire\"\x87\x0e\n\x06Status\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0f\n\x07release\x18( \x01(\t\x12\x11\n\tlog_error\x18) \x01(\t\x12\x14\n\x0cpublished_at\x18\x03 \x01(\x01\x12\x12\n\nstarted_at\x18\x04 \x01(\x01\x12\x15\n\rrestored_from\x18\x05 \x01(\x01\x12\x41\n\x0emax_priorities\x18\x07 \x03(\x0b\x32).replaysvc.wire.Status.MaxPrioritiesEntry\x12&\n\x07replies\x18\x08 \x03(\x0b\x32\x15.replaysvc.wire.Reply\x12+\n\x05start\x18\t \x01(\x0e\x32\x1c.replaysvc.wire.Status.Start\x12.\n\tlast_loss\x18\n \x01(\x0b\x32\x1b.replaysvc.wire.Status.Loss\x12\x37\n\x0b\x63heckpoints\x18\x0b \x01(\x0b\x32\".replaysvc.wire.Status.Checkpoints\x12\x14\n\x0cmemory_bytes\x18\x0c \x01(\x04\x12\x1a\n\x12memory_limit_bytes\x18\r \x01(\x04\x12\x0f\n\x07\x63rashes\x18\x0e \x01(\r\x12\x0f\n\x07repairs\x18\x0f \x01(\r\x12N\n\x15inserts_blocked_since\x18\x10 \x03(\x0b\x32/.replaysvc.wire.Status.InsertsBlockedSinceEntry\x12N\n\x15samples_blocked_since\x18\x11 \x03(\x0b\x32/.replaysvc.wire.Status.SamplesBlockedSinceEntry\x12>\n\x0c\x64\x65\x63larations\x18\x12 \x03(\x0b\x32(.replaysvc.wire.Status.DeclarationsEntry\x12+\n\x06losses\x18\x1e \x03(\x0b\x32\x1b.replaysvc.wire.Status.Loss\x12\x39\n\ncleared_at\x18\x1f \x03(\x0b\x32%.replaysvc.wire.Status.ClearedAtEntry\x12\x34\n\x07weights\x18  \x03(\x0b\x32#.replaysvc.wire.Status.WeightsEntry\x12/\n\x07journal\x18! \x01(\x0b\x32\x1e.replaysvc.wire.Status.Journal\x1a\x34\n\x12MaxPrioritiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1aR\n\x04Loss\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\x01\x12\r\n\x05until\x18\x02 \x01(\x01\x12\x11\n\trecovered\x18\x03 \x01(\x08\x12\x19\n\x11unjournaled_items\x18\x04 \x01(\x04\x1a\xc3\x01\n\x0b\x43heckpoints\x12\x15\n\revery_seconds\x18\x01 \x01(\x01\x12\x14\n\x0csaving_since\x18\x02 \x01(\x01\x12\x15\n\rlast_taken_at\x18\x03 \x01(\x01\x12\x14\n\x0clast_seconds\x18\x04 \x01(\x01\x12\x12\n\nlast_bytes\x18\x05 \x01(\x04\x12\x11\n\tlast_path\x18\x06 \x01(\t\x12\r\n\x05saved\x18\x07 \x01(\x04\x12\x10\n\x08\x66\x61ilures\x18\x08 \x01(\x04\x12\x12\n\nlast_error\x18\t \x01(\t\x1a:\n\x18InsertsBlockedSinceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a:\n\x18SamplesBlockedSinceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x33\n\x11\x44\x65\x63larationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0e\x43learedAtEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a?\n\x07Weights\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x14\n\x0cpublished_at\x18\x03 \x01(\x01\x1aN\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.replaysvc.wire.Status.Weights:\x02\x38\x01\x1a\x8a\x01\n\x07Journal\x12\r\n\x05\x62ytes\x18\x01 \x01(\x04\x12\x11\n\tmax_bytes\x18\x02 \x01(\x04\x12\x13\n\x0blag_seconds\x18\x03 \x01(\x01\x12\r\n\x05syncs\x18\x04 \x01(\x04\x12\x19\n\x11last_sync_seconds\x18\x05 \x01(\x01\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12\x0f\n\x07is_full\x18\x07 \x01(\x08\"*\n\x05Start\x12\t\n\x05\x46IRST\x10\x00\x12\t\n\x05\x43LEAN\x10\x01\x12\x0b\n\x07UNCLEAN\x10\x02J\x04\x08\x02\x10\x03J\x04\x08\x06\x10\x07\"\xeb\x01\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x38\n\ncheckpoint\x18\x02 \x01(\x0b\x32\".replaysvc.wire.Request.CheckpointH\x00\x12;\n\x0cmax_priority\x18\x03 \x01(\x0b\x32#.replaysvc.wire.Request.MaxPriorityH\x00\x12\x17\n\rcleared_table\x18\x04 \x01(\tH\x00\x1a\x0c\n\nCheckpoint\x1a.\n\x0bMaxPriority\x12\r\n\x05table\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\x01\x42\x06\n\x04kind\"2\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06result\x18\x02 \x01(\t\x12\r\n\x05\x65rror\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,35 +34,35 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STATUS_WEIGHTSENTRY']._options = None
   _globals['_STATUS_WEIGHTSENTRY']._serialized_options = b'8\001'
   _globals['_STATUS']._serialized_start=59
-  _globals['_STATUS']._serialized_end=1881
-  _globals['_STATUS_MAXPRIORITIESENTRY']._serialized_start=988
-  _globals['_STATUS_MAXPRIORITIESENTRY']._serialized_end=1040
-  _globals['_STATUS_LOSS']._serialized_start=1042
-  _globals['_STATUS_LOSS']._serialized_end=1124
-  _globals['_STATUS_CHECKPOINTS']._serialized_start=1127
-  _globals['_STATUS_CHECKPOINTS']._serialized_end=1322
-  _globals['_STATUS_INSERTSBLOCKEDSINCEENTRY']._serialized_start=1324
-  _globals['_STATUS_INSERTSBLOCKEDSINCEENTRY']._serialized_end=1382
-  _globals['_STATUS_SAMPLESBLOCKEDSINCEENTRY']._serialized_start=1384
-  _globals['_STATUS_SAMPLESBLOCKEDSINCEENTRY']._serialized_end=1442
-  _globals['_STATUS_DECLARATIONSENTRY']._serialized_start=1444
-  _globals['_STATUS_DECLARATIONSENTRY']._serialized_end=1495
-  _globals['_STATUS_CLEAREDATENTRY']._serialized_start=1497
-  _globals['_STATUS_CLEAREDATENTRY']._serialized_end=1545
-  _globals['_STATUS_WEIGHTS']._serialized_start=1547
-  _globals['_STATUS_WEIGHTS']._serialized_end=1610
-  _globals['_STATUS_WEIGHTSENTRY']._serialized_start=1612
-  _globals['_STATUS_WEIGHTSENTRY']._serialized_end=1690
-  _globals['_STATUS_JOURNAL']._serialized_start=1693
-  _globals['_STATUS_JOURNAL']._serialized_end=1831
-  _globals['_STATUS_START']._serialized_start=1833
-  _globals['_STATUS_START']._serialized_end=1875
-  _globals['_REQUEST']._serialized_start=1884
-  _globals['_REQUEST']._serialized_end=2119
-  _globals['_REQUEST_CHECKPOINT']._serialized_start=2051
-  _globals['_REQUEST_CHECKPOINT']._serialized_end=2063
-  _globals['_REQUEST_MAXPRIORITY']._serialized_start=2065
-  _globals['_REQUEST_MAXPRIORITY']._serialized_end=2111
-  _globals['_REPLY']._serialized_start=2121
-  _globals['_REPLY']._serialized_end=2171
+  _globals['_STATUS']._serialized_end=1858
+  _globals['_STATUS_MAXPRIORITIESENTRY']._serialized_start=959
+  _globals['_STATUS_MAXPRIORITIESENTRY']._serialized_end=1011
+  _globals['_STATUS_LOSS']._serialized_start=1013
+  _globals['_STATUS_LOSS']._serialized_end=1095
+  _globals['_STATUS_CHECKPOINTS']._serialized_start=1098
+  _globals['_STATUS_CHECKPOINTS']._serialized_end=1293
+  _globals['_STATUS_INSERTSBLOCKEDSINCEENTRY']._serialized_start=1295
+  _globals['_STATUS_INSERTSBLOCKEDSINCEENTRY']._serialized_end=1353
+  _globals['_STATUS_SAMPLESBLOCKEDSINCEENTRY']._serialized_start=1355
+  _globals['_STATUS_SAMPLESBLOCKEDSINCEENTRY']._serialized_end=1413
+  _globals['_STATUS_DECLARATIONSENTRY']._serialized_start=1415
+  _globals['_STATUS_DECLARATIONSENTRY']._serialized_end=1466
+  _globals['_STATUS_CLEAREDATENTRY']._serialized_start=1468
+  _globals['_STATUS_CLEAREDATENTRY']._serialized_end=1516
+  _globals['_STATUS_WEIGHTS']._serialized_start=1518
+  _globals['_STATUS_WEIGHTS']._serialized_end=1581
+  _globals['_STATUS_WEIGHTSENTRY']._serialized_start=1583
+  _globals['_STATUS_WEIGHTSENTRY']._serialized_end=1661
+  _globals['_STATUS_JOURNAL']._serialized_start=1664
+  _globals['_STATUS_JOURNAL']._serialized_end=1802
+  _globals['_STATUS_START']._serialized_start=1804
+  _globals['_STATUS_START']._serialized_end=1846
+  _globals['_REQUEST']._serialized_start=1861
+  _globals['_REQUEST']._serialized_end=2096
+  _globals['_REQUEST_CHECKPOINT']._serialized_start=2028
+  _globals['_REQUEST_CHECKPOINT']._serialized_end=2040
+  _globals['_REQUEST_MAXPRIORITY']._serialized_start=2042
+  _globals['_REQUEST_MAXPRIORITY']._serialized_end=2088
+  _globals['_REPLY']._serialized_start=2098
+  _globals['_REPLY']._serialized_end=2148
 # @@protoc_insertion_point(module_scope)

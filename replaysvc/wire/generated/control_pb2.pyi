@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Status(_message.Message):
-    __slots__ = ("version", "release", "log_error", "published_at", "started_at", "restored_from", "restored_everything", "max_priorities", "replies", "start", "last_loss", "checkpoints", "memory_bytes", "memory_limit_bytes", "crashes", "repairs", "inserts_blocked_since", "samples_blocked_since", "declarations", "losses", "cleared_at", "weights", "journal")
+    __slots__ = ("version", "release", "log_error", "published_at", "started_at", "restored_from", "max_priorities", "replies", "start", "last_loss", "checkpoints", "memory_bytes", "memory_limit_bytes", "crashes", "repairs", "inserts_blocked_since", "samples_blocked_since", "declarations", "losses", "cleared_at", "weights", "journal")
     class Start(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FIRST: _ClassVar[Status.Start]
@@ -122,7 +122,6 @@ class Status(_message.Message):
     PUBLISHED_AT_FIELD_NUMBER: _ClassVar[int]
     STARTED_AT_FIELD_NUMBER: _ClassVar[int]
     RESTORED_FROM_FIELD_NUMBER: _ClassVar[int]
-    RESTORED_EVERYTHING_FIELD_NUMBER: _ClassVar[int]
     MAX_PRIORITIES_FIELD_NUMBER: _ClassVar[int]
     REPLIES_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -145,7 +144,6 @@ class Status(_message.Message):
     published_at: float
     started_at: float
     restored_from: float
-    restored_everything: bool
     max_priorities: _containers.ScalarMap[str, float]
     replies: _containers.RepeatedCompositeFieldContainer[Reply]
     start: Status.Start
@@ -162,7 +160,7 @@ class Status(_message.Message):
     cleared_at: _containers.ScalarMap[str, float]
     weights: _containers.MessageMap[str, Status.Weights]
     journal: Status.Journal
-    def __init__(self, version: _Optional[int] = ..., release: _Optional[str] = ..., log_error: _Optional[str] = ..., published_at: _Optional[float] = ..., started_at: _Optional[float] = ..., restored_from: _Optional[float] = ..., restored_everything: bool = ..., max_priorities: _Optional[_Mapping[str, float]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., start: _Optional[_Union[Status.Start, str]] = ..., last_loss: _Optional[_Union[Status.Loss, _Mapping]] = ..., checkpoints: _Optional[_Union[Status.Checkpoints, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., crashes: _Optional[int] = ..., repairs: _Optional[int] = ..., inserts_blocked_since: _Optional[_Mapping[str, float]] = ..., samples_blocked_since: _Optional[_Mapping[str, float]] = ..., declarations: _Optional[_Mapping[str, str]] = ..., losses: _Optional[_Iterable[_Union[Status.Loss, _Mapping]]] = ..., cleared_at: _Optional[_Mapping[str, float]] = ..., weights: _Optional[_Mapping[str, Status.Weights]] = ..., journal: _Optional[_Union[Status.Journal, _Mapping]] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., release: _Optional[str] = ..., log_error: _Optional[str] = ..., published_at: _Optional[float] = ..., started_at: _Optional[float] = ..., restored_from: _Optional[float] = ..., max_priorities: _Optional[_Mapping[str, float]] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., start: _Optional[_Union[Status.Start, str]] = ..., last_loss: _Optional[_Union[Status.Loss, _Mapping]] = ..., checkpoints: _Optional[_Union[Status.Checkpoints, _Mapping]] = ..., memory_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., crashes: _Optional[int] = ..., repairs: _Optional[int] = ..., inserts_blocked_since: _Optional[_Mapping[str, float]] = ..., samples_blocked_since: _Optional[_Mapping[str, float]] = ..., declarations: _Optional[_Mapping[str, str]] = ..., losses: _Optional[_Iterable[_Union[Status.Loss, _Mapping]]] = ..., cleared_at: _Optional[_Mapping[str, float]] = ..., weights: _Optional[_Mapping[str, Status.Weights]] = ..., journal: _Optional[_Union[Status.Journal, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("id", "checkpoint", "max_priority", "cleared_table")

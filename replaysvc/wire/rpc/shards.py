@@ -24,7 +24,7 @@ from replaysvc.wire.rpc.retry import Wait
 from replaysvc.wire.rpc.server_info import ServerInfo
 from replaysvc.wire.rpc.tasks import Task
 from replaysvc.wire.rpc.watcher import Watcher
-from replaysvc.wire.tables import TableInfo
+from replaysvc.wire.tables import TableInfo, combined
 
 _writers_made = itertools.count()
 
@@ -82,6 +82,14 @@ class Shards:
                     f"{server.address} than at {first.address}: shards need the same replay.yaml"
                 )
         return first.table(name)
+
+    def combined_tables(self) -> dict[str, TableInfo]:
+        """Each table, with its counts summed over the shards that answer."""
+        servers = self.fetch_info()
+        return {
+            name: combined([each.tables[name] for each in servers if name in each.tables])
+            for name in servers[0].tables
+        }
 
     def next_shard(self) -> int:
         """Gives each new writer the next shard, from a start that differs between processes."""

@@ -304,6 +304,7 @@ def test_episodes_shorter_than_a_window_are_counted(replay, caplog):
         lambda: SequenceAdder("localhost:1", 3, 1, max_inflight=3),
         lambda: SequenceAdder("localhost:1", 3, 1, max_delay=float("nan")),
         lambda: SequenceAdder("localhost:1", 3, 1, priority_fns={"table": "highest"}),
+        lambda: replaysvc.connect("localhost:1").adder("table", priority=1, priority_fns=2),
         lambda: EpisodeAdder("localhost", 10),
         lambda: EpisodeAdder(None, 10),
     ],

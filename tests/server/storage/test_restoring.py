@@ -10,7 +10,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from replaysvc.checkpoints.reading import find_checkpoint
+from replaysvc.checkpoints.reading import newest_checkpoint
 from replaysvc.config.model import Prioritized
 from replaysvc.wire.generated.control_pb2 import Request, Status
 from tests.harness import ServerProcess, eventually, numbers
@@ -73,7 +73,7 @@ def flip_a_byte(path):
 
 def test_data_priorities_and_limiters_come_back(server):
     view = server.start(TABLES).view()
-    assert (view.status.start, view.status.restored_everything) == (Status.CLEAN, True)
+    assert view.status.start == Status.CLEAN
     assert view.status.max_priorities == {"ranked": 2.5}
     assert (view.tables["paced"].inserts, view.tables["paced"].samples) == (100, 190)
     (top,) = server.sample("ranked", 1)
@@ -86,7 +86,7 @@ def test_a_loss_is_reported_and_remembered(server):
     server.start(TABLES, "--no-journal").insert("ranked", [21])
     server.kill()
     status = server.start().view().status
-    assert (status.start, status.restored_everything) == (Status.UNCLEAN, False)
+    assert status.start == Status.UNCLEAN
     assert 0 < status.last_loss.after == status.restored_from < status.last_loss.until
     assert "is lost" in server.events("data_lost")[0]["message"]
     server.stop()
@@ -140,7 +140,7 @@ def test_ctrl_c_during_the_start_prints_no_traceback_and_harms_nothing(server, m
     server.launch(TABLES, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     assert server.wait() == (0 if moment == "the engine" else -signal.SIGINT)
     assert not [entry for entry in server.log if entry.get("level") not in ("info", "warning")]
-    assert find_checkpoint(server.data).manifest.tables["ranked"].size == 20
+    assert newest_checkpoint(server.data).manifest.tables["ranked"].size == 20
 
 
 def test_with_every_generation_damaged_no_start_is_empty(server):

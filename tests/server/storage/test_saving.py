@@ -8,7 +8,7 @@ import zlib
 
 import pytest
 
-from replaysvc.checkpoints.reading import find_checkpoint
+from replaysvc.checkpoints.reading import newest_checkpoint
 from replaysvc.errors import ReplayError
 from replaysvc.wire.generated.control_pb2 import Request, Status
 from tests.disk import Disk
@@ -18,7 +18,7 @@ TABLES = {"numbers": numbers()}
 
 
 def saved_keys(folder):
-    checkpoint = find_checkpoint(folder)
+    checkpoint = newest_checkpoint(folder)
     checkpoint.verify()
     return [item.key for item in checkpoint.items()]
 
