@@ -115,7 +115,7 @@ class BaseAdder:
         self._in_use = threading.Lock()
         self._recording: Recording | None = None
         # If the table declares no types, they are taken from the first step. Until then, first
-        # observations wait here, each as its type, its value and its environments.
+        # observations wait here, each as (spec, value, mask of the environments that it starts).
         self._first_observations: list[tuple[Nest, Nest, Any]] = []
 
     def _require_usable(self) -> None:
@@ -146,7 +146,7 @@ class BaseAdder:
         self._try_packing(row, step, stepped)
         recording = self._recording or self._start(row)
         for _, observation, chosen in self._first_observations:
-            if np.any(chosen & (recording.phase < 0)):  # or else an interrupted call has begun them
+            if np.any(chosen & (recording.phase < 0)):  # skips those that an interrupted call began
                 recording.begin(observation, chosen)
         self._first_observations = []
         return recording
@@ -175,7 +175,7 @@ class BaseAdder:
     def _start(self, row: Row) -> Recording:
         recording = self._destination.start(row, self._batch, self._mode)
         seconds = self._destination.last_flush_seconds
-        # At exit `lifecycle` does it, with one deadline for all adders.
+        # At exit, `lifecycle` shuts all adders down instead, with one shared deadline.
         weakref.finalize(self, shut_down_safely, recording, seconds).atexit = False
         self._recording = recording
         return recording
@@ -190,6 +190,6 @@ def shut_down_safely(recording: Recording, timeout: float) -> None:
 
 
 def keep_given_origins(adder: BaseAdder) -> None:
-    """For an import: its steps come with their own actor and policy version."""
+    """Lets the adder accept steps that carry their own actor and policy version, as imports do."""
     if adder._origin:
         adder._origin.is_given = True

@@ -70,12 +70,12 @@ def insert(shards: Shards, name: str, batch: Nest, priorities: Any, lengths: Any
             writer.wait_until(
                 lambda: in_flight.acknowledged == in_flight.total_items, shards.timeout, advice
             )
-    # Only now, so that on a slow link the copy does not hold the items up.
+    # Offer items for `peek` last, so that on a slow link their copies do not delay the insert.
     reports.offer_copies(shards.connections, shard, block)
 
 
 def _blocks_of(columns: list[Inline]) -> Iterator[slice]:
-    """The items of each request."""
+    """Splits the items into slices that each fit one request."""
     sizes = np.zeros(len(columns[0].values), np.int64)
     for values, _, _ in columns:
         is_uniform = not values.dtype.hasobject
@@ -133,7 +133,7 @@ def _columns(spec: Nest, table: Table | None, batch: Nest, given: Any) -> list[I
     untimed = tuple(f"extras[{name!r}]" for name in untimed_parts(spec))
     columns = []
     for label, leaf in leaves.items():
-        # A signature cannot tell time from another dimension of that size. Both read the same.
+        # A signature cannot tell time from another dimension of that size; either decodes alike.
         has_time = is_step and leaf.encoded.shape[:1] == spec.start_of_episode.shape
         has_time &= not label.startswith(untimed)
         columns.append(column_for(leaf, label).inline(values[label], has_time, starts, lengths))
@@ -141,7 +141,7 @@ def _columns(spec: Nest, table: Table | None, batch: Nest, given: Any) -> list[I
 
 
 def _without_added_mask(spec: Nest, batch: Nest) -> tuple[Nest, Any]:
-    """Takes out the flags that a reader added, where it put them. They are not stored."""
+    """Removes the mask flags that a reader added, which are not stored. Also returns the mask."""
     has_extras = hasattr(spec, "extras")
     declared, given = (spec.extras, getattr(batch, "extras", ())) if has_extras else (spec, batch)
     if not isinstance(given, Mapping):
@@ -151,7 +151,7 @@ def _without_added_mask(spec: Nest, batch: Nest) -> tuple[Nest, Any]:
     if not (added := added & {*given.keys()}):
         return batch, None
     if not (isinstance(spec, Step) or any(leaf.is_open for leaf in nests.leaves(spec))):
-        return batch, None  # no reader adds one to these, so it is refused as undeclared
+        return batch, None  # readers add no mask to such items, so it is refused as undeclared
     rest = {key: value for key, value in given.items() if key not in added}
     mask = given["mask"] if "mask" in added else None
     return batch._replace(extras=rest) if has_extras else rest, mask

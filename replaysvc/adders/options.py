@@ -87,7 +87,7 @@ class WritePlan(NamedTuple):
     shards: Shards
     priorities: Mapping[str, Priority]  # by table
     options: Options
-    shard: int  # the one that it writes to, unless that is down
+    shard: int  # the shard to write to, unless it is down
     padding_fn: PaddingFn | None = None
     writer_class: type[Writer] = Writer
 

@@ -107,7 +107,7 @@ class Recording(abc.ABC):
 
     @abc.abstractmethod
     def shut_down(self, timeout: float) -> None:
-        """Closes within the time, logs whatever is lost, and never raises."""
+        """Closes within `timeout`, logs whatever is lost, and never raises."""
 
     @abc.abstractmethod
     def stats(self) -> AdderStats: ...

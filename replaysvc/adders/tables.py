@@ -75,7 +75,7 @@ def origin_of(targets: list[Target]) -> str | None:
 
 
 def observation_spec(targets: list[Target], observation: Any) -> Nest:
-    """Where no table is declared: the signature's, or else the first observation's."""
+    """The observation's type for undeclared tables: from a signature, or else from its value."""
     for target in targets:
         if target.table.signature is not None:
             return _signature_row(target).observation
@@ -143,5 +143,5 @@ def _before_broadcast(spec: Nest, values: Any, label: str) -> Nest:
             return dict(zip(dict(entries), parts, strict=True))
         return spec._make(parts) if nests.is_named_tuple(spec) else tuple(parts)
     if entries is not None and given:
-        return spec  # another structure, which storing the step will name
+        return spec  # the structures differ, which is reported when the step is stored
     return Leaf(as_array(values, label).shape, nests.leaves(spec)[0].dtype)

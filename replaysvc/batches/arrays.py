@@ -36,7 +36,7 @@ class Arrays:
         return ~self._module.any(array, axis=tuple(range(2, array.ndim)))
 
     def first_true(self, flags: Any) -> Any:
-        """The row of each item's first, as [batch, 1]."""
+        """The index of each item's first true row, as [batch, 1]."""
         return self._module.argmax(self.cast(flags, "int32"), 1)[:, None]
 
     def row_numbers(self, like: Any) -> Any:

@@ -21,19 +21,19 @@ def extras_of(data: Nest) -> dict[Any, Nest]:
 
 
 class ExtrasChoice:
-    """With no `names`, it keeps everything. `mask` and `is_last` are always kept."""
+    """Keeps the extras in `names`, or all if it is None. `mask` and `is_last` are always kept."""
 
     def __init__(self, item: Nest, names: Iterable[str] | None, with_lengths: bool = False) -> None:
         self._names = None if names is None else _checked(names, list(extras_of(item)))
         self.item = self._of_data(item)
-        # Such a sample's data is a pair: the items, and the lengths of each open column.
+        # With lengths, a sample's data is a pair: the items, and the lengths of each open column.
         self._lengths: list[int] | None = None
         if with_lengths:
             kept = _open_columns(self.item)
             self._lengths = [i for i, label in enumerate(_open_columns(item)) if label in kept]
 
     def __call__(self, sample: ReplaySample) -> ReplaySample:
-        """Works on a sample's spec too."""
+        """The sample, or a sample's spec, with only the chosen extras."""
         if self._names is None:
             return sample
         if self._lengths is None:

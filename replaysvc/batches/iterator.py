@@ -79,7 +79,7 @@ class ReadPlan(Protocol):
     def open(self) -> Reader: ...
 
     def for_worker(self, number: int) -> ReadPlan:
-        """As one of a DataLoader's workers is to read it. It may warn, or refuse."""
+        """The plan for one worker of a DataLoader. It may warn, or raise."""
 
 
 class Batches(Generic[Data]):
@@ -89,7 +89,7 @@ class Batches(Generic[Data]):
     """
 
     def __init__(self, plan: ReadPlan) -> None:
-        # A separate object, so that a thread of its own does not keep this one alive.
+        # The reader is a separate object, so that its thread does not keep this iterator alive.
         self._plan, self._reader = plan, plan.open()
         weakref.finalize(self, self._reader.shut_down, 0.0).atexit = False
 

@@ -33,7 +33,7 @@ class JaxBatches(Batches[Data]):
         super().__init__(plan)
         self._to_device = functools.partial(_to_device, sharding=sharding)
         self._image_dtype = image_dtype
-        # A batch that is still the reader's, JAX's settings when it was copied, and the copy.
+        # The next batch, copied ahead: (the NumPy batch, JAX's settings at the time, the copy).
         self._copied: tuple[ReplaySample, Any, ReplaySample] | None = None
 
     def _convert(self, sample: ReplaySample) -> ReplaySample:
@@ -51,7 +51,7 @@ class JaxBatches(Batches[Data]):
 
 
 class LocalRows:
-    """An array's rows at the places where this host holds those of `like`. Read when needed."""
+    """The rows of `array` at the indices that this host holds of `like`, read only when needed."""
 
     def __init__(self, array: Any, like: Any) -> None:
         self._rows = _local_rows(like.sharding, like.shape)

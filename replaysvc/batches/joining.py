@@ -32,7 +32,7 @@ def normalized(shares: Mapping[_Source, float], expected: str) -> dict[_Source, 
 
 
 def require_mixable(first: Nest, other: Nest, context: str) -> None:
-    """Takes the types of two sources' items."""
+    """Raises SpecError unless two sources' item types can share a batch."""
     ours, theirs = (nests.map_leaves(lambda leaf: leaf.unstacked, x) for x in (first, other))
     names = set(extras_of(ours)), set(extras_of(theirs))
     if (names[0] ^ names[1]) - {*MASK_KEYS}:
@@ -58,7 +58,7 @@ class Apportioner:
 
 
 class Refill:
-    """Rows that have passed a filter, until they fill a batch. A batch is any nest of arrays."""
+    """Holds rows that passed a filter until they fill a batch. A batch is any nest of arrays."""
 
     def __init__(self) -> None:
         self.held: Nest = None
@@ -74,14 +74,14 @@ class Refill:
             self.held = select(self.held, is_kept) if is_kept.any() else None
 
     def take(self, size: int) -> Nest:
-        """The oldest rows."""
+        """Removes and returns the oldest `size` rows."""
         batch = select(self.held, slice(size))
         self.keep(np.arange(len(self)) >= size)
         return batch
 
 
 def refilled(batches: Iterable[Nest], size: int) -> Iterator[Nest]:
-    """Their rows, in batches of this size. The last may be short."""
+    """Regroups the rows of `batches` into batches of `size`. The last may be short."""
     refill = Refill()
     for batch in filter(_rows_in, batches):
         refill.add(batch)
@@ -96,10 +96,10 @@ def select(batch: Nest, rows: object) -> Nest:
 
 
 def mixed(parts: Sequence[ReplaySample], shares: Sequence[float], size: int) -> ReplaySample:
-    """One batch, in which each slice, such as one device's, has its share of every part.
+    """Interleaves the parts into one batch, so that any slice of it has its share of every part.
 
-    Its `info` describes the whole, of this `size`. Where only some parts have a key for each row of
-    a window, the others' keys are in the first row.
+    Its `info` treats the sources as one table of `size` items. Where only some parts have a key for
+    each row of a window, the others' keys are in the first row.
     """
     rank = max(part.info.key.ndim for part in parts)
     infos = (
@@ -121,7 +121,7 @@ def _rows_in(batch: Nest) -> int:
 
 
 def _joined(parts: Sequence[Nest], positions: NDArray[Any] | None) -> Nest:
-    """Pads arrays of open length to the longest."""
+    """Joins batches, with their rows at `positions`. Pads arrays of open length to the longest."""
     ends = np.cumsum(list(map(_rows_in, parts))).tolist()
     rows: list[Any] = [slice(start, end) for start, end in itertools.pairwise([0, *ends])]
     rows = rows if positions is None else [positions[each] for each in rows]

@@ -15,7 +15,7 @@ from replaysvc.specs.arrays import as_array
 
 
 def as_keys(keys: Any) -> NDArray[np.uint64]:
-    """A copy, of the same shape. PyTorch holds keys as int64, and JAX as pairs of uint32."""
+    """The keys as a uint64 copy. PyTorch holds keys as int64, and JAX as pairs of uint32."""
     if isinstance(keys, list | tuple):
         with contextlib.suppress(AttributeError, TypeError):
             # NumPy would make floats of a list with keys on both sides of 2**63.
@@ -32,7 +32,7 @@ def as_keys(keys: Any) -> NDArray[np.uint64]:
 
 
 def with_priorities(keys: Any, priorities: Any) -> tuple[NDArray[np.uint64], NDArray[Any]]:
-    """Both flat, and as long. One priority for a window goes to the keys of all its rows."""
+    """Flat keys and priorities of equal length. A window's one priority goes to all its keys."""
     checked, values = as_keys(keys), as_array(priorities, "priorities")
     if checked.squeeze().ndim == 2 and values.shape == checked.shape[::-1] != checked.shape:
         raise SpecError(f"priorities has shape {values.shape}, and keys {checked.shape}: transpose")
@@ -50,7 +50,7 @@ def is_tracing() -> bool:
 
 
 def run_or_trace(update: Callable[[Any, Any], None], keys: Any, priorities: Any) -> Any:
-    """Calls it now, or inside a `tf.function` gives the operation that will."""
+    """Calls `update` now, or inside a `tf.function` returns an operation that will call it."""
     if not is_tracing():
         return update(keys, priorities)
     tf = sys.modules["tensorflow"]

@@ -1,4 +1,4 @@
-"""What a reader of batches is told."""
+"""The options that every reader of batches takes."""
 
 from __future__ import annotations
 

@@ -172,7 +172,7 @@ class FieldSurvey:
                 column = column[rows]
             elif is_timed:
                 column = column.reshape(column.shape[0] * column.shape[1], *column.shape[2:])
-            elif acted is not None:  # of `first_row_only`
+            elif acted is not None:  # a `first_row_only` field
                 column = column[acted[np.arange(len(acted)), 0 if real is None else real.argmax(1)]]
             accumulator.add(column)
 
@@ -193,7 +193,7 @@ class FieldSurvey:
             return batch.extras["mask"], batch.extras["mask"] & ~batch.extras["is_last"]
         if not isinstance(self._kind, Sequence | Episode):
             return None, None
-        # A window's last row may end an episode. It counts only if it holds what filler cannot.
+        # A window's last row may end an episode, so it counts only if it is not all zero filler.
         is_used = np.zeros(len(batch.start_of_episode), bool)
         for values in nests.leaves((batch.action, batch.reward, batch.discount)):
             is_set = values[:, -1] != nests.zero_of(values.dtype)

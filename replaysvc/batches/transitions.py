@@ -65,7 +65,7 @@ def _on_sequences(
 
 
 def _strings_as_array(node: Any) -> Any:
-    """Beside PyTorch's tensors, strings come as nested lists. None for any other node."""
+    """Turns the nested lists of bytes in a PyTorch batch into an array. None for other nodes."""
     first = node
     while isinstance(first, list) and first:
         first = first[0]
@@ -203,7 +203,7 @@ def _has_action(sequences: Step) -> Any:
     if "mask" in extras and "is_last" in extras:
         return extras["mask"] & ~extras["is_last"]
     filler = _is_zero(sequences, (sequences.action, sequences.reward, sequences.discount))
-    if len(getattr(extras.get("mask"), "shape", ())) == 2:  # any other is the actor's own
+    if len(getattr(extras.get("mask"), "shape", ())) == 2:  # a `mask` of another rank is user data
         padding = ~extras["mask"]
     else:
         padding = filler & _is_zero(sequences, sequences.observation)

@@ -89,7 +89,7 @@ class Buffer(Readable):
         require_count(0 if seed is None else seed, "seed", least=0)
         self._store, self._random = Store(settings), np.random.default_rng(seed)
         self._destination = BufferDestination(self._store, environment, extras, frame_stack_axis)
-        self._target: Any = self._destination  # of `add`
+        self._target: Any = self._destination  # where `add` writes; `TableBuffer` uses a server
         self._adder = DefaultAdder.like(environment, num_envs, autoreset_mode)
         self._adding = threading.Lock()
         self._viewers: dict[Any, tuple[Viewer, ExtrasChoice]] = {}
@@ -164,7 +164,7 @@ class Buffer(Readable):
         return VectorAdder(self._destination.with_strict(strict), num_envs, autoreset_mode)
 
     def __len__(self) -> int:
-        """The steps that it holds."""
+        """The number of steps held."""
         return len(self._current())
 
     def can_sample(self, size: int = 1, *, view: View[Any] | None = None) -> bool:
@@ -223,7 +223,7 @@ class Buffer(Readable):
         editing.apply(self._store, Edit(as_keys(keys).ravel()))
 
     def episodes(self) -> list[Episode]:
-        """In the order in which they began."""
+        """The episodes that the buffer holds, in the order in which they began."""
         with self._current().lock:
             ring = self._store.settle()
             return listing.episodes(ring) if ring else []
@@ -295,7 +295,7 @@ class Buffer(Readable):
         return f"<replaysvc.Buffer with {len(self):,} of {self.max_size:,} steps>"
 
     def _current(self) -> Store:
-        """The store, once it has all that a caller may expect."""
+        """The store, up to date. `TableBuffer` overrides this to fetch new steps first."""
         return self._store
 
     def _row(self) -> Row:
@@ -305,7 +305,7 @@ class Buffer(Readable):
         return row
 
     def _viewer(self, choice: Choice) -> tuple[Viewer, ExtrasChoice] | None:
-        """None while the type of a step is not known."""
+        """The cached viewer and choice of extras. None while the type of a step is not known."""
         try:
             found = self._viewers.get(key := choice)
         except TypeError:  # a view with a nest of discounts has no hash
@@ -313,7 +313,7 @@ class Buffer(Readable):
         if found is None and (row := self._destination.known_row()):
             viewer = viewer_for(row, choice.view, choice.pad_lists)
             found = viewer, ExtrasChoice(viewer.item, choice.extras)
-            if self._store.ring is not None:  # or else the first step may yet bring extras
+            if self._store.ring is not None:  # cache only once the first step has fixed the extras
                 self._viewers = {} if len(self._viewers) >= _MOST_VIEWERS else self._viewers
                 self._viewers[key] = found
         if found and found[0].is_of_several_steps:
@@ -343,7 +343,7 @@ class Buffer(Readable):
         self._store.update_priorities(*with_priorities(keys, priorities))
 
     def _head(self) -> saving.Head:
-        """The caller holds the lock, and has settled the store."""
+        """The state to save besides the steps. The caller has locked and settled the store."""
         ring, destination = self._store.ring, self._destination
         document, arrays = ({}, {}) if ring is None else saving.ring_state(ring)
         path = self._store.settings.path
@@ -396,7 +396,7 @@ def _rebuilt(head: saving.Head, pages: list[saving.Page], encoded: Iterable[byte
 
 
 def unpickle(version: int, document: Any, arrays: Any, pages: Any, encoded: list[bytes]) -> Buffer:
-    """Pickles name this function, so it stays where it is."""
+    """Rebuilds a pickled `Buffer`. Pickles refer to this function, so do not move or rename it."""
     if version > saving.FORMAT_VERSION:
         raise ReplayError(f"the buffer was pickled in format {version}: upgrade replaysvc")
     return _rebuilt(saving.Head(document, arrays), [saving.Page(*page) for page in pages], encoded)

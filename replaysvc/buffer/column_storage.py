@@ -28,9 +28,9 @@ from replaysvc.specs.nests import Leaf
 from replaysvc.steps.block import Layout
 from replaysvc.trajectories.windows import Ints
 
-# A step's link, episode and position.
+# Bytes that the ring keeps for each step besides its columns: link, episode and position.
 INDEX_BYTES = 12
-# The most that compression is hoped to save, before any row has been seen.
+# The best compression ratio to assume when checking that a buffer can fit.
 _BEST_RATIO = 12
 _ROWS_A_KEY_FRAME = 256
 _HUGE_BYTES = 2 << 20
@@ -93,7 +93,7 @@ def _in_memory(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> NDArr
 def choose_storage(
     layout: Layout | None, max_size: int, compress: bool | None, path: Path | None
 ) -> Storage:
-    """Raises SpecError if the buffer cannot fit. With no layout, it counts the least of steps."""
+    """Raises SpecError if the buffer cannot fit. With no layout, it assumes 16-byte steps."""
     leaves = layout.leaves if layout else [Leaf((4,), np.dtype("float32"))]
     large = max_size * sum(leaf.nbytes for leaf in leaves if _is_large(leaf))
     # Lists are seldom at their longest.
@@ -145,13 +145,13 @@ class _ArrayRows:
 class _RowsAsStrings:
     """Each row is one string: its bytes, or LZ4 of their XOR with a recent row, the key frame.
 
-    Neighbouring frames are much alike, yet any one can be read without them.
+    Nearby frames are alike, so the XOR compresses well, and a row needs only its key frame.
     """
 
     def __init__(self, leaf: Leaf, strings: Rows, count: int, compress: bool) -> None:
         self.variable_bytes = 0
         self._leaf, self._strings, self._pool = leaf, strings, ArrayPool()
-        # For each row. A key frame is freed with the last row that refers to it.
+        # Each row's key frame, which is freed with the last row that refers to it.
         self._key_frames = np.full(count, None, object) if compress else None
         self._sizes = np.zeros(count, np.int32) if isinstance(strings, _ArrayRows) else None
         self._key_frame, self._uses_left = np.zeros(0, np.uint8), 0
@@ -246,12 +246,12 @@ class _FileStrings:
 
 
 def _close(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # what a full disk refused is of no use now
+    with contextlib.suppress(OSError):  # closing flushes, and data that a full disk refused is moot
         file.close()
 
 
 def _rounded_up(size: int) -> int:
-    """To one of 16 sizes for each power of two."""
+    """Rounds a size up to one of 16 sizes for each power of two, so freed places can be reused."""
     step = 1 << max(0, size.bit_length() - 5)
     return -(-size // step) * step
 

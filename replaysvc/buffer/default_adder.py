@@ -28,16 +28,16 @@ class DefaultAdder:
         self._batch: tuple[int, ...] = () if num_envs is None else calls.read_batch(num_envs)
         self._mode = calls.read_mode(autoreset_mode)
         self._recording: Any = None
-        # Until the first `add` after a load, which may bring another number of environments.
+        # True from a load until the first `add`, which may bring another number of environments.
         self._is_resumed = False
-        # The recording, once `add` has nothing to do but to call it.
+        # The recording, once `Buffer.add` can commit to it directly and skip this class's `add`.
         self.running: Any = None
 
     @classmethod
     def like(
         cls, environment: Any, num_envs: int | None, mode: AutoresetMode | None
     ) -> DefaultAdder:
-        """What is not given comes from a Gymnasium vector environment."""
+        """An adder whose missing settings come from a Gymnasium vector `environment`, if any."""
         if hasattr(environment, "single_observation_space"):
             num_envs = environment.num_envs if num_envs is None else num_envs
             mode = mode or autoreset_mode_of(environment)
@@ -87,7 +87,7 @@ class DefaultAdder:
         return {"num_envs": self._batch[0] if self._batch else None, "autoreset_mode": self._mode}
 
     def arrays(self) -> dict[str, NDArray[Any]]:
-        """For a writer whose ticks are all in the ring."""
+        """The writer's state, for a save. All its ticks must be in the ring already."""
         if not self._recording:
             return {}
         writer = self._recording.writer
@@ -103,7 +103,7 @@ class DefaultAdder:
         }
 
     def resume(self, destination: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
-        """Goes on with `add`'s episodes, and ends those of adders, which are gone."""
+        """After a load, continues the episodes of `Buffer.add` and ends those of other adders."""
         self._is_resumed = True
         if (ring := destination.store.ring) is None:
             return
@@ -118,7 +118,7 @@ class DefaultAdder:
             for i, leaf in enumerate(writer.packer.observation_leaves)
             if (name := f"seen_{i}") in arrays
         ]
-        # The environments may be new ones, which do not owe the step that only resets.
+        # The environments may be new, so their next call need not be an autoreset.
         phase = np.where(arrays["phase"] == calls.RESETTING, calls.MAY_RESET, arrays["phase"])
         writer.ticks[0] = writer.ticks[0]._replace(
             observation=observation or None,

@@ -104,7 +104,7 @@ class BufferDestination:
         return BufferDestination(self.store, strict=strict, **self.document())
 
     def document(self) -> dict[str, Any]:
-        """The arguments that make it again, as plain data."""
+        """The constructor's arguments, as plain data."""
         if (row := self.known_row()) is None:
             extras = None if self.extras is None else documents.nest_to_document(self.extras)
             return {"environment": None, "extras": extras, "frame_stack_axis": self._axis}
@@ -119,7 +119,7 @@ class BufferDestination:
 
 
 class BufferRecording(Recording):
-    """Its first commit fixes the buffer's type."""
+    """Commits an adder's ticks to a buffer. The first commit fixes the buffer's type of step."""
 
     def __init__(
         self, store: Store, layout: Layout, batch: tuple[int, ...], mode: str, strict: bool
@@ -130,7 +130,7 @@ class BufferRecording(Recording):
     def commit(self, tick: Tick) -> None:
         layout = self.writer.layout
         require_same(self._store.start(layout).layout.row, layout.row, "it has other steps")
-        # Later calls go straight there, which saves a twentieth of an `add`.
+        # Later calls go straight to the store, which saves a twentieth of an `add`.
         self.commit = functools.partial(self._store.commit, self.writer)  # type: ignore[method-assign]
         self._store.commit(self.writer, tick)
 
@@ -159,7 +159,7 @@ def _read(document: Any, name: str, stacks: bool = False) -> Nest:
 
 
 def _type_of(value: Any, name: str, batch: tuple[int, ...]) -> Nest:
-    """Of one environment's part of an example. A list is an array, and a tuple is a nest."""
+    """One environment's type, inferred from an example. A list is an array, a tuple a nest."""
 
     def walk(part: Any, label: str, depth: int) -> Nest:
         is_text = isinstance(part, str | bytes) or _holds_text(part, is_batch=bool(batch))

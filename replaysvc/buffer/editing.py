@@ -36,7 +36,7 @@ def checked_update(row: Row, keys: Any, reward: Nest, discount: Nest, extras: Ne
 
     def store_for(leaf: Leaf, label: str) -> checking.Store:
         column, encode = next(remaining), checking.encoder(leaf, label, checked.shape, False)
-        # What is meant for padding may be anything, such as NaN.
+        # Values for padding (key 0) may be anything, such as NaN.
         is_padding = not leaf.encoded.dtype.hasobject and checked == 0
         shape = (checked.size, *leaf.encoded.fixed_shape)
         return lambda value, _: columns.update({column: encode(value, is_padding).reshape(shape)})

@@ -32,7 +32,7 @@ class EpisodeSlots:
         self.free = list(range(size - 1, 0, -1))
 
     def __len__(self) -> int:
-        """The episodes."""
+        """The number of episodes."""
         return len(self.length) - 1 - len(self.free)
 
     def grown(self, size: int) -> EpisodeSlots:

@@ -82,10 +82,10 @@ def episodes(ring: Ring) -> list[Episode]:
 def scan(
     store: Store, viewer: Viewer, size: int, seed: int | None = None, newest: int | None = None
 ) -> Iterator[ReplaySample]:
-    """Each step that is there at the first batch, and still is at its own. `seed` shuffles them.
+    """Yields each step once, skipping those that are removed meanwhile. `seed` shuffles them.
 
-    An episode that goes on counts as truncated where it has come to. With `newest`, it gives only
-    that many, in the order of their arrival, and waits for such an episode.
+    An open episode counts as truncated at its newest step. With `newest`, it yields only that many
+    of the newest steps, in order of arrival, and leaves out those whose view is not yet complete.
     """
     random = np.random.default_rng(seed or 0)
     with store.lock:

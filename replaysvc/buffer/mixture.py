@@ -67,7 +67,7 @@ class Mixture(Readable):
         chosen = [x for x in self._buffers if x.priority_exponent is not None] or self._buffers
 
         def update(keys: Any, priorities: Any) -> None:
-            # The strictest first, so that a refused call changes none.
+            # Highest exponent first: it accepts the least, so a refused call changes no buffer.
             for buffer in sorted(chosen, key=lambda each: -(each.priority_exponent or 0)):
                 buffer._update_priorities(keys, priorities)
 

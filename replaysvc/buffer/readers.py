@@ -35,7 +35,7 @@ _NOT_FOR_BUFFERS = {
 
 
 class Choice(NamedTuple):
-    """What a sample is to be."""
+    """A reader's choice of view, padding and extras."""
 
     view: View[Any] | None = None
     pad_lists: bool = False
@@ -50,7 +50,7 @@ class Choice(NamedTuple):
 
 
 class Readable(abc.ABC):
-    """The options of each reader are `ReadOptions`, and its other arguments a `Client`'s."""
+    """The batch readers of buffers and mixtures. They take the same arguments as a `Client`'s."""
 
     def batches(
         self, batch_size: int, *, view: View[Data] | None = None, **options: Unpack[ReadOptions]
@@ -104,7 +104,7 @@ class Readable(abc.ABC):
 
     @abc.abstractmethod
     def _spec(self, size: int, choice: Choice) -> ReplaySample | None:
-        """None until the type of a step is known. Raises for a choice that does not fit that."""
+        """A batch's spec, or None until a step's type is known. Raises if `choice` does not fit."""
 
     @abc.abstractmethod
     def _draw(

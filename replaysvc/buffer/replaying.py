@@ -20,7 +20,7 @@ _MOST_WRITERS = 100_000
 
 
 class Replayer:
-    """Takes each record once, however often and from however many shards it comes.
+    """Applies log records to a store. A block that comes again, from any shard, is skipped.
 
     Attributes:
         seen: By writer, the sequence numbers that it has taken: a sorted list of the starts and
@@ -35,9 +35,9 @@ class Replayer:
         store.start(layout)
 
     def apply(self, records: Iterable[Record], oldest: int = 0) -> None:
-        """Leaves out the steps before `oldest`, which counts by the table's inserts."""
+        """Applies records in order, skipping steps before `oldest` (a count of table inserts)."""
         with self._store.lock:
-            # These fail first, since a record counts as seen before it is stored.
+            # Raise any error now, since below a record is marked as seen before it is stored.
             self._store.settle()
             self._store.require_room()
             blocks, steps = list[Record](), 0

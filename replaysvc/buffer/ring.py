@@ -10,7 +10,7 @@ With a capacity of N, a row's index says what it is:
 Last rows lie apart, so the ring holds exactly N steps, however long their episodes are.
 
 Each change is first worked out, and then made by a function that is safe to call twice. If Ctrl-C
-interrupts that, `finish` calls it again. So a step is there whole, or not at all.
+interrupts that function, `finish` calls it again. So a step is stored whole, or not at all.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _PAGES, _FEWEST_PAGE_STEPS, _PAGE_BYTES = 64, 100, 32 << 20
 
 
 class Ring:
-    """For one thread at a time, which calls `finish` first.
+    """A buffer's steps. One thread at a time may use it, and must call `finish` first.
 
     Attributes:
         count: The steps so far, which is the next one's id.
@@ -70,7 +70,7 @@ class Ring:
         self.stamps: dict[int, int] = {}
         self.first_stamp = secrets.randbits(63)
         self._spans = NumberIndex()
-        # Each step's key. Until there are two spans it follows from the row, and takes no memory.
+        # Each step's key. None while all numbers are consecutive, as a key then follows from a row.
         self._keys: Ints | None = None
         self._unfinished: Callable[[], None] | None = None
         self._last_index = {column: i for i, column in enumerate(layout.last_columns)}
@@ -93,7 +93,7 @@ class Ring:
         return rows
 
     def ids(self, rows: Ints) -> Ints:
-        """Of steps."""
+        """The ids of the steps in these rows."""
         return (rows - self.count) % self.capacity + (self.count - self.capacity)
 
     def step_keys(self, rows: Ints) -> Ints:
@@ -122,18 +122,18 @@ class Ring:
         return np.where(keys & 1, np.maximum(self.link[rows], self.capacity), rows)
 
     def slots(self, rows: Ints) -> Ints:
-        """The episodes of any rows."""
+        """The episode slot of each row, whether it is a step, a last row or padding."""
         return np.where(
             rows < self.capacity, self.episode.take(rows, mode="clip"), rows - self.capacity
         )
 
     def steps_left(self, rows: Ints) -> Ints:
-        """From each step to its episode's last row, itself included."""
+        """How many steps each step's episode has from that step on, itself included."""
         left: Ints = self.episodes.length.take(self.episode.take(rows)) - self.position.take(rows)
         return left
 
     def open_episodes(self) -> Ints:
-        """The number of the newest step of each."""
+        """The number of the newest step of each open episode."""
         is_open = self.episodes.state == OPEN
         is_open[self.episodes.free] = False
         return self.step_keys(self.episodes.newest[is_open]) >> 1
@@ -142,7 +142,7 @@ class Ring:
         """The next row of each one's episode. A last row stays where it is."""
         return np.where(rows < self.capacity, self.link.take(rows), rows)
 
-    # Reading them.
+    # Reading rows.
 
     def read(self, columns: list[int], rows: Ints) -> list[NDArray[Any]]:
         """New arrays, shaped [*rows.shape, ...]."""
@@ -156,7 +156,7 @@ class Ring:
         return arrays
 
     def read_steps(self, columns: list[int], rows: Ints) -> list[NDArray[Any]]:
-        """Faster, where no row is a last one."""
+        """As `read`, but faster. No row may be an episode's last row."""
         stored, axes = self.columns, self._stack_axes
         return [stored[c].take(rows) if axes[c] is None else self._stacks(c, rows) for c in columns]
 
@@ -182,7 +182,7 @@ class Ring:
             found = stacks
         return found.reshape(*rows.shape, *leaf.fixed_shape)
 
-    # Changing them.
+    # Changing rows.
 
     def finish(self) -> None:
         """Completes a change that was interrupted, or that a full disk stopped."""
@@ -191,7 +191,7 @@ class Ring:
             self._unfinished = None
 
     def append(self, block: Block, then: Callable[[], None] = lambda: None) -> None:
-        """Evicts the oldest steps as needed. `then` is part of the change."""
+        """Adds a block, evicting the oldest steps. `then` runs as part of the repeatable change."""
         capacity, size = self.capacity, len(block.run)
         if size > capacity:
             block = blocks.select(block, np.arange(size) >= size - capacity)
@@ -240,7 +240,7 @@ class Ring:
         return True
 
     def end_episodes(self, ended: Ints, closed: Ints) -> None:
-        """Takes numbers of steps, as in a block."""
+        """Marks the episodes that end with these step numbers, as `Block.ended` and `closed` do."""
         for numbers, state in ((ended, ENDED), (closed, CLOSED)):
             if len(numbers):
                 slots = self.link[self._step_rows(numbers, self._spans, self.count)] - self.capacity
@@ -356,7 +356,7 @@ class Ring:
         return keys
 
     def _take_slots(self, count: int, freed: Ints) -> tuple[Ints, int, list[int]]:
-        """Slots for new episodes; how many of `free` are left, and which of `freed`."""
+        """Slots for new episodes, how many of `free` stay free, and the unused ones of `freed`."""
         size, missing = len(self.episodes.length), count - len(freed) - len(self.episodes.free)
         if missing > 0:
             size = min(max(size + missing, size + size // 2), self.capacity + 1)

@@ -39,13 +39,13 @@ class Page(NamedTuple):
     number: int
     first_id: int
     stop_id: int
-    stamp: int  # it differs if anything in the page does
+    stamp: int  # changes whenever the page's content does
     file: str = ""
     size: int = 0
 
 
 class Head(NamedTuple):
-    """All but the steps themselves."""
+    """The part of a save that is not the steps themselves."""
 
     document: dict[str, Any]
     arrays: dict[str, NDArray[Any]]
@@ -61,7 +61,7 @@ def pages_of(ring: Ring | None) -> list[Page]:
 
 
 def ring_state(ring: Ring) -> Head:
-    """What the pages do not say."""
+    """The ring's state that its pages do not hold: episode ends, deletions and priorities."""
     episodes, held = ring.episodes, min(ring.count, ring.capacity)
     is_used = np.ones(len(episodes.length), bool)
     is_used[[0, *episodes.free]] = False
@@ -98,7 +98,7 @@ def restore(ring: Ring, head: Head, pages: list[Page], encoded: Iterable[bytes])
         ring.append(block)
     ring.end_episodes(head.arrays["ended"], head.arrays["closed"])
     ring.delete(ring.slots(ring.find(numbers_in(head.arrays["deleted"]) << 1)))
-    # A page that can still grow is another one from here on.
+    # Only full pages keep their stamps. A partial one may grow, so the next save rewrites it.
     ring.stamps = {
         x.number: x.stamp for x in pages if x.stop_id == (x.number + 1) * ring.page_steps
     }
@@ -159,7 +159,7 @@ def _write(folder: Path, ring: Ring | None, head: Head, pages: list[Page]) -> No
 
 
 def _remove_unused(folder: Path) -> None:
-    """Also what a save that failed or was killed has left."""
+    """Deletes our files that the head does not name, including those left by a failed save."""
     try:
         used = {page.file for page in read_head(folder)[1]}
     except DamagedFile:
@@ -184,7 +184,7 @@ def _earlier_rows(ring: Ring) -> Ints:
 
 
 def _block_of(ring: Ring, rows: Ints, earlier: Ints) -> Block:
-    """Deleted steps keep their places, as one run of zeros."""
+    """These rows as a block. Deleted steps keep their places, as one run of zeros."""
     slots, first, run = np.unique(ring.episode[rows], return_index=True, return_inverse=True)
     is_held, padding = slots > 0, ring.capacity
     stored = np.where(is_held[run], rows, padding)

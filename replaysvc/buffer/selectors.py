@@ -16,15 +16,15 @@ _STEPS_AT_ONCE = 1 << 18
 
 
 class Needs(NamedTuple):
-    """The steps that a view needs, its first included: of an open episode, and of an ended one."""
+    """How many steps a view needs from its start: in an open episode, and in an ended one."""
 
     open_steps: int = 1
     ended_steps: int = 1
-    crosses_episodes: bool = False  # it then needs `open_steps` rows of any episodes
+    crosses_episodes: bool = False  # if true, the `open_steps` rows may be of several episodes
 
 
 class Uniform:
-    """Keeps a flag for each step, and brings them up to date by looking at only the newest."""
+    """Draws uniformly among the steps that a view can start at, and keeps a flag for each step."""
 
     def __init__(self, ring: Ring, needs: Needs) -> None:
         self.revision = ring.revision
@@ -40,6 +40,7 @@ class Uniform:
         return self.count > 0
 
     def refresh(self) -> None:
+        """Updates the flags of the steps that are new, or that were still undecided."""
         ring = self._ring
         if self._version == ring.version:
             return
@@ -56,11 +57,11 @@ class Uniform:
         self._version, self._next_id = ring.version, ring.count
 
     def note_priorities(self, rows: Ints) -> bool:
-        """Is told of rows whose priorities will change. False if a new selector would cost less."""
+        """Notes rows whose priorities will change. False if a new selector would be cheaper."""
         return True
 
     def draw(self, size: int, random: np.random.Generator) -> tuple[Ints, Any]:
-        """The rows, and the probability of each, or of all."""
+        """The drawn rows, and their probabilities: an array, or one number for all."""
         held = min(self._ring.count, self._ring.capacity)
         if self.count == held:
             return _below(held, size, random), 1 / held

@@ -14,11 +14,11 @@ from replaysvc.trajectories.windows import Ints
 
 
 class NumberIndex(NamedTuple):
-    """It is replaced whole. The newest span is apart, so that it can grow with no change here."""
+    """Maps step numbers to ids. The newest span has no length, so it can grow with no update."""
 
     newest_number: int = 0
     newest_id: int = 0
-    # Of the others, sorted by the first of these.
+    # The older spans, sorted by first number: each one's first number, first id and length.
     numbers: Ints = np.zeros(0, np.int64)
     ids: Ints = np.zeros(0, np.int64)
     lengths: Ints = np.zeros(0, np.int64)
@@ -36,7 +36,7 @@ class NumberIndex(NamedTuple):
         return np.where(is_found, ids, -1)
 
     def extended(self, spans: Ints, oldest: int, count: int) -> NumberIndex:
-        """With a block's spans, whose steps get the ids from `count` on."""
+        """A new index that also has a block's spans, whose steps get the ids from `count` on."""
         if len(spans) == 1 and spans[0, 0] - count == self.newest_number - self.newest_id:
             return self
         numbers = np.append(self.newest_number, spans[:, 0])

@@ -25,7 +25,7 @@ from replaysvc.trajectories.windows import Ints
 _MOST_SELECTORS = 16
 # Up to this many steps go into the ring one at a time, which then costs less than a block.
 _FEW_TICKS = 12
-# Far from overflow, even summed over a whole buffer.
+# Limit on priority ** exponent: far from overflow, even summed over a whole buffer.
 _MOST_WEIGHT = 1e100
 # The share of the memory that compressed rows may take.
 _MOST_MEMORY = 0.9
@@ -46,17 +46,17 @@ class Store:
         # Reentrant, since a signal handler may save the buffer.
         self.lock = threading.RLock()
         self.ring: Ring | None = None
-        # Writers whose adders were collected, which can happen in the middle of any change.
+        # Writers of garbage-collected adders. That can happen in mid-change, so `settle` ends them.
         self.abandoned: collections.deque[StepWriter] = collections.deque()
-        # A step's number less its id. This process's writers share it, and so make one span.
+        # A step's number minus its id. All local writers share it, so their numbers are one span.
         self._number_offset = random_first_number()
-        # The one writer that may have ticks. So steps reach the ring in the order of their calls.
+        # The only writer that may have ticks waiting, so that steps reach the ring in call order.
         self._writer: StepWriter | None = None
         self._selectors: dict[Needs, Uniform] = {}
         self._most_variable_bytes = _MOST_MEMORY * memory_limit()
 
     def start(self, layout: Layout) -> Ring:
-        """The first call fixes the type of a step."""
+        """Returns the ring. The first call creates it, which fixes the type of a step."""
         with self.lock:
             if self.ring is None:
                 self.ring = self._new_ring(layout)
@@ -121,7 +121,7 @@ class Store:
             )
 
     def draw(self, viewer: Viewer, size: int, random: np.random.Generator) -> ReplaySample | None:
-        """None if there is no step that the view can start at."""
+        """Draws a batch, or returns None if there is no step that the view can start at."""
         with self.lock:
             if (ring := self.settle()) is None:
                 return None
@@ -169,7 +169,7 @@ class Store:
             ) from None
 
     def _selector(self, ring: Ring, needs: Needs) -> Uniform:
-        # Taken out while it changes, so that one which is interrupted is made again.
+        # Removed during the refresh, so that an interrupted selector is rebuilt, not reused.
         selector = self._selectors.pop(needs, None)
         if selector is None or selector.revision != ring.revision:
             selector = selector_for(ring, needs, self.settings.priority_exponent)
@@ -206,7 +206,7 @@ class Store:
 
 
 def info_of(ring: Ring, rows: Ints, keys: Ints, probability: Any) -> SampleInfo:
-    """`probability` is one for all, or one for each. A buffer does not count `times_sampled`."""
+    """A batch's info. `probability` is a number or an array. `times_sampled` is always 0."""
     size = len(rows)
     priority = _full(size, 1.0) if ring.priorities is None else ring.priorities.take(rows)
     if isinstance(probability, float):

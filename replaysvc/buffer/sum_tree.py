@@ -37,14 +37,14 @@ class SumTree:
         self.total = self._running_sums.item(-1)
 
     def draw(self, count: int, random: np.random.Generator) -> Ints:
-        """Needs a `total` above 0."""
-        # Each level has a number of its own, so small weights keep their digits beside large ones.
+        """Draws `count` indices, with replacement. `total` must be above 0."""
+        # Each level has its own random number, so small weights keep precision beside large ones.
         fractions = random.random((len(self._levels), count))
         indices: Ints = self._running_sums.searchsorted(fractions[-1] * self.total, "right")
         for level, fraction in zip(self._levels[-2::-1], fractions, strict=False):
             running = level.reshape(-1, _FAN_OUT).take(indices, 0) @ _RUNNING
             chosen = (running > (fraction * running[:, -1])[:, None]).argmax(axis=1)
             indices = indices * _FAN_OUT + chosen
-        if not (weights := self.weights.take(indices)).all():  # only by rounding
+        if not (weights := self.weights.take(indices)).all():  # rounding can pick a weight of 0
             indices[weights == 0] = self.draw(np.count_nonzero(weights == 0), random)
         return indices

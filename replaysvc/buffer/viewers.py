@@ -28,7 +28,7 @@ from replaysvc.trajectories.builders import IS_LAST, MASK, START_OF_EPISODE, Ret
 from replaysvc.trajectories.windows import Flags, Ints
 
 _ONE_STEP = views.NStep(1, 1.0)
-# A long walk looks this often whether every episode has ended.
+# While following links, check after this many hops whether every episode has ended.
 _HOPS_A_LOOK = 32
 
 
@@ -68,10 +68,10 @@ class Viewer(abc.ABC):
 
     @abc.abstractmethod
     def gather(self, ring: Ring, rows: Ints, random: np.random.Generator) -> Gathered:
-        """Takes the rows of the drawn steps."""
+        """Copies what a batch needs for the steps at `rows`. `build` then needs no lock."""
 
     def build(self, gathered: Gathered) -> Nest:
-        """A batch's data. It needs the ring no more, so users' functions run with no lock."""
+        """A batch's data. It does not use the ring, so users' functions run with no lock held."""
         return self.decode(self._nest(gathered.leaves), gathered.keys)
 
 
@@ -102,7 +102,7 @@ class _Transitions(Viewer):
 
 
 class Windows(Viewer):
-    """Also reads any rows as a `Step`, which has `mask` and `is_last` if its extras can."""
+    """The viewer for `views.Window`. `read` also serves `Buffer.get`, for any rows."""
 
     def __init__(self, row: Row, view: views.Window, pad_lists: bool) -> None:
         columns, length = row.numbered(), int(view.length)

@@ -18,7 +18,7 @@ from replaysvc.wire.rpc.shards import Server, shards_of
 if TYPE_CHECKING:
     import tensorflow as tf
 
-# Single items cross into TensorFlow in groups, where that takes nothing from other readers.
+# With no batch size, items go to TensorFlow in groups this large, unless there is a rate limit.
 _ITEMS_A_CROSSING = 64
 
 

@@ -27,7 +27,7 @@ from replaysvc.wire.control.questions import ask
 from replaysvc.wire.generated.watching_pb2 import Answer
 from replaysvc.wire.rpc.shards import Shards
 
-# A step can be shown once its view is whole, so many environments' newest steps may not be.
+# Extra steps to fetch for a view of several steps, which cannot start at the newest ones.
 _EXTRA_STEPS = 1 << 16
 _BATCH_BYTES = 8 << 20
 
@@ -37,7 +37,7 @@ class NoCopies(ReplayError):
 
 
 class RecentItems:
-    """Up to `count` items, or for a step table samples."""
+    """Up to `count` of a table's recent items; for a step table, samples of its recent steps."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class RecentItems:
         found = [copy for answer in ask(shards, name, count) for copy in answer.copies]
         found.sort(key=lambda copy: -copy.age_seconds)
         self._items = [item for copy in found for item in peek.stored_items(copy)][-count:]
-        # Of the newest copy.
+        # The age of the newest copy.
         self.age_seconds: float | None = found[-1].age_seconds if found else None
         if self._items:
             if self._viewer and table.declaration:
@@ -83,7 +83,7 @@ class RecentItems:
             )
 
     def newest(self) -> Nest:
-        """All of them as one batch's data."""
+        """The recent items as one batch's data."""
         found = list(self._batches(self._count))
         return found[0] if found else self._nothing()
 

@@ -53,13 +53,13 @@ _ITEMS_AHEAD, _BYTES_AHEAD = 1536, 16 << 20
 
 
 class Part(NamedTuple):
-    """One table of a reading."""
+    """One of the tables that a reader draws from, with its share of each batch."""
 
     table: TableInfo
     share: float
     samples: SampleFormat
     max_lag: int | None
-    copy: TableCopy | None  # of a step table
+    copy: TableCopy | None  # the client's copy, if this is a step table
 
 
 class TablePlan(NamedTuple):
@@ -99,7 +99,7 @@ class TablePlan(NamedTuple):
         return is_plain and not (self.is_rate_limited or first.samples.batcher.is_open)
 
     def open(self) -> Reader:
-        """A step table alone is sampled on the caller's thread, as any buffer is."""
+        """Opens a reader. A lone step table is sampled on the caller's thread, like a buffer."""
         (_, _, samples, max_lag, copy), *others = self.parts
         if others or max_lag is not None or not (copy and samples.viewer):
             return Prefetcher(self)
@@ -197,7 +197,7 @@ def plan_reading(
 
 
 def can_sample(shards: Shards, name: str, count: int, view: View[Any] | None) -> bool:
-    """An actor that asks is not made to fetch a copy of a step table, unless it gives a view."""
+    """Whether `count` samples are ready. Only a `view` makes it fetch a copy of a step table."""
     copy = shards.copies.get(name)
     if view is not None:
         table = copy.table if copy else shards.table(name)
@@ -223,7 +223,7 @@ def _takes_views(table: TableInfo) -> bool:
 def _checked_format(
     table: TableInfo, view: View[Any] | None, options: Mapping[str, Any], with_lengths: bool
 ) -> SampleFormat:
-    """Also compares it with the option `expect`, which stands in for a missing signature."""
+    """The samples' format, checked against `expect`, which also replaces a missing signature."""
     expect, context = options.get("expect"), f"table {table.name!r} is not as expected"
     if isinstance(expect, str | os.PathLike):
         from replaysvc.config.loading import load

@@ -28,12 +28,12 @@ from replaysvc.wire.weight_versions import Versions
 def fresh_versions(
     max_lag: int, heads: Sequence[WeightsHead], claims: Sequence[WeightsHead] = ()
 ) -> range:
-    """It leaves out the numbers of weights that a crash lost, and those that no publisher took."""
+    """The versions within `max_lag` of the newest, without those lost in a crash or unclaimed."""
     head = newest(*heads)
     lost = last_lost(head, [*heads, *(claim.stamped for claim in claims)])
     if lost >= head.version > 0:
         return range(head.version, head.version + 1)
-    # Actors can have a version that is claimed, before its head is there.
+    # Actors may already use a version that is claimed but whose head is not yet stored.
     highest = max(each.version for each in (*heads, *claims))
     return range(max(head.version - max_lag, lost + 1 if lost else 0), highest + 1)
 
@@ -62,7 +62,7 @@ def stores_no_versions(tables: Iterable[str]) -> SpecError:
 class FreshSampler:
     """Fills batches with the samples of another sampler that are at most `max_lag` versions old.
 
-    `width` is how many samples that sampler makes for a batch however few are asked for, or 0.
+    `width` is the fixed number of samples that the other sampler makes for a batch, or 0.
     """
 
     def __init__(
@@ -100,7 +100,7 @@ class FreshSampler:
             if not (drawn := self._sampler.draw(self._width or size - held, 1, most=1)):
                 return []
             fresh.add(drawn[0])
-        # Judged last, as weights may have been published while the samples were awaited.
+        # Filter last, as weights may have been published while the samples were awaited.
         if not self._leave_out_the_old() or len(fresh) < size:
             if self._outage or (len(fresh) <= held and not self._consumes):
                 time.sleep(POLL_SECONDS / 5)
@@ -116,7 +116,7 @@ class FreshSampler:
         return self._sampler.close() + len(self._fresh)
 
     def _leave_out_the_old(self) -> bool:
-        """False if no server could be asked for the newest version."""
+        """Drops the held samples that are too old. False if no server gave the newest version."""
         try:
             found = self._versions.fetch_once().values()
         except Unreachable as error:

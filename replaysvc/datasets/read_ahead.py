@@ -43,7 +43,7 @@ class Prefetcher:
         self._sampler: BatchSampler | None = None
         # Tables that have lost items, and that the sampler has yet to forget.
         self._cleared: collections.deque[str] = collections.deque()
-        # For whoever holds batches that were taken and not yet used.
+        # Called by `forget`, so that a consumer can also drop batches that it took and still holds.
         self.on_forget: Callable[[], None] = lambda: None
         self._has_started = self._is_drawing = self._is_closed = self._has_ended = False
         for part in plan.parts:
@@ -108,7 +108,7 @@ class Prefetcher:
         return set() if self._is_closed else self.plan.shards.identities
 
     def forget(self, table: str) -> None:
-        # What was drawn from a queue had left the table before it changed.
+        # Keep batches from a queue: their items had already left the table before it changed.
         tables = [part.table for part in self.plan.parts]
         if any(each.name == table and each.max_times_sampled for each in tables):
             return
@@ -148,7 +148,7 @@ class Prefetcher:
         try:
             self._waiting_threads.add(thread)
             while not self._can_stop_waiting():
-                # What is awaited may be sitting in an adder of this very thread.
+                # The awaited items may still be unsent, in an adder of this process.
                 if plan.is_rate_limited or self._wait_reason.healthy or not self._has_started:
                     for part in plan.parts:
                         for sender in peers_of(part.table.name).senders_to(self.identities):
@@ -199,7 +199,7 @@ class Prefetcher:
         self._has_drawn.notify()
 
     def _draw(self, room: int) -> None:
-        ready = self._ready  # read first: if `forget` replaces it, this draw goes with the old one
+        ready = self._ready  # read first, so that a concurrent `forget` discards this draw too
         try:
             self._sampler = self._sampler or self.plan.open_sampler()
             while self._cleared:

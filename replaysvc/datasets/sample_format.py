@@ -55,5 +55,5 @@ class SampleFormat:
 
     @property
     def key_shape(self) -> tuple[int, ...]:
-        """Where the samples are drawn from steps that have keys of their own."""
+        """One sample's key shape when it is drawn from stored steps: a window has a key a row."""
         return self.viewer.key_shape if self.viewer else ()

@@ -24,7 +24,7 @@ from replaysvc.wire.tables import TableInfo
 
 
 class BatchSampler(Protocol):
-    """For one thread."""
+    """Draws batches from one or more tables. Only one thread may use it."""
 
     @property
     def wait_reason(self) -> WaitReason: ...
@@ -41,7 +41,7 @@ class BatchSampler(Protocol):
         """Up to `most` batches, or none after a short wait. It may fetch for `room` batches."""
 
     def forget(self, table: str) -> None:
-        """Drops all that it has fetched from this table, which is one of its own."""
+        """Drops everything already fetched from `table`, which must be one that it reads."""
 
     def close(self) -> int:
         """Returns how many items it took from its tables and never handed over."""
@@ -105,7 +105,7 @@ class CopySampler:
         return []
 
     def forget(self, table: str) -> None:
-        """It holds no samples."""
+        """Does nothing, since samples are drawn only on demand."""
 
     def close(self) -> int:
         return 0

@@ -32,7 +32,7 @@ from replaysvc.wire.tables import TableInfo
 
 
 class Updates:
-    """Keys are random, so a change goes to every table and shard named, and only its owner acts."""
+    """Sends each change to every shard of the named tables. Only the key's holder applies it."""
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
@@ -106,7 +106,7 @@ class Updates:
             peers_of(table.name).changes += 1
 
     def _prioritize_copies(self, named: list[TableInfo], keys: Any, priorities: Any) -> None:
-        """In a mixture, a step table that samples uniformly is left alone."""
+        """Sets priorities in this process's copies of step tables. Uniform tables are skipped."""
         is_prioritized = [isinstance(table.sampler, Prioritized) for table in named]
         if all(table.has_steps for table in named) and not any(is_prioritized):
             raise SpecError(

@@ -48,19 +48,19 @@ class Layout:
 class Block(NamedTuple):
     # The steps' numbers, as pairs of a first number and a count.
     spans: Ints
-    # For each step.
+    # One entry for each step: the index of its run, and its values.
     run: NDArray[np.int32]
     columns: list[NDArray[Any]]
-    # For each run. `previous` is the number of its environment's step before it, or 0.
+    # One entry for each run. `previous` is the number of its environment's step before it, or 0.
     environment: Ints
     previous: Ints
     starts_episode: Flags
     last_rows: list[NDArray[Any]]  # the extras may be left out
-    # Numbers of steps, of this block or an earlier one, that turned out to end their episodes,
-    # and of those that their environments will add nothing after.
+    # `ended`: numbers of steps, in this block or an earlier one, that ended their episodes.
+    # `closed`: numbers of steps after which their environments will add nothing more.
     ended: Ints = NO_NUMBERS
     closed: Ints = NO_NUMBERS
-    # The runs whose last step said that it was one, in order of time. Only a writer knows this.
+    # The runs whose last step was marked as terminal or truncated, oldest first. Not encoded.
     finished: Ints = NO_NUMBERS
 
     @property
@@ -80,6 +80,7 @@ def numbers_in(spans: Ints) -> Ints:
 
 
 def spans_of(numbers: Ints) -> Ints:
+    """The inverse of `numbers_in`: a (first number, count) pair for each consecutive stretch."""
     (starts,) = np.nonzero(np.diff(numbers, prepend=-1) != 1)
     return np.stack([numbers[starts], np.diff(starts, append=len(numbers))], axis=1)
 
@@ -92,7 +93,7 @@ def last_steps(run: NDArray[Any], run_count: int) -> Ints:
 
 
 def select(block: Block, is_kept: Flags) -> Block:
-    """Some of the steps. A run may lose all its steps or its first ones, but no others."""
+    """The block with only the kept steps. A run may lose its first steps or all, but no others."""
     lengths = np.bincount(block.run, minlength=len(block.previous))
     kept_lengths = np.bincount(block.run[is_kept], minlength=len(lengths))
     is_left, is_whole = kept_lengths > 0, kept_lengths == lengths

@@ -1,6 +1,6 @@
-"""What each call of an adder, or of `Buffer.add`, adds to a writer.
+"""Turns each call of an adder, or of `Buffer.add`, into a `Tick`: a checked copy of its values.
 
-Each method checks its arguments and gives a `Tick`. It changes nothing: the caller commits that.
+The methods only return the tick. The caller commits it by appending it to `ticks`.
 """
 
 from __future__ import annotations
@@ -25,15 +25,15 @@ AutoresetMode: TypeAlias = Literal["next_step", "same_step", "disabled"] | enum.
 
 MAX_ENVS = 1 << 16
 
-# An environment's phase. It is in an episode; it has none; its next step only resets it.
+# An environment's phase: in an episode; between episodes; or its next step only resets it.
 PLAYING, ENDED, RESETTING = 0, -1, -2
-# For `Buffer.add` alone: it may have been reset while a mask left it out; it has just been reset.
+# Phases of `Buffer.add` only: perhaps reset while a mask left it out; just reset by same_step.
 MAY_RESET, WAS_RESET = -3, -4
 
 PHASE_AFTER_AN_END = {"next_step": RESETTING, "same_step": PLAYING, "disabled": ENDED}
 
 _FLAGS = (bool, np.bool_)
-# In place of `info`, where the caller has put the final observations in itself.
+# Stands for `info` when the caller's `next_observation` already holds the final observations.
 _FINALS_GIVEN: dict[str, Any] = {}
 
 OUTSIDE_AN_EPISODE = "add came outside an episode: call add_first"
@@ -101,7 +101,7 @@ class OneEnvironment(StepWriter):
             self.packer.require_shifted(before, outcome)
         if is_last:
             return Tick(step, outcome, Events(ends=True), outcome, ENDED, steps + 1)
-        # The cycle collector skips tuples of bytes. With lists it takes a quarter of the time.
+        # The garbage collector skips tuples of bytes. With lists, it takes a quarter of an `add`.
         after = tuple(outcome)
         return make_tick((tuple(step), after, None, after, PLAYING, steps + 1))
 
@@ -146,7 +146,7 @@ class OneEnvironment(StepWriter):
 
 
 class ManyEnvironments(StepWriter):
-    """A tick's phase has an entry for each environment, and is `_all_playing` whenever they are."""
+    """A tick's phase is an array by environment: `_all_playing` itself while all are playing."""
 
     def __init__(
         self, layout: Layout, batch: tuple[int, ...], mode: str, strict: bool = False
@@ -230,7 +230,7 @@ class ManyEnvironments(StepWriter):
     def _without_resets(
         self, phase: Any, moved: Flags, differs: Flags | None, reward: Nest
     ) -> Flags:
-        """Who took a real step. It refuses what contradicts the mode."""
+        """Which environments took a real step, not an autoreset. Raises if the mode is violated."""
         same = moved if differs is None else moved & ~differs
         if self._mode == "same_step" and not self._has_seen_finals:
             self._has_seen_finals = bool(np.any(moved & ~same & (phase == WAS_RESET)))
@@ -260,7 +260,7 @@ class ManyEnvironments(StepWriter):
         stepped: Any = True,
         is_cut: Flags | bool = False,
     ) -> Tick:
-        """`moved` are those that stepped or were reset. By default, all stepped."""
+        """`moved` flags the environments that stepped or were reset. None means all stepped."""
         packer, newest = self.packer, self.ticks[-1]
         observation, action, reward, discount, extras = values
         _, pack_action, pack_reward, pack_discount, pack_extras = packer.pack
@@ -313,7 +313,7 @@ class ManyEnvironments(StepWriter):
     def _after(
         self, tick: Tick, phase: Any, moved: Flags, after_reset: int, after_end: int | None
     ) -> Any:
-        """The phases after a tick in which not all simply stepped."""
+        """Each environment's phase after a tick in which some were masked, reset or ended."""
         assert tick.events
         stepped, ends, _ = tick.events
         after = tick.phase.copy()

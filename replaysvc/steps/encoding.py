@@ -23,7 +23,7 @@ from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Leaf
 from replaysvc.steps.block import Block, Layout, with_runs_joined
 
-# Decoded, and within what one gRPC message and one LZ4 block can hold.
+# Limit on a block's decoded size, so that it fits one gRPC message and one LZ4 block.
 MAX_BLOCK_BYTES = 3 << 29
 
 _HEAD = {
@@ -49,15 +49,16 @@ def encode(block: Block) -> bytes:
 
 
 def join(parts: Sequence[bytes | memoryview]) -> bytes:
+    """The parts as one string of bytes, with their count and sizes first. `split` undoes it."""
     return b"".join([struct.pack(f"<{1 + len(parts)}I", len(parts), *map(len, parts)), *parts])
 
 
 def decode(
     encoded: Sequence[bytes | memoryview], layout: Layout, first_environments: Sequence[int] = ()
 ) -> Block:
-    """One block from several in a row, which is far faster than decoding each.
+    """Decodes consecutive blocks into one, which is far faster than decoding each.
 
-    `first_environments` has a number for each, which is added to its environments.
+    `first_environments` has an offset for each block, which is added to its environment indices.
     """
     by_block, least = list(map(split, encoded)), len(_HEAD) + len(layout.leaves)
     for count in set(map(len, by_block)):
@@ -74,7 +75,7 @@ def decode_runs(encoded: Sequence[bytes | memoryview]) -> Block:
 
 
 def without_columns(encoded: bytes | memoryview) -> bytes:
-    """All that `decode_runs` needs."""
+    """An encoded block cut down to the parts that `decode_runs` needs."""
     return join(split(encoded)[: len(_HEAD)])
 
 

@@ -15,7 +15,7 @@ from replaysvc.trajectories.windows import Flags, Ints
 def block_of_rows(
     layout: Layout, columns: list[NDArray[Any]], is_first: Flags, steps: Ints, first_number: int
 ) -> Block:
-    """Its runs have no `previous`, and do not end.
+    """Builds a block whose runs have no `previous` step and are not marked as ended.
 
     Args:
         columns: A value for each row. A frame stack has frames: a whole stack for a row that

@@ -53,10 +53,10 @@ class Header(NamedTuple):
     inserts: int = 0
     samples: int = 0
     episodes: int = 0
-    # The writer's environments are the table's from this one on, which decides whose `part` each
-    # is. The writer sends its shard's index as the least, or each shard would begin with rank 0.
+    # The table's index for the writer's first environment, which decides the learner (`part`) that
+    # gets each. A writer sends its shard's index as a minimum, or all shards would start at rank 0.
     first_environment: int = 0
-    # When it came, in Unix milliseconds.
+    # When the server received the record, in Unix milliseconds.
     time: int = 0
 
     def pack(self) -> bytes:
@@ -86,7 +86,7 @@ class Edit(NamedTuple):
 
 
 def join_records(records: Iterable[Record]) -> bytes:
-    """For a message."""
+    """Packs records into one message. `records_in` unpacks them."""
     return encoding.join([part for x in records for part in (x.header.pack(), x.payload)])
 
 
@@ -97,7 +97,7 @@ def records_in(joined: bytes) -> list[Record]:
 
 
 def has_part(header: Header, part: tuple[int, int]) -> bool:
-    """Whether one of `part[1]` learners has any use for a record."""
+    """Whether the learner with this `(rank, world)` needs the record."""
     rank, world = part
     is_own = (rank - header.first_environment) % world < header.environments
     return is_own or header.kind != Kind.STEPS

@@ -46,7 +46,7 @@ class Packer:
             layout.row.observation, "next_observation", self._leaf_packer
         )
         self.observation_leaves = layout.last_leaves[: layout.observation_count]
-        # By column, of the frame stacks.
+        # For each column that is a frame stack, the check that consecutive stacks overlap.
         self.stacks = {
             column: ShiftCheck(leaf, label, math.prod(batch))
             for column, (label, leaf) in enumerate(nests.labelled_leaves(layout.row))
@@ -60,7 +60,7 @@ class Packer:
 
     @property
     def string_bytes(self) -> int:
-        """Of all strings so far, whose sizes no spec says."""
+        """The total size of the strings packed so far, which no spec can predict."""
         return self._state.string_bytes
 
     def flags(self, values: ArrayLike, label: str) -> Flags:
@@ -95,7 +95,7 @@ class Packer:
         )
 
     def differs(self, observation: Packed, other: Packed) -> Flags:
-        """For each environment. Numbers are compared by their bits, so NaN equals NaN."""
+        """Flags the environments whose observations differ. Bits are compared, so NaN == NaN."""
         found = np.zeros(math.prod(self.batch), bool)
         for ours, theirs in zip(observation, other, strict=True):
             if type(ours) is not bytes:
@@ -106,7 +106,7 @@ class Packer:
         return found.reshape(self.batch)
 
     def merged(self, is_new: Flags, new: Packed, old: Packed | None) -> Packed:
-        """Each environment's observation from one of the two."""
+        """An observation with `new` for the environments in `is_new`, and `old` for the rest."""
         if old is None or is_new.all():
             return new
         arrays = [array.copy() for array in self.arrays(old)]
@@ -115,7 +115,7 @@ class Packer:
         return list(map(packed_array, arrays))
 
     def with_final_observations(self, observation: Packed, ended: Flags, info: Any) -> Packed:
-        """Under same_step, those of the environments that ended are in Gymnasium's `info`."""
+        """A copy in which the `ended` environments have their `info["final_obs"]` instead."""
         if not info or "final_obs" not in info:
             raise SpecError("an episode ended, so under same_step `info` must hold 'final_obs'")
         arrays = [array.copy() for array in self.arrays(observation)]
@@ -143,7 +143,7 @@ class Packer:
 
 
 class _State:
-    """Apart from the `Packer`, which would otherwise be in a cycle with its own functions."""
+    """State shared with the packing functions, so that they need no reference to the `Packer`."""
 
     is_ignored: Flags | bool = False
     string_bytes = 0
@@ -180,7 +180,7 @@ def _leaf_packer(
         packed.append(encode(value, state.is_ignored).tobytes())
 
     def pack_finite(value: Any, packed: list[Any]) -> None:
-        # One call finds NaN, infinity and overflow, which the general rule then judges.
+        # The sum of squares shows NaN, infinity or overflow. `pack_anything` handles those.
         is_plain = type(value) is np.ndarray and value.dtype.kind == "f" and value.shape == shape
         if is_plain and float(np.vdot(value, value)) < largest_square:
             packed.append(value.astype(dtype, copy=False).tobytes())
@@ -197,7 +197,7 @@ def _leaf_packer(
         if type(value) is np.ndarray and not value.shape:
             value = value[()]
         as_python = plain_types.get(type(value))
-        # NaN fails the comparison too, and is judged by the general rule.
+        # NaN fails the comparison too, and goes to `pack_anything`.
         if as_python and low <= (number := as_python(value)) <= high:
             packed.append(as_bytes(number))
         else:

@@ -39,7 +39,7 @@ class RecordWriter:
     """Makes a new file that grows. After an OSError, `append` may be repeated.
 
     Attributes:
-        size: Of what has been appended. With `is_synced`, that is on the disk.
+        size: The bytes written so far. With `is_synced`, they are all on the disk.
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class RecordWriter:
 
 
 class RecordReader:
-    """Reads only what the file had at first, as a writer may be at work.
+    """Reads the records that a file had when it was opened, since a writer may be appending.
 
     Attributes:
         header: None if it is damaged.
@@ -105,7 +105,7 @@ class RecordReader:
         self._start = 0 if self.header is None else offset + _PREFIX.size + len(self.header)
 
     def records(self, progress: FileProgress | None = None, start: int = 0) -> Iterator[bytes]:
-        """Those after the header, and from byte `start` on. It passes over what is damaged."""
+        """The records after the header, from byte `start` on. Damaged ones are skipped."""
         offset = self.end = max(start, self._start)
         self.gaps = []
         with naming_read_errors(self.path):

@@ -30,11 +30,11 @@ _WIDE = 256
 
 
 class Events(NamedTuple):
-    """Each is a flag for every environment, or one for all."""
+    """What happened in a tick. Each field is a flag for each environment, or one flag for all."""
 
     stepped: Any = True
-    ends: Any = False  # its episode ends with this step
-    is_cut: Any = False  # its episode ended before this tick, and no step said so
+    ends: Any = False  # the episode ends with this step
+    is_cut: Any = False  # the episode ended before this tick, and no step said so
 
 
 class Tick(NamedTuple):
@@ -43,11 +43,11 @@ class Tick(NamedTuple):
     # The leaves of a `Row`, and the observation that followed. None if nothing stepped.
     step: Packed | None
     outcome: Packed | None
-    events: Events | None  # None if all stepped, and went on
-    # For the next call: where each environment is, and what it does next.
+    events: Events | None  # None if every environment stepped and no episode ended
+    # State for the next call: each environment's current observation, and its phase.
     observation: Packed | None
     phase: Any
-    steps: int  # so far
+    steps: int  # the writer's total, including this tick
 
 
 # `Tick(...)` takes twice as long, and this runs for every step.
@@ -63,7 +63,7 @@ class Written(NamedTuple):
 
 
 class StepWriter:
-    """`ticks[0]` is in a block already, and `ticks[-1]` is the newest."""
+    """Collects ticks until they make a block. `ticks[0]` is in a block already, the rest not."""
 
     def __init__(
         self, layout: Layout, batch: tuple[int, ...], phase: Any, strict: bool = False
@@ -81,7 +81,7 @@ class StepWriter:
             )
         usual = max(_FEWEST_TICKS, _USUAL_BYTES // max(1, tick_bytes))
         self.most_ticks = min(usual, _MOST_TICKS, 1 + _BLOCK_BYTES // max(1, tick_bytes))
-        # Episodes that ended because an observation was not the one before it.
+        # Counts episodes cut off because `observation` was not the last `next_observation`.
         self.cuts = 0
         self.has_strings = len(numbers) < len(layout.declared)
 
@@ -103,7 +103,7 @@ class StepWriter:
     def next_block(
         self, first_number: int, is_last: bool = False
     ) -> tuple[Block, Callable[[], None]]:
-        """The ticks so far, and a function that forgets them, which is safe to call twice."""
+        """A block of the waiting ticks, and a function that drops them (safe to call twice)."""
         ticks, string_bytes = self.ticks.copy(), self.packer.string_bytes
         block, newest, is_open = _block_of(ticks[1:], self.layout, self.written, first_number)
         if is_last:
@@ -113,9 +113,9 @@ class StepWriter:
         return block, functools.partial(self.forget, ticks[0], len(ticks) - 1, written)
 
     def next_step(self, number: int) -> tuple[Packed, Packed, Callable[[], None]] | None:
-        """For one environment: the oldest tick alone, if it simply follows the step `number - 1`.
+        """Fast path for one environment: the oldest waiting tick, if it follows step `number - 1`.
 
-        It gives the step's columns, its outcome, and a function as `next_block` does.
+        Returns the step's columns, its outcome, and a function that drops the tick; or else None.
         """
         (oldest, tick), (newest, is_open, string_bytes) = self.ticks[:2], self.written
         step, outcome, events, *_ = tick
@@ -139,7 +139,7 @@ class StepWriter:
 def _block_of(
     ticks: Sequence[Tick], layout: Layout, written: Written, first_number: int
 ) -> tuple[Block, Ints, Flags]:
-    """Also gives the first two fields of the next `Written`."""
+    """The ticks as a block, and the `newest` and `is_open` of the next `Written`."""
     envs = len(written.newest)
     stepped, ends, boundaries = _grids(ticks, envs)
     ticks = [tick for tick in ticks if tick.step is not None]
@@ -194,8 +194,8 @@ def _block_of(
 
 
 def _grids(ticks: Sequence[Tick], envs: int) -> tuple[Flags, Flags, Flags]:
-    """For each tick that has a step: who stepped, whose step ended an episode, and whose episode
-    had ended before it. The last has one more row, for after the last tick.
+    """Three [ticks with a step, environments] masks: stepped, ended an episode with this step, and
+    had ended one before this step. The third has an extra row, for after the last tick.
     """
     stepped, ends = np.ones((len(ticks), envs), bool), np.zeros((len(ticks), envs), bool)
     boundaries, without_step = np.zeros((len(ticks) + 1, envs), bool), 0

@@ -1,4 +1,4 @@
-"""Columns and spans in, items out. Adders build before they store, and views after they fetch."""
+"""Builds items from stored columns and row spans, for adders and for views."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Builder(abc.ABC):
 
     def __init__(self, spec: Nest) -> None:
         self.spec = spec
-        # By column, the value that pads it where that is not zero.
+        # By column, the padding value, for columns that are not padded with zeros.
         self.padding: dict[int, NDArray[Any]] = {}
         self.nest = nests.builder(spec)
 
@@ -70,6 +70,7 @@ class Builder(abc.ABC):
         return self.nest(self.leaves(source, start, length, lead=lead))
 
     def each(self, source: Columns, start: Ints, length: Ints, lead: Any = 0) -> list[Nest]:
+        """The items as a list of nests. Items of open length are not padded."""
         is_open = [self.width is None and field.rows == "all" for field in self.fields]
         leaves = list(zip(self.leaves(source, start, length, lead=lead), is_open, strict=True))
         return [
@@ -79,7 +80,7 @@ class Builder(abc.ABC):
 
 
 class Returns:
-    """The rewards and then the discounts of n-step transitions, for one type of step."""
+    """Computes the reward leaves, then the discount leaves, of n-step transitions."""
 
     def __init__(self, row: Row, kind: NStep) -> None:
         columns, spec, leaves = row.numbered(), items.spec_of(kind, row), nests.leaves(row)
@@ -142,7 +143,7 @@ def _returns(
     reward_type: Leaf,
     discount_type: Leaf,
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Takes arrays shaped [steps, transitions, ...]. Gives arrays of the two types."""
+    """The n-step reward and discount, in the given types, from [steps, transitions, ...] arrays."""
 
     def aligned(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         ones = (1,) * (len(reward_type.shape) + 2 - values.ndim)

@@ -71,7 +71,7 @@ def oldest_frames(start_of_episode: NDArray[np.bool_], depth: int, count: int) -
 def frames_of(
     stacks: NDArray[Any], start_of_episode: NDArray[np.bool_], may_be_padded: bool
 ) -> NDArray[Any] | None:
-    """The run for stacks shaped [rows, k, ...], or None if they are not such stacks."""
+    """The run of frames that stores these [rows, k, ...] stacks, or None if they do not overlap."""
     runs = [stacks[0]]
     for row in range(1, len(stacks)):
         if start_of_episode[row]:
@@ -130,5 +130,5 @@ def _pairs(low: NDArray[Any], high: NDArray[Any]) -> NDArray[np.uint16]:
 
 
 def _is_word(stacks: NDArray[Any], axis: int) -> bool:
-    """The usual stack: four bytes a pixel, which shift as one word far faster than they copy."""
+    """Whether a pixel's frames are four adjacent bytes, which are much faster to move as a word."""
     return axis == stacks.ndim - 1 and stacks.shape[-1] == 4 and stacks.itemsize == 1

@@ -25,13 +25,13 @@ Flags = NDArray[np.bool_]
 class Spans(NamedTuple):
     """Items as runs of rows, in the order in which they were completed."""
 
-    step: Ints  # which of the given steps completed each
-    start: Ints  # its first row. The rows of `pad_start` have negative numbers
+    step: Ints  # the index of the step that completed each item
+    start: Ints  # the item's first row; negative if it starts in the padding of `pad_start`
     length: Ints  # the steps of a transition, or else the rows without the padding at the end
 
 
 class Windowing(NamedTuple):
-    """The rule of one kind of table. Both functions take `t` and `last`."""
+    """The rule by which a table makes items. `count` and `spans` take `t` and `last`."""
 
     count: Callable[[Any, Any], Any]  # type: ignore[assignment]
     spans: Callable[[Ints, Flags], Spans]
@@ -42,7 +42,7 @@ class Windowing(NamedTuple):
     # In mid-episode, an item is complete at row `first`, and another after each `period` rows.
     first: int
     period: int
-    # If so, `t` counts rows since the adder's start or reset, and not since the episode's start.
+    # If true, `t` counts rows since the adder's start or reset, not since the episode's start.
     crosses_episodes: bool = False
 
 
@@ -132,7 +132,7 @@ def _ends_tail(rows: Any, kind: Sequence) -> Any:
 
 
 def _start_of_window(rows: Any, kind: Sequence) -> Any:
-    """Of the window that is written once there are this many rows."""
+    """The first row of the window that is written once there are this many rows."""
     is_whole = kind.end_of_episode in ("write", "continue")
     return rows - kind.length if is_whole else _next_start(rows, kind)
 

@@ -13,10 +13,10 @@ _RATE_SECONDS = 5.0
 
 
 class Rate:
-    """Of a count that grows in bursts, such as a batch each minute.
+    """The rate of a count that grows in bursts, such as a batch each minute.
 
-    It is measured from one burst to a later one, since a fixed window would hold now more of them
-    and now fewer. It falls once the next burst is overdue, and then becomes 0.
+    It is measured from one burst to a later one, since the number of bursts in a fixed window
+    would jump about. The rate falls once the next burst is overdue, and then becomes 0.
     """
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Waits:
     """The time that callers have waited for a server. Any thread may wait, or read."""
 
     def __init__(self) -> None:
-        self.seconds = 0.0  # of the waits that have ended
+        self.seconds = 0.0  # the total of the waits that have ended
         self._began: dict[int, float] = {}  # by thread
 
     def in_progress(self) -> float:

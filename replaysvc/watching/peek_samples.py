@@ -13,7 +13,7 @@ from replaysvc.wire.codec.peek import copy_newest
 from replaysvc.wire.generated.watching_pb2 import Copy
 from replaysvc.wire.inflight import NO_BLOCK, EncodedBlock
 
-# What one report copies of a table, at most.
+# The most that one report copies from one table.
 COPIED_ITEMS, COPIED_BYTES = 256, 256 << 10
 # After the first `COPIED_BYTES`, a table's copies get this share of what is sent, and a trickle.
 _SHARE, _BYTES_A_SECOND = 0.02, 2048
@@ -24,13 +24,13 @@ _random = random.SystemRandom()  # not the module's generator, which users seed
 class _Sent(NamedTuple):
     block: EncodedBlock
     at: float  # by `time.monotonic`
-    # Of this block and all before it.
+    # Running totals, over this block and all before it.
     items: int
     bytes: int
 
 
 class RecentBlocks:
-    """For each table, the newest blocks sent since the last report: enough to fill one."""
+    """For each table, the newest blocks sent since the last report: enough for one report."""
 
     def __init__(self) -> None:
         self.by_table: dict[str, collections.deque[_Sent]] = {}
@@ -53,7 +53,7 @@ class RecentBlocks:
                     held.popleft()
 
     def take(self, table: str) -> list[_Sent]:
-        """Oldest first."""
+        """Removes and returns a table's blocks, oldest first."""
         held, taken = self.by_table[table], []
         with contextlib.suppress(IndexError):
             for _ in range(len(held)):
@@ -61,19 +61,19 @@ class RecentBlocks:
         return taken
 
     def take_byte_count(self) -> int:
-        """Of all blocks since the last call."""
+        """The bytes of all blocks added since the last call."""
         before, self._counted_bytes = self._counted_bytes, self._newest.bytes
         return self._counted_bytes - before
 
 
 class Copier:
     def __init__(self) -> None:
-        # By table, in bytes. A large item takes it below zero, and the next must wait.
+        # Bytes that each table may still copy. A large item overdraws this, and the next must wait.
         self._credit: dict[str, float] = collections.defaultdict(lambda: COPIED_BYTES)
         self._credited_at = time.monotonic()
 
     def copies(self, writers: Sequence[RecentBlocks]) -> list[Copy]:
-        """Of blocks that have not been copied from, oldest first."""
+        """Copies of some items from the writers' new blocks, within each table's byte budget."""
         then, self._credited_at = self._credited_at, time.monotonic()
         earned = dict.fromkeys(self._credit, (self._credited_at - then) * _BYTES_A_SECOND)
         waiting: dict[str, list[RecentBlocks]] = collections.defaultdict(list)
@@ -86,7 +86,7 @@ class Copier:
         for table, gain in earned.items():
             self._credit[table] = min(self._credit[table] + gain, COPIED_BYTES)
             chosen = _random.sample(waiting[table], min(len(waiting[table]), _MOST_WRITERS))
-            # Half, so that there is always some left for the items that come next.
+            # Spend only half of the credit, so that some is left for the items that come next.
             size = self._credit[table] / 2 / max(1, len(chosen))
             for writer in chosen:
                 if self._credit[table] > 0:

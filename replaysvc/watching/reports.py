@@ -39,7 +39,7 @@ _LAST_TRIES = 5
 class Measurement(NamedTuple):
     report: Report  # without the fields that compare it with earlier ones, such as the rate
     seconds_waiting: float
-    recent_blocks: RecentBlocks | None = None  # to copy items from
+    recent_blocks: RecentBlocks | None = None  # the source of copies for `peek`
     # When `report.count` was reached. Adders leave it out: reading the clock would slow `add`.
     counted_at: float | None = None
 
@@ -65,7 +65,7 @@ class _Progress:
         self._earlier = collections.deque([(self._began, 0, 0.0)])
 
     def complete(self, measurement: Measurement) -> None:
-        """Fills in the rest of its report."""
+        """Fills in the report's fields that depend on earlier reports, such as the rate."""
         report, waited, _, counted_at = measurement
         earlier, now, shortest = self._earlier, time.monotonic(), REPORT_SECONDS / 2
         if (report.count, waited) != earlier[-1][1:]:
@@ -87,7 +87,7 @@ class _Reporter:
     def __init__(self, servers: Sequence[Connection]) -> None:
         self.meters: dict[Meter, _Progress] = {}
         self.inserted = RecentBlocks()
-        self.sending = threading.Lock()  # taken only in tasks, out of Ctrl-C's reach
+        self.sending = threading.Lock()  # taken only on background threads, safe from Ctrl-C
         self._connections = [each.another() for each in servers]
         self._copier = Copier()
         self._used_at = -math.inf
@@ -109,7 +109,7 @@ class _Reporter:
                 connection.close()
 
     def shut_down(self, timeout: float) -> None:
-        """At exit. The meters end first, so that their last report says so."""
+        """Sends the final report at exit, after closing the meters so that it shows them closed."""
         deadline = time.monotonic() + timeout
         for meter in self.meters.copy():
             meter.shut_down(max(0.25, deadline - time.monotonic()))
@@ -135,7 +135,7 @@ class _Reporter:
                 del self.meters[meter]
 
     def _deliver(self, message: ClientMessage) -> bool:
-        """False if no server answered."""
+        """Posts the message to the first server that answers. False if none does."""
         for connection in self._connections:
             try:
                 _post(connection, message.SerializeToString())
@@ -166,14 +166,14 @@ def default_name() -> str:
 
 
 def watch_adder(servers: Sequence[Connection], shard: int, adder: Meter) -> None:
-    """Reports on it until it is closed: to its shard, or while that is down to the next."""
+    """Reports on an adder until it closes: to its shard, or to the next while that is down."""
     if _have_supervisors(servers):
         _reporter(servers, shard).meters[adder] = _Progress(is_reader=False)
         send_soon()
 
 
 def watch_reader(servers: Sequence[Connection], reader: Meter) -> None:
-    """Reports on it until it is closed: to every shard, since it reads from them all."""
+    """Reports on a reader until it closes: to every shard, since it reads from them all."""
     for server in servers if _have_supervisors(servers) else ():
         _reporter([server]).meters.setdefault(reader, _Progress(is_reader=True))
         send_soon()
@@ -202,7 +202,7 @@ def send_now(servers: Sequence[Connection]) -> None:
 
 
 def _have_supervisors(servers: Sequence[Connection]) -> bool:
-    """Stock Reverb servers have none."""
+    """Whether any of the servers is replaysvc's. A stock Reverb server has no supervisor."""
     return any(each.latest and each.latest.status for each in servers)
 
 

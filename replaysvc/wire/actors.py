@@ -137,7 +137,7 @@ class _Group:
         self.idle_seconds = _finite(idle) or 0.0
 
     def state(self) -> Literal["closed", "silent", "waiting"] | None:
-        """Of those that actors and learners share."""
+        """The state, if it is one that both actors and learners have, and else None."""
         if not self.live:
             return "closed" if self.current[0].is_closed else "silent"
         return "waiting" if self.waiting_share > 0.5 else None

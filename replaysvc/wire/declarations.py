@@ -21,7 +21,7 @@ def release() -> str:
 
 
 def publish(tables: dict[str, Any], status: Status) -> None:
-    """Takes the `tables` of `Config.to_document`, in which each table stands alone."""
+    """Writes the declarations into `status`. `tables` is that part of `Config.to_document`."""
     status.release = release()
     for name, table in tables.items():
         own = {**table, "steps": _STEP_PROTOCOL} if "steps" in table else table

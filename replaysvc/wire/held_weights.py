@@ -11,7 +11,7 @@ NO_WEIGHTS = WeightsHead()
 
 
 def newest(*heads: WeightsHead) -> WeightsHead:
-    """The first, of equally new ones."""
+    """The head with the highest epoch, and then version. Of equal ones, the first."""
     return max(heads, key=lambda head: (head.epoch, head.version))
 
 
@@ -28,7 +28,7 @@ class _ThreadState(threading.local):
 
 
 class HeldWeights:
-    """Of one client, by the weights' name."""
+    """The versions of weights that one client holds, by name, for stamping on steps."""
 
     def __init__(self) -> None:
         self._thread, self._noting = _ThreadState(), threading.RLock()
@@ -41,7 +41,7 @@ class HeldWeights:
         return list(self._by_epoch)
 
     def of_each_epoch(self, name: str) -> list[WeightsHead]:
-        """The newest that any thread has had."""
+        """For each epoch (a run of a server), the newest head that any thread has held."""
         return [NO_WEIGHTS, *self._by_epoch.get(name, {}).copy().values()]
 
     def note_published(self, name: str, head: WeightsHead) -> None:
@@ -51,7 +51,7 @@ class HeldWeights:
         self._thread.heads[name] = head
 
     def note_fetched(self, name: str, head: WeightsHead, replaces_one: bool) -> None:
-        """If the thread only refreshes weights, and adds no steps, adding threads follow it."""
+        """Notes a fetch. Adding threads follow a thread that refreshes weights but never adds."""
         if (replaces_one or name in self._thread.heads) and not self._thread.adds_steps:
             self._refreshed[name] = head
         self._fetched[name] = head
@@ -61,7 +61,7 @@ class HeldWeights:
         self._thread.adds_steps = True
 
     def in_use(self, name: str) -> WeightsHead:
-        """What the calling thread acts with."""
+        """The head of the weights that the calling thread acts with."""
         own = self._thread.heads.get(name)
         if own is None:
             return self._fetched.get(name) or newest(*self.of_each_epoch(name))

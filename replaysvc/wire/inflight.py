@@ -15,13 +15,13 @@ class EncodedBlock(NamedTuple):
 
     request: bytes
     keys: Mapping[str, list[int]]  # by table
-    # The shared chunks that the items point into, and the keys of those that later items may.
+    # The shared chunks that the items point into, and the keys of those that later items may use.
     chunks: Mapping[int, bytes]
     keep: frozenset[int]
-    # Of this block and all before it.
+    # Running totals, over this block and all before it.
     total_items: int
     total_bytes: int
-    # A step table's block travels as one item. Its steps, and the total with all earlier blocks'.
+    # A step table's block travels as one item, so its steps and their running total are kept too.
     steps: int = 0
     total_steps: int = 0
 
@@ -33,6 +33,7 @@ class EncodedBlock(NamedTuple):
         keep: frozenset[int] = frozenset(),
         steps: int = 0,
     ) -> EncodedBlock:
+        """A new block whose running totals continue from this one's."""
         chunks = chunks or {}
         items, size = sum(map(len, keys.values())), len(request) + sum(map(len, chunks.values()))
         totals = self.total_items + items, self.total_bytes + size, steps, self.total_steps + steps
@@ -56,7 +57,7 @@ class InFlight:
         # The blocks that are taken and wait for the journal, and those after them.
         self.unsynced: collections.deque[EncodedBlock] = collections.deque()
         self._blocks: collections.deque[EncodedBlock] = collections.deque()
-        self._last_taken = NO_BLOCK  # only its totals
+        self._last_taken = NO_BLOCK  # the newest taken block, kept only for its totals
         self._has_journal = False
         # How many of `_blocks` were sent: on the current stream, and on any.
         self._on_stream = self._ever_sent = 0
@@ -78,7 +79,7 @@ class InFlight:
 
     @property
     def sent_items(self) -> int:
-        """How many have been on any stream."""
+        """How many items have been sent on any stream."""
         newest = self._blocks[self._ever_sent - 1] if self._ever_sent else self._last_taken
         return newest.total_items
 
@@ -152,6 +153,7 @@ class InFlight:
         return not self._on_stream and not self.unsynced
 
     def waiting_for(self, table: str) -> int:
+        """How many of a table's items the server has yet to take, whether sent or not."""
         keys = [block.keys.get(table, ()) for block in self._blocks]
         sent, unsent = keys[: self._ever_sent], keys[self._ever_sent :]
         return sum(map(self._waiting, sent)) + sum(map(len, unsent))

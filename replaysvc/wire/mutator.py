@@ -67,7 +67,7 @@ class Mutator:
 
     def __init__(self, watcher: Watcher) -> None:
         self.connection = watcher.connection
-        self.failure: Unreachable | None = None  # of the last attempt
+        self.failure: Unreachable | None = None  # from the last attempt, if it failed
         self._down_since: float | None = None
         # Guards the queues. Reentrant, since a signal handler may update or flush.
         self._lock = threading.RLock()

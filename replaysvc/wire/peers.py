@@ -21,7 +21,7 @@ from replaysvc.lifecycle import Registry
 class Located(Protocol):
     @property
     def identities(self) -> set[int]:
-        """Of its servers, while it is open."""
+        """The identities of its servers' engines. Empty once it is closed."""
 
 
 class Sender(Located, Protocol):
@@ -31,7 +31,7 @@ class Sender(Located, Protocol):
 
     @property
     def steps(self) -> int:
-        """How many it has recorded."""
+        """How many steps the adder has recorded."""
 
     def on_the_way(self, table: str) -> int:
         """An upper bound on the finished items, or the steps, that its server has yet to count."""
@@ -51,7 +51,7 @@ class Reader(Located, Protocol):
 
 
 class Peers:
-    """Of the tables that have one name, on any servers.
+    """This process's adders and readers of the tables that have one name, on any servers.
 
     Attributes:
         changes: Counts the flushes and edits, after which a follower fetches before it draws.
@@ -83,7 +83,7 @@ class Peers:
         return thread == threading.get_ident() and bool(source and source.identities & identities)
 
     def warn_of_passing_the_ratio(self, table: str, verb: str) -> None:
-        """Once for each sampler, since the server's counts lag behind a thread that passes it."""
+        """Warns once for each sampler, since lagging server counts would repeat the warning."""
         if self._warned() is not self._sampler[1]():
             self._warned = self._sampler[1]
             log.warning(

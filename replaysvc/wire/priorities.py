@@ -30,7 +30,7 @@ _tables_warned_of: set[str] = set()
 
 
 def checked_priorities(values: Any, table: TableInfo) -> NDArray[np.float64]:
-    """A float64 copy that cannot harm the table."""
+    """A float64 copy, clipped to the table's range. Raises SpecError for invalid priorities."""
     try:
         priorities = np.asarray(values).astype(np.float64, casting="same_kind")
     except (TypeError, ValueError):
@@ -74,7 +74,7 @@ def _clipped(priorities: NDArray[np.float64], table: TableInfo) -> NDArray[np.fl
     least, most = priority_range(table)
     clipped = np.minimum(np.maximum(priorities, least), most)
     if table.name not in _tables_warned_of:
-        # Zero asks for the least there is, so raising it is no surprise.
+        # A priority near zero means "the lowest", so clipping it up needs no warning.
         changed = (clipped != priorities) & (priorities > PRIORITY_FLOOR)
         if changed.any():
             _tables_warned_of.add(table.name)

@@ -11,10 +11,10 @@ _INBOX = Table(
     signature=messages.MESSAGE_SIGNATURE, max_size=4096, sampler="fifo", max_times_sampled=1
 )
 _FOR_STEPS = {
-    # Writers bound what they leave in the queue, so it need not.
+    # The queue has no real size limit, since writers limit what they leave in it.
     messages.STEPS_TABLE: _INBOX.model_copy(update={"max_size": 1 << 30}),
     messages.LOG_STATE_TABLE: Table(signature=messages.MESSAGE_SIGNATURE, max_size=1),
-    # With no signature, since every client fetches every table's.
+    # Mailboxes have no signature, since every client fetches every table's signature.
     **dict.fromkeys(
         messages.MAILBOXES, _INBOX.model_copy(update={"signature": "unchecked", "max_size": 2})
     ),
@@ -22,7 +22,7 @@ _FOR_STEPS = {
 
 
 def item_tables(config: Config) -> dict[str, Table]:
-    """Those of replay.yaml's tables that Reverb holds."""
+    """The tables of replay.yaml that Reverb holds: all but the step tables."""
     return {name: table for name, table in config.tables.items() if not table.steps}
 
 
@@ -41,7 +41,7 @@ def reserved_tables(config: Config) -> dict[str, Table]:
         **{name: NEWEST_ONLY for x in weights for name in (x.body, x.head, x.claim)},
         messages.STATUS_TABLE: Table(signature=messages.MESSAGE_SIGNATURE, max_size=1),
         messages.REQUEST_TABLE: _INBOX,
-        # Apart from the requests, which many actors' reports would otherwise push out.
+        # Separate from the requests, which many actors' reports would otherwise push out.
         messages.MESSAGE_TABLE: _INBOX,
         messages.ANSWER_TABLE: Table(signature=messages.MESSAGE_SIGNATURE, max_size=8),
         **(_FOR_STEPS if any(table.steps for table in config.tables.values()) else {}),

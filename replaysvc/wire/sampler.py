@@ -142,7 +142,7 @@ class Sampler:
         """Takes in one response. False when the time is up."""
         now = time.monotonic()
         pause = deadline - now
-        if not self._requested:  # the table is checked again, ever less often
+        if not self._requested:  # poll the table again, at growing intervals
             pause = min(pause, max(0.0005, (now - self._quiet_since) / 4))
         try:
             response = self._responses.get(timeout=max(0.0, pause))
@@ -229,7 +229,7 @@ class Sampler:
 
 
 def _largest_item_bytes(table: TableInfo, signature: Nest) -> float:
-    """By the declaration. Infinite for strings, and for an open length with no known limit."""
+    """An upper bound on an item's size, from the declaration. Infinite if there is none."""
     kind, rows = table.declaration and table.declaration.kind, math.inf
     if isinstance(kind, Sequence | Episode):
         rows = kind.length if isinstance(kind, Sequence) else kind.max_length

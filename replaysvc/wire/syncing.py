@@ -27,12 +27,12 @@ OnSynced = Callable[[EncodedBlock | None, LogState | None], None]
 _ENTRY_BYTES, _ENTRY_ITEMS = 16 << 20, 8192
 # An entry is copied several times on its way to the disk, so a long one travels in parts.
 _PART_BYTES = 1 << 20
-# A step writer keeps its blocks until they are safe, so with this much it asks at once.
+# A step writer keeps blocks until they are synced, so above this many bytes it asks at once.
 _KEPT_BYTES = 8 << 20
 
 
 class Syncer(abc.ABC):
-    """A thread that lasts as long as one stream. Unless a sync is urgent, blocks gather for it."""
+    """Waits for syncs on a thread that lasts as long as one stream, batching unless urgent."""
 
     gather_seconds: float
 
@@ -49,14 +49,14 @@ class Syncer(abc.ABC):
         threading.Thread(target=self._run, name="replaysvc-sync", daemon=True).start()
 
     def wake(self) -> None:
-        """Call it when the server has taken a block."""
+        """Wakes the thread. Call it when the server has taken a block."""
         self._has_work.notify()
         if self._is_urgent():
             self._became_urgent.notify()
 
     @abc.abstractmethod
     def request_sync(self) -> None:
-        """For a caller that waits."""
+        """Makes the next sync urgent, because a caller is waiting for it."""
 
     @abc.abstractmethod
     def _is_urgent(self) -> bool: ...
@@ -72,7 +72,7 @@ class Syncer(abc.ABC):
 
     def _report(self, newest: EncodedBlock | None, state: LogState | None) -> None:
         self.wait_reason = None
-        if not self._stream.is_closed:  # or else the writer may be sending these blocks again
+        if not self._stream.is_closed:  # once it is closed, the writer may be resending them
             self._on_synced(newest, state)
 
     def _run(self) -> None:
@@ -97,8 +97,8 @@ class JournalSyncer(Syncer):
     _awaited_items = 0
 
     def start(self) -> None:
-        # For `JournalEntry.sent_after`, pairs of a count of items, and how many entries the
-        # journal had before any later item left.
+        # Pairs of (a count of items, the journal's entry count before any later item was sent),
+        # from which `JournalEntry.sent_after` is taken.
         entries = self._stream.server.journal_entries or 0
         self._marks = collections.deque([(0, -1), (self._in_flight.sent_items, entries)])
         super().start()
@@ -149,7 +149,7 @@ class JournalSyncer(Syncer):
 
 
 class LogSyncer(Syncer):
-    """For step tables. The supervisor has the blocks already, so it only needs to be asked."""
+    """For step tables: the supervisor has the blocks already, so this only polls for the sync."""
 
     gather_seconds = REFRESH_SECONDS
     _is_requested, _pause = False, 0.0
@@ -170,14 +170,14 @@ class LogSyncer(Syncer):
         self._is_requested, newest = False, next(reversed(unsynced.copy()), None)
         state = step_log.wait_for_sync(stream.channel, stream.server, self._explain)
         self._report(newest, state)
-        # A writer that a ratio holds back asks ever less often: all writers, 500 times a second.
+        # Poll ever less often while a ratio holds the writer back: 500 a second over all writers.
         writers = max(counts.writers for counts in state.tables.values())
         self._pause = 0.0 if newest else min(2 * self._pause + 0.001, max(0.02, writers / 500))
         self._has_work.wait_for(lambda: unsynced, self._pause)
 
 
 def _in_parts(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """The same bytes. All parts but the last have `_PART_BYTES`."""
+    """Regroups the pieces' bytes into parts of `_PART_BYTES`. The last may be shorter."""
     part = bytearray()
     for piece in pieces:
         rest = memoryview(piece)

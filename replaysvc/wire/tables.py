@@ -89,7 +89,7 @@ class TableInfo:
 
 
 def with_counts(table: TableInfo, counts: LogCounts) -> TableInfo:
-    """A step table, which the supervisor counts and Reverb does not know."""
+    """A step table's info with the supervisor's counts, since Reverb does not hold that table."""
     names = "size", "inserts", "samples", "episodes"
     return dataclasses.replace(table, **{name: getattr(counts, name) for name in names})
 

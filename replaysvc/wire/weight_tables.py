@@ -92,7 +92,7 @@ class WeightsTables:
                 _post(channel, self.claim, last, None)
 
     def blocks(self, chunks: list[Chunk], head: WeightsHead) -> tuple[EncodedBlock, EncodedBlock]:
-        """The body's and the head's."""
+        """The blocks to send for one version: the body's, and then the head's."""
         body = _block(self.body, chunks, head.version, NO_BLOCK)
         return body, _block(self.head, [_chunk(head.SerializeToString())], head.version, body)
 
@@ -111,12 +111,12 @@ class WeightsTables:
 
 
 def fetch(call: Call, table: str) -> WeightsHead:
-    """A head or a claim. Keeping a `SampleStream` open costs half as much as making new ones."""
+    """Samples a head or claim table on an open `SampleStream`, at half the cost of a new one."""
     return fetch_with_time(call, table)[0]
 
 
 def fetch_with_time(call: Call, table: str) -> tuple[WeightsHead, float]:
-    """Also when it was inserted, in Unix seconds."""
+    """As `fetch`, with the time of insertion in Unix seconds."""
     (entry,) = parse_answer(SampleResponse, call.ask(_sample(table))).entries
     at = entry.info.item.inserted_at
     return head_in(entry.data[0]), at.seconds + at.nanos / 1e9
@@ -150,7 +150,7 @@ def _in_pieces(parts: Iterable[NDArray[np.uint8]]) -> Iterator[list[memoryview]]
 
 
 def _chunk(content: bytes) -> Chunk:
-    """Not compressed, as weights hardly shrink."""
+    """Encodes a chunk without compression, as weights hardly shrink."""
     request, size = InsertRequest(), len(content)
     chunk = request.chunks.add(chunk_key=secrets.randbits(64), data_tensors_len=1)
     chunk.sequence_range.end = size - 1

@@ -33,7 +33,7 @@ class ShardVersion(NamedTuple):
 
 
 class Versions:
-    """Threads may share it. A shard that stops answering delays one call, and no later one."""
+    """Fetches the versions, from any thread. A silent shard delays one call, and no later one."""
 
     def __init__(self, shards: Shards, name: str, *, with_claims: bool) -> None:
         self._shards, self._name, self._tables = shards, name, WeightsTables(name)
@@ -45,7 +45,7 @@ class Versions:
         self._missing: dict[Connection, tuple[Backoff, Task[ShardVersion]]] = {}
 
     def fetch(self, wait: Wait) -> dict[Connection, ShardVersion]:
-        """Of the shards that answer, once one does."""
+        """The versions on the shards that answer. Retries until at least one does."""
         return call_with_retries(self.fetch_once, wait, self._shards.connections)
 
     def fetch_once(self, patience: float = 0.0) -> dict[Connection, ShardVersion]:
@@ -126,7 +126,10 @@ class Versions:
 def reserve_stamped(
     shards: Shards, connection: Connection, server: ServerInfo, tables: Iterable[TableInfo]
 ) -> None:
-    """Call it before sending steps to an engine, which may have lost the weights behind them."""
+    """Reserves held versions on a restarted engine, so new weights do not reuse their numbers.
+
+    Call it before sending steps, which carry those numbers.
+    """
     epoch = server.status.started_at if server.status else 0.0
     for name in {x.declaration.origin for x in tables if x.declaration and x.declaration.origin}:
         for head in shards.held_weights.of_each_epoch(name):

@@ -46,7 +46,7 @@ _TURN_SECONDS = 0.025
 
 
 class Writer:
-    """A background thread reconnects, checks the server, and calls `on_timer` when that expires.
+    """Sends blocks until acknowledged. A thread reconnects, checks the server and runs `on_timer`.
 
     The public methods may be interrupted anywhere: each changes state in one assignment or append.
     """
@@ -80,7 +80,7 @@ class Writer:
         self._lock = threading.RLock()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stream: Stream | None = None
-        # Of the latest stream: its server, and what learns when blocks are on its disk.
+        # The latest stream's server, and the thread that learns when its blocks are on the disk.
         self._server: ServerInfo | None = None
         self._syncer: Syncer | None = None
         self._id = writer_id or secrets.randbits(64)
@@ -115,7 +115,7 @@ class Writer:
         advice: str,
         own_reason: Callable[[], WaitReason | None] = lambda: None,
     ) -> None:
-        """A timeout gives the caller's `own_reason` or else the server's, and then the advice."""
+        """Waits for `is_done`. A timeout cites `own_reason` or the server's, and then `advice`."""
         wait = Wait(f"no acknowledgement from {self._name}", timeout)
         # The server may be back, and this caller may not wait as long as the back-off.
         self._backoffs[self._shard].retry_at = -math.inf
@@ -160,7 +160,7 @@ class Writer:
     def close(self) -> None:
         """Has the thread hang up. Unacknowledged items may or may not arrive."""
         self._closed = True
-        self._on_timer = lambda: None  # it refers to its adder, which refers to this writer
+        self._on_timer = lambda: None  # breaks the reference cycle with the adder
         self._wakeups.put(None)
 
     @property
@@ -238,7 +238,7 @@ class Writer:
             self._wakes_at = math.inf
         if self._stream:
             self._drop(self._stream)
-        self._syncer = None  # it refers to this writer
+        self._syncer = None  # breaks the reference cycle with this writer
 
     def _fire_timer(self) -> None:
         is_alone = _timer_turn.acquire(timeout=_TURN_SECONDS)

@@ -24,7 +24,7 @@ from replaysvc.wire.inflight import EncodedBlock
 from replaysvc.wire.rpc.retry import WaitReason
 from replaysvc.wire.writer import Writer
 
-# After each wait of this long for the function, `add` may run this many more items ahead of it.
+# Each time `add` has waited this long for the function, it may run this many more items ahead.
 _PATIENCE_SECONDS, _ITEMS_AHEAD = 0.1, 256
 _MOST_BYTES_AHEAD = 64 << 20
 # A function that has not returned by then may be waiting for a lock that the flushing thread holds.
@@ -42,7 +42,7 @@ class PendingBlock:
 
 
 class BlockPriorities:
-    """Passes blocks on in order. Where there is no such function, it passes them straight on."""
+    """Gives blocks their priorities and sends them in order. With no function, sends at once."""
 
     def __init__(self, writer: Writer, prioritizers: Sequence[Prioritizer]) -> None:
         self.error: Exception | None = None

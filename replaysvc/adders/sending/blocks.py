@@ -29,7 +29,7 @@ class _Progress(NamedTuple):
 
 
 class BlockMaker:
-    """Any thread may call it. It passes each block on to `priorities`, which ignores repeats."""
+    """Encodes the stage's complete items as blocks for `priorities`. Any thread may call it."""
 
     def __init__(self, stage: Stage, priorities: BlockPriorities, delta: bool) -> None:
         self.made_at, self.recent = 0.0, RecentBlocks()
@@ -42,13 +42,13 @@ class BlockMaker:
 
     @property
     def complete_items(self) -> int:
-        """All that the stage has counted, in blocks or not."""
+        """How many items the stage has completed, whether or not they are in a block yet."""
         cursor, job = self._progress
         return job.block.total_items + self._stage.cursor.items - cursor.items
 
     @property
     def unsent_items(self) -> int:
-        """Those that are complete, and in no block yet."""
+        """How many items are complete and in no block yet."""
         return self._stage.cursor.items - self._progress.cursor.items
 
     @property
@@ -67,7 +67,7 @@ class BlockMaker:
         return int(rows.max()) + max((x.older_frames for x in self._stage.ring.leaves), default=0)
 
     def make(self) -> int:
-        """Submits all that is complete, and returns how many items that makes in all."""
+        """Submits the complete items as a block. Returns the total of items in all blocks."""
         with self._lock:
             self._stage.copy_waiting()
             before, cursor = self._progress, self._stage.cursor
@@ -80,7 +80,7 @@ class BlockMaker:
                 }
                 found = {maker: items for maker, items in found.items() if len(items.start)}
                 job = self._encode(ring, found, self._oldest_needed(cursor), job) if found else job
-            if self._progress is before:  # or else a signal handler has made this block meanwhile
+            if self._progress is before:  # skipped if a signal handler made this block meanwhile
                 self._progress = _Progress(cursor, job)
                 self._submit(job)
             return self._progress.job.block.total_items

@@ -62,7 +62,7 @@ class BlockEncoder:
         oldest_needed: Ints,
         previous: EncodedBlock,
     ) -> EncodedBlock:
-        """Takes items and their priorities. Later blocks hold no row before `oldest_needed`."""
+        """Encodes items with their priorities. No later block holds rows before `oldest_needed`."""
         pieces, keys = [], {}
         for maker, (spans, priorities) in items.items():
             encodable = self._lay_out(ring, maker, spans, priorities)
@@ -151,7 +151,7 @@ def most_items_a_chunk(columns: Sequence[Inline | Shared]) -> int:
 
 
 def items_in_each_chunk(ends_episode: Flags, most: int) -> Ints:
-    """Runs of up to `most` items. One ends with each episode, which Reverb counts by chunk."""
+    """Each chunk's item count, at most `most`. Chunks end with episodes, so Reverb counts them."""
     index = np.arange(len(ends_episode))
     starts_run = np.concatenate([[True], ends_episode[:-1]])
     since_start = index - np.maximum.accumulate(index * starts_run)

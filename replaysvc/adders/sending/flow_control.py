@@ -51,7 +51,7 @@ class Flow(NamedTuple):
 
 
 def flow_for(options: Options, makers: Sequence[ItemMaker], num_envs: int) -> Flow:
-    """The tightest that any of the tables asks for, unless the user has set a limit."""
+    """The strictest flow that any of the tables needs, unless the user has set a limit."""
     items = options.max_in_flight_items
     if items is None:
         items = min(_default_items(maker, num_envs) for maker in makers) * len(makers)
@@ -80,12 +80,12 @@ def _default_items(maker: ItemMaker, num_envs: int) -> int:
 
 
 class _Counts(NamedTuple):
-    """Of an adder's tables, on the server."""
+    """The server's counts at one time, summed over an adder's tables."""
 
     time: float
     inserts: int
     samples: int
-    own_inserts: int  # at least so many of them were this adder's
+    own_inserts: int  # a lower bound on this adder's share of `inserts`
 
 
 class ServerLoad:
@@ -110,7 +110,7 @@ class ServerLoad:
         return flow.scaled(0.5) if queued > _BACKLOG_SECONDS else flow, pause
 
     def _is_overloaded(self) -> bool:
-        """Compares the server's last two counts, and never waits for the next."""
+        """Whether other adders overload the server, by its last two counts. It never waits."""
         server = self._shards.watchers[self._shards.connections[self._shard]].recent()
         old, taken = self._counts, self._own.taken
         if server and (not old or server.status_asked_at > old.time):

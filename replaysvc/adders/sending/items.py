@@ -36,7 +36,7 @@ from replaysvc.wire.priorities import largest_priority
 from replaysvc.wire.rpc.retry import POLL_SECONDS, WaitReason
 from replaysvc.wire.tables import TableInfo
 
-# Items that wait only for the journal do not count against the limit in flight, but against this.
+# Limit on items that wait only for the journal. They do not count as in flight.
 _MOST_UNSYNCED_ITEMS = 32_768
 
 
@@ -57,10 +57,10 @@ class ItemSender(Sender):
         self._block_rows = block_rows(plan.options, stage.ring.leaves, stage.num_envs)
         self._has_item_functions = any(maker.prioritizer.item_function for maker in makers)
         self._abandoned_episodes = 0
-        # This many more calls are sure to have room and to leave no block due, if no more than so
-        # many of them end an episode.
+        # The next `_unchecked_calls` calls are sure to have room and to leave no block due, so
+        # `commit` skips its checks, as long as at most `_unchecked_ends` of them end an episode.
         self._unchecked_calls = self._unchecked_ends = 0
-        self._may_complete_items = False  # those calls
+        self._may_complete_items = False  # whether the unchecked calls may complete any
         # How many items the tables had taken when the last one was dropped.
         self._dropped_at = -1
         self._register()
@@ -74,7 +74,7 @@ class ItemSender(Sender):
             self._commit_with_checks(tick)
             return
         self.writer.ticks.append(tick)
-        if self.is_closed:  # by another thread, whose last flush may have missed this step
+        if self.is_closed:  # another thread closed it, and its last flush may have missed this step
             self._require_open()
         if self._wire.timer_at == math.inf and self._may_complete_items:
             self._start_timer(self._options.max_delay)
@@ -118,7 +118,7 @@ class ItemSender(Sender):
         )
 
     def activity(self) -> Activity:
-        has_stopped = self._has_stopped  # first, so that a last report has the last counts
+        has_stopped = self._has_stopped  # read first, so that the final report has the final counts
         self._stage.copy_waiting()
         # An adder whose table has changed under it has items that no longer fit.
         blocks = None if self._wire.failure else self._blocks.recent
@@ -203,7 +203,7 @@ class ItemSender(Sender):
         if not (self.flow.burst_seconds and self._gets_room_within(self.flow.burst_seconds)):
             self.send()
             before = self._waits.seconds
-            is_for_table = self._not_taken() >= self.flow.most_items  # and not for the disk
+            is_for_table = self._not_taken() >= self.flow.most_items  # false: waiting for the disk
             self._wait_in_add(self._has_room, STEP_NOT_TAKEN)
             if is_for_table:
                 self.flow, pause = self._load.after_waiting(self.flow, self._waits.seconds - before)
@@ -249,7 +249,7 @@ class ItemSender(Sender):
                 log.warning("%s", error)
 
     def _wait_in_add(self, condition: Callable[[], bool], advice: str = "") -> None:
-        """The caller may hold a lock that a `BlockPriority` function needs, so that can end it."""
+        """Also stops waiting if a `BlockPriority` function is slow: it may need the user's lock."""
         lets_add_go_on = functools.partial(self._priorities.lets_add_go_on, self.flow.most_items)
         self._wait_for(lambda: condition() or lets_add_go_on(), None, advice)
 
@@ -258,13 +258,13 @@ class ItemSender(Sender):
         return self._blocks.make()
 
     def _send_from_this_thread(self, timeout: float | None) -> int:
-        """Also runs `BlockPriority` functions here. Returns the count of all items so far."""
+        """Makes blocks and runs `BlockPriority` functions here. Returns the total of items."""
         total = self._make_blocks()
         self._priorities.run_here(total, timeout)
         return total
 
     def _passes_limiters(self, tables: list[TableInfo], total: int, timeout: float | None) -> bool:
-        """Spends a ratio's credit to let items in. False if a queue has stayed full for long."""
+        """Discards samples until a ratio lets the items in. False if a limiter blocks for long."""
         wire, began = self._wire, time.monotonic()
         while not wire.progress.wait_for(lambda: wire.in_flight.taken >= total, 2 * POLL_SECONDS):
             waited = time.monotonic() - began

@@ -24,9 +24,9 @@ GRACE_SECONDS = 0.005
 
 
 class Sender(Recording):
-    """Implements `wire.peers.Sender`. A subclass calls `_register` once it is ready for that."""
+    """Implements `wire.peers.Sender`. A subclass calls `_register` at the end of `__init__`."""
 
-    # What it counts, for messages.
+    # "items" or "steps", for log messages.
     unit: str
 
     def __init__(
@@ -38,7 +38,7 @@ class Sender(Recording):
         self.id, self.thread = random_first_number(), threading.get_ident()
         self._tables, self._options, self._shards = tables, plan.options, plan.shards
         self._waits, self._has_stopped = Waits(), False
-        # The largest priority that learners have set comes in the status.
+        # Priority "max" needs the server's status, which has the largest priority learners set.
         wants_status = any(plan.priorities[x.name] == "max" for x in tables if not x.has_steps)
         self._wire = plan.writer_class(
             plan.shards, tables, plan.shard, self.send, wants_status, writer_id=self.id
@@ -112,7 +112,7 @@ class Sender(Recording):
 
     @abc.abstractmethod
     def _wait_reason(self) -> WaitReason | None:
-        """Why it waits, where the writer cannot know."""
+        """A reason for waiting that only this sender knows, and `wire.Writer` does not."""
 
     def _register(self) -> None:
         for name in self._names:

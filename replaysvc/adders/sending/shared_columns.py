@@ -44,7 +44,7 @@ class SharedColumn:
         # For the block being built: the keys that its items use, and the chunks that are new.
         self._used: set[int] = set()
         self._new: list[tuple[int, int, NDArray[Any]]] = []
-        # And the results of `slices`, since one transition's next observation is another's first.
+        # Cached results of `slices`, since one transition's next observation is another's first.
         self._slices: dict[tuple[int, int], list[Slice]] = {}
 
     @property
@@ -52,7 +52,7 @@ class SharedColumn:
         return self._leaf.frame_stack_axis is not None
 
     def slices(self, ring: StagingRing, start: int, stop: int, limit: int) -> list[Slice]:
-        """Points at the rows from `start` to `stop`. A new chunk may run on to `limit`."""
+        """The chunk slices for rows `start` to `stop`. A new chunk may extend to `limit`."""
         if (known := self._slices.get((start, stop))) is None:
             known = self._slices[start, stop] = self._find_slices(ring, start, stop, limit)
         return known.copy()
@@ -115,7 +115,7 @@ class SharedColumn:
         return slices
 
     def _new_chunk(self, ring: StagingRing, start: int, limit: int) -> _Chunk:
-        """Ends with its episode at the latest, since Reverb counts episodes by their chunks."""
+        """A chunk from `start`. It stays within one episode, as Reverb counts episodes by chunk."""
         first, count = ring.rows(start), min(limit - start, self.chunk_rows)
         t = ring.t.item(first)
         # A slice of the ring needs no copy, but the chunk may wrap around the ring's end.

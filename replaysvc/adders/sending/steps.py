@@ -45,7 +45,7 @@ class StepSender(Sender):
         self._dropped = 0
         # `commit` takes steps up to this count without checking for room. -1 while it drops them.
         self._allowed: float = 0
-        # The newest block, and what completes it, so that an interrupted `send` can be finished.
+        # The newest block, and the function that drops its ticks, to finish an interrupted `send`.
         self._newest: tuple[EncodedBlock, Callable[[], None]] = (NO_BLOCK, lambda: None)
         self._lock = threading.RLock()  # reentrant, since a signal handler may close the adder
         self._register()
@@ -78,7 +78,7 @@ class StepSender(Sender):
 
     def append(self, tick: Tick) -> None:
         self.writer.ticks.append(tick)
-        if self.is_closed:  # by another thread, whose last flush may have missed this step
+        if self.is_closed:  # another thread closed it, and its last flush may have missed this step
             self._require_open()
         if self._wire.timer_at == math.inf:
             self._start_timer(self._options.max_delay)
@@ -111,7 +111,7 @@ class StepSender(Sender):
                 forget()
 
             sent = previous.followed_by(request, {"": [key]}, steps=len(block.run))
-            if self._newest[0] is previous:  # or else a signal handler has sent them meanwhile
+            if self._newest[0] is previous:  # skipped if a signal handler sent them meanwhile
                 self._newest = sent, complete
             self._finish_sending()
 
@@ -123,7 +123,7 @@ class StepSender(Sender):
         return self._unacknowledged()
 
     def flush(self, timeout: float | None, is_last: bool = False) -> None:
-        """It never waits for a ratio."""
+        """Waits until the log has every step so far. A ratio does not hold these back."""
         lifecycle.refuse_after_fork()
         self.send(is_last)
         total, in_flight = self._newest[0].total_items, self._wire.in_flight
@@ -139,7 +139,7 @@ class StepSender(Sender):
         return dataclasses.replace(super().stats(), items_sent=sent, items_dropped=dropped)
 
     def activity(self) -> Activity:
-        has_stopped = self._has_stopped  # first, so that a last report has the last counts
+        has_stopped = self._has_stopped  # read first, so that the final report has the final counts
         return Activity(self.steps, self._episodes.totals, self._waits.so_far(), has_stopped)
 
     def _finish_sending(self) -> None:
@@ -159,7 +159,7 @@ class StepSender(Sender):
         return self.steps - self._wire.in_flight.done_steps
 
     def _has_room(self) -> bool:
-        """Also notes how far `commit` may go before it checks again."""
+        """Whether a step may be added. Also sets how far `commit` may go before checking again."""
         in_flight, options, steps = self._wire.in_flight, self._options, self.steps
         allowed = self._ratio_limit(steps)
         if options.max_in_flight_items is not None:
@@ -193,7 +193,7 @@ class StepSender(Sender):
         return limit
 
     def _current_tables(self) -> list[TableInfo]:
-        """As the shard last declared them, since a restart may change their rate limits."""
+        """The tables as the shard last declared them, since a restart may change rate limits."""
         if not self._shards.connections:
             return []
         server = self._shards.connections[self._shard].latest

@@ -21,7 +21,7 @@ class Tails:
         self._warned: set[ItemMaker] = set()
 
     def note_ends(self, lengths: Any) -> None:
-        """Counts the episodes, of so many steps, that were too short to give an item."""
+        """Counts the ended episodes that were too short for an item. `lengths` are in steps."""
         if self._min_rows and (short := int(np.count_nonzero(lengths + 1 < self._min_rows))):
             for maker in self._makers:
                 if maker.min_rows and not self.short_episodes:
@@ -39,9 +39,9 @@ class Tails:
         """Makes the items that a truncation would add. The adder's complete items must be sent."""
         cursor = self._stage.cursor
         newest, t, run_start = map(np.atleast_1d, cursor[:3])
-        if cursor is self._stored_at:  # by a `close` that timed out
+        if cursor is self._stored_at:  # a `close` that timed out has stored them already
             return
-        # Not for episode tables, nor where a limiter could block `close`.
+        # Skip episode tables, and tables whose limiter could block `close`.
         makers = [x for x in self._makers if not (x.has_whole_episodes or x.table.is_rate_limited)]
         run = newest - run_start
         found: dict[ItemMaker, StagedItems] = {}
@@ -49,7 +49,7 @@ class Tails:
         # After a step was refused for its text, the tail is about as large as the refused item.
         is_too_large = self._stage.strings and self._stage.strings.has_refused
         if not is_too_large and any(np.any(count[t > 0]) for count in added):
-            # On a copy, since another thread may be in the middle of an `add`.
+            # Work on a copy of the ring, since another thread may be in the middle of an `add`.
             ring = self._stage.ring.grown(self._stage.ring.capacity, newest)
             ring.mark_last(ring.rows(newest[t > 0]))
             for maker in makers:

@@ -27,7 +27,7 @@ class StagedItems(NamedTuple):
 
 
 class ItemMaker:
-    """For a table of transitions, sequences or episodes, each of which some step completes."""
+    """Finds and builds the items of one table of transitions, sequences or episodes."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class ItemMaker:
         return self._first + (earlier + items) * self.period - 1 - position
 
     def prioritize(self, ring: StagingRing, items: StagedItems, encoded: Ints) -> None:
-        """Runs the function of one item. `encoded` is each environment's newest row in a block."""
+        """Runs the per-item priority function. `encoded` is each env's newest row in a block."""
         if self.prioritizer.item_function and len(items.step):
             each = self.builder.each(ring, items.start, items.length, items.lead)
             self.prioritizer.stage(items.step, each, encoded)

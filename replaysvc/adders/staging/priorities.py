@@ -96,7 +96,7 @@ class Prioritizer:
         self._staged.update(results)
 
     def of_items(self, steps: Ints) -> NDArray[np.float64]:
-        """For the items that these rows completed. `of_block` may replace them later."""
+        """Priorities of the items that these rows completed. `of_block` may replace them later."""
         if self.item_function:
             return np.array([x for i in dict.fromkeys(steps.tolist()) for x in self._staged[i]])
         return np.full(len(steps), self._largest() if self._constant is None else self._constant)

@@ -56,8 +56,8 @@ class StagingRing:
         self._no_step = [bytes(size) for _, _, size in places]
 
     def write(self, step: Any, outcome: Any, rows: Any, next_rows: Any, t: Any) -> None:
-        """Takes packed values. A step, if there is one, completes `rows`, which hold its
-        observation. The outcome, or an episode's first observation, begins `next_rows`.
+        """Writes packed values: `step`, if any, into `rows`, which already hold its observation;
+        and `outcome`, or an episode's first observation, into `next_rows`.
         """
         others = self._other_places if step else ()
         if self.batch:
@@ -115,7 +115,7 @@ class StagingRing:
                 column[rows] = b""
 
     def text_bytes(self, newest: Ints, earlier: Ints) -> Ints:
-        """For each environment, of its newest observation and of this many whole rows before it."""
+        """Bytes of text in each environment's newest observation and `earlier` rows before it."""
         envs, back = numbered(earlier + 1)
         rows, total = self.rows(newest[envs] - back), np.zeros(len(newest), np.int64)
         observations = len(self.columns) - len(self._after_observation)

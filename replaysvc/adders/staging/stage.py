@@ -4,8 +4,8 @@ A call is first written to rows that nothing reads yet. It is then committed, by
 cursor in one assignment. So a call that is refused or interrupted has either added its whole step
 or changed nothing, and other threads can read committed rows without a lock.
 
-Most calls for one environment need no check here. Like a step table's, they are committed by
-appending them to the writer's ticks, and `copy_waiting` later brings many into the ring at once.
+Most calls for one environment need no check here. They are committed by appending them to the
+writer's ticks, and `copy_waiting` later copies many of them into the ring at once.
 """
 
 from __future__ import annotations
@@ -43,15 +43,15 @@ class Cursor(NamedTuple):
 class NewRows(NamedTuple):
     """What one call has written, and is yet to commit."""
 
-    newest: Any  # for the cursor, as is `t`
+    newest: Any  # the cursor's next `newest` and `t`
     t: Any
     items: int = 0
     # The step indices of the rows that complete those items, and their places in the ring.
     indices: Any = None
     rows: Any = None
-    lengths: Any = None  # of the episodes that end, if any do
-    reward_rows: Any = None  # of a vector: where each environment's reward is, or a zero
-    most_rows: int = 1  # of any one environment: 2 if an episode may both end and start
+    lengths: Any = None  # the steps in each episode that ends, if any does
+    reward_rows: Any = None  # for a vector: the ring row of each reward, or the row of zeros
+    most_rows: int = 1  # the most that one environment adds: 2 if it may end and restart
 
 
 class Stage:
@@ -69,7 +69,7 @@ class Stage:
         # None if a step has no strings.
         self.strings = StringBudget(makers) if writer.has_strings else None
         self._reserved_until = 0  # by the clock
-        # The first is in the ring, and any others wait for `copy_waiting`.
+        # `_ticks[0]` is in the ring already. Later ticks wait for `copy_waiting`.
         self._ticks = writer.ticks
         self._lets_calls_wait = not (batch or self.strings)
         # An episode's end counts as this many steps. One that may be too short is always checked.
@@ -96,7 +96,7 @@ class Stage:
     def calls_that_may_wait(self, most_items: int) -> tuple[int, int]:
         """How many more calls need no check, and how many of those may end an episode.
 
-        They then complete at most `most_items`.
+        Together, those calls complete at most `most_items` items.
         """
         if not self._lets_calls_wait:
             return 0, 0
@@ -127,7 +127,7 @@ class Stage:
                 clock=old.clock + size,
                 items=old.items + int(counts.sum()),
             )
-            if self.cursor is old:  # or else a signal handler has copied them meanwhile
+            if self.cursor is old:  # skipped if a signal handler copied them meanwhile
                 self.cursor, self._ticks[:size] = new, []
 
     def write(self, tick: Tick) -> NewRows:

@@ -21,7 +21,7 @@ from replaysvc.wire.generated.watching_pb2 import Report
 
 
 class EpisodeTotals(NamedTuple):
-    """Of the episodes that have ended."""
+    """Counts and returns of the episodes that have ended."""
 
     episodes: int = 0
     total_return: float = 0.0
@@ -57,11 +57,11 @@ class Episodes:
         while True:
             before = self._counted
             now = self._advanced(before)
-            if self._counted is before:  # or else the rows may have been overwritten meanwhile
+            if self._counted is before:  # if not, the rows may have been overwritten, so retry
                 return now.totals
 
     def count(self) -> None:
-        """Call it before committed rows are overwritten, or marked as last."""
+        """Counts the new rows. Call it before they are overwritten, or marked as last."""
         self._counted = self._advanced(self._counted)
 
     def give_up(self, chosen: Flags | bool) -> None:
@@ -72,7 +72,7 @@ class Episodes:
             self._counted = self._advanced(self._counted)._replace(so_far=0.0)
 
     def add_vector_step(self, rows: Ints) -> None:
-        """Takes the rows that a committed step's rewards are in."""
+        """Adds a committed step's rewards, which are in these rows of the ring, to the returns."""
         self._vector_so_far += self._rewards(self._buffer.ring, rows)
 
     def end_in_vector(self, last: Flags, lengths: Ints) -> None:
@@ -94,7 +94,7 @@ class Episodes:
         return _Counted(newest, sums.item(-1) - marks[-1], totals)
 
     def _rewards(self, ring: StagingRing, rows: Ints) -> NDArray[Any]:
-        """One number for each row."""
+        """Each row's reward, summed over all its leaves and elements."""
         if self._is_number:
             return ring.columns[self._columns[0]][rows]
         total = np.zeros(len(rows))
@@ -110,7 +110,7 @@ class Activity(NamedTuple):
     totals: EpisodeTotals
     seconds_waiting: float
     has_stopped: bool
-    recent_blocks: RecentBlocks | None = None  # to copy items from
+    recent_blocks: RecentBlocks | None = None  # the source of copies for `peek`
 
 
 class _Recording(Protocol):
@@ -165,7 +165,7 @@ class BlockEpisodes(NamedTuple):
         totals = np.stack([np.bincount(run, weights), np.bincount(run)], axis=1)
         totals += np.where(block.starts_episode[:, None], 0, self.so_far[block.environment])
         so_far = self.so_far.copy()
-        so_far[block.environment] = totals  # of an environment's runs, its last
+        so_far[block.environment] = totals  # an environment with several runs keeps its last
         returns, lengths = totals[block.finished].T
         return BlockEpisodes(
             self.totals.with_ended(returns.tolist(), lengths.astype(int).tolist()), so_far

@@ -20,23 +20,23 @@ from replaysvc.wire.rpc.shards import Shards
 
 
 def actor_id(name: str) -> int:
-    """It follows from the name, so it is the same on every shard and after any restart."""
+    """A hash of the name, so that it is the same on every shard and after any restart."""
     return zlib.crc32(name.encode(errors="replace")) & MAX_INT32 or 1  # 0 is padding
 
 
 class Origin:
-    """Of one writer's steps."""
+    """The actor and the policy version that one writer stamps on its steps."""
 
     def __init__(self, servers: Shards, name: str | None = None) -> None:
         self.weights: str | None = None  # the name that its tables give as their `origin`
         self.fixed_version: int | None = None
-        self.is_given = False  # the steps come with theirs, as from a dataset
+        self.is_given = False  # True if steps bring their own origin, as from a dataset
         self._servers, self._name = servers, name
         self._stamped: int | None = None
 
     @functools.cached_property
     def name(self) -> str:
-        """Settled at first use, since an adder may be pickled to another process before."""
+        """Computed on first use, since the adder may first be pickled to another process."""
         return self._name or default_name()
 
     @functools.cached_property
@@ -45,7 +45,7 @@ class Origin:
 
     @property
     def version(self) -> int:
-        """For a step that the calling thread adds."""
+        """The policy version for a step that the calling thread adds."""
         if self.fixed_version is not None:
             return self.fixed_version
         held = self._servers.held_weights
@@ -55,11 +55,11 @@ class Origin:
 
     @property
     def reported_version(self) -> int:
-        """For a thread other than the one that adds."""
+        """The version last stamped, for the reporting thread, which holds no weights itself."""
         return self.version if self._stamped is None else self._stamped
 
     def stamp(self, extras: Nest, shape: tuple[int, ...] = ()) -> dict[str, Any]:
-        """The user's extras, with the two of the origin."""
+        """The user's extras, with the actor and the policy version added."""
         if type(extras) is not dict:
             extras = _as_dict(extras)
         if ACTOR in extras or POLICY_VERSION in extras:
@@ -76,9 +76,9 @@ class Origin:
         return {**extras, ACTOR: actor, POLICY_VERSION: version}
 
     def stamp_items(self, items: Nest, spec: Nest) -> Nest:
-        """Gives a batch of ready-made items whichever of the two extras it lacks."""
+        """Adds the actor and the policy version to a batch of ready-made items that lacks them."""
         if not (isinstance(items, Mapping) or hasattr(items, "extras")):
-            return items  # checking it will say what is wrong
+            return items  # the later check of the batch reports what is wrong
         parts, types = _as_dict(items), _as_dict(spec)
         extras, declared = _as_dict(parts.get("extras")), types["extras"]
         # The batch's size, and in sequences their length, show in any column.
@@ -98,7 +98,7 @@ class Origin:
 
 
 def _first_column(nest: Nest) -> Sized:
-    """A list is a column here: the values of one field for all the items."""
+    """The first column of a batch. A list counts as a column, with a value for each item."""
     while isinstance(nest, Mapping | tuple) and len(nest):
         parts = (part for _, part in nests.children(nest) or ())
         nest = next((part for part in parts if nests.leaves(part)), ())

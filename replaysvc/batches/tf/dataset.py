@@ -33,7 +33,7 @@ def _tensor_spec(leaf: Leaf) -> Any:
 
 
 def dataset_of(plan: ReadPlan) -> Any:
-    """Small batches cross into TensorFlow several at a time, since each crossing has its price."""
+    """A dataset of a plan's batches. Small ones go several to a call, since calls are costly."""
     if plan.group_size < 2:
         return to_dataset(functools.partial(Batches, plan), plan.spec, not plan.reads_ahead)
     spec = nests.map_leaves(lambda leaf: leaf.with_leading(None), plan.spec)
@@ -61,7 +61,7 @@ class _Groups(Batches):
         self._reader.on_forget = withdraw
 
     def __next__(self) -> Any:
-        flags = self._flags[0]  # first, or a batch from before a `clear` could get the new ones
+        flags = self._flags[0]  # read first, so that a `clear` from now on withdraws this group
         batches, reader = [nests.leaves(super().__next__())], self._reader
         while len(batches) < reader.read_ahead // 2 and reader.peek():
             batches.append(nests.leaves(super().__next__()))
@@ -74,7 +74,7 @@ def to_dataset(
     """A dataset whose every iterator reads its own `open_batches()`.
 
     It is built on `map`, not on a generator: an exception ends a generator for good, and one that
-    is alive at exit makes TensorFlow print an error. `on_demand` keeps tf.data from plan ahead.
+    is alive at exit makes TensorFlow print an error. `on_demand` keeps tf.data from reading ahead.
     """
     specs = [_tensor_spec(leaf) for leaf in nests.leaves(spec)]
     blanks = [np.zeros(0, leaf.dtype) for leaf in nests.leaves(spec)]
@@ -119,7 +119,7 @@ def to_dataset(
     def batches(_: Any) -> Any:
         token = tf.ensure_shape(tf.numpy_function(_new_token, [], tf.int64), [1])
         tokens = tf.data.Dataset.from_tensors(token).repeat()
-        # Unlike its successor, this `map` takes a StopIteration for the end of the data.
+        # Unlike the v2 `map`, this one takes a StopIteration for the end of the data.
         return tf.compat.v1.data.Dataset.map(tokens, _as_written(next_batch))
 
     options = tf.data.Options()
@@ -146,7 +146,7 @@ def _close(number: int) -> None:
 
 
 def _shared(size: int, value: Any) -> NDArray[Any]:
-    """TensorFlow keeps an array itself, and no copy, if it starts on a boundary of 64 bytes."""
+    """An array aligned to 64 bytes, whose memory TensorFlow shares instead of copying it."""
     room = np.full(size + 64, value)
     start = -room.ctypes.data % 64 // room.itemsize
     return room[start : start + size]
@@ -186,7 +186,7 @@ def _as_written(function: Callable[..., Any]) -> Any:
 
 
 def _raise_deadline_exceeded_if(condition: Any) -> Any:
-    """No Python exception becomes that error, but an Unbatch op that is never fed raises it."""
+    """Raises DeadlineExceededError in a graph. Python cannot, but a starved Unbatch op does."""
 
     def time_out() -> Any:
         return tf.raw_ops.Unbatch(

@@ -77,7 +77,7 @@ def distribute(
 
 @contextlib.contextmanager
 def _input_layout_kept(strategy: Any) -> Iterator[None]:
-    """Asked once for a pipeline on each replica, TensorFlow would do so for all later datasets."""
+    """Restores the strategy's input devices, or all later datasets would be per replica too."""
     layout = getattr(strategy.extended, "_input_workers_devices", None)
     try:
         yield

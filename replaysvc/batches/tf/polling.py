@@ -50,7 +50,7 @@ class PolledBatches:
             del result  # its traceback holds this frame
 
     def close(self) -> None:
-        """Does not wait."""
+        """Tells the thread and the reader to stop, without waiting for them."""
         self._is_closed = True
         self._requests.put(False)
         if isinstance(self._batches, Batches):

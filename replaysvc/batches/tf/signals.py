@@ -26,7 +26,7 @@ _deadlines: set[float] = set()
 
 
 def watch() -> None:
-    """Does nothing off the main thread, or if an event loop already has the descriptor."""
+    """Starts watching for signals, unless off the main thread or an event loop already does."""
     if threading.current_thread() is threading.main_thread():
         ours = _wakeup_socket().fileno()
         if (previous := signal.set_wakeup_fd(ours)) not in (-1, ours):

@@ -120,7 +120,7 @@ class Batcher:
     def _mask(
         self, arrays: Sequence[NDArray[Any]], lengths: Sequence[list[int]], keys: Sequence[int]
     ) -> NDArray[np.bool_]:
-        """That of a `Step` is for its rows. Any other must fit all the open columns."""
+        """The mask of real rows. For a `Step` it follows time; else all open columns must agree."""
         first, *others = [i for i in self._open if i == self._starts] or self._open
         for other in others:
             for key, ours, theirs in zip(keys, lengths[first], lengths[other], strict=True):

@@ -64,7 +64,7 @@ class EpisodeFormat:
         return columns, max(0, rows - 1)
 
     def block(self, episodes: Sequence[tuple[list[NDArray[Any]], int]], first_number: int) -> Block:
-        """Takes results of `columns` that have steps."""
+        """A block of episodes as `columns` returns them. Each must have at least one step."""
         rows = np.array([steps + 1 for _, steps in episodes])
         is_first, is_last = np.zeros((2, rows.sum()), bool)
         is_first[rows.cumsum() - rows], is_last[rows.cumsum() - 1] = True, True
@@ -172,7 +172,7 @@ class EpisodeSampler:
         return True
 
     def _deal(self, batches: int) -> None:
-        """No episode owes more than there are batches, so no batch gets two of one fetch."""
+        """Deals the owed samples to `batches` batches, at most one of each fetch to a batch."""
         item = np.arange(len(self._owed)).repeat(self._owed)[: batches * self._width]
         records, episodes = zip(*self._held[: item[-1] + 1], strict=True)
         left = (self._owed - np.bincount(item, minlength=len(self._owed))).tolist()

@@ -18,7 +18,7 @@ _THREADED_BYTES = 24 << 10
 
 
 class Work:
-    """Copies, and then other steps, that fill in a batch. Ranges of its items run at once."""
+    """The deferred copies and later steps that fill a batch. Threads each run a range of items."""
 
     def __init__(self, keys: Sequence[int]) -> None:
         self.keys = keys
@@ -30,13 +30,13 @@ class Work:
         self._steps.append(step)
 
     def copy(self, column: Sequence[Raw], batch: NDArray[Any], offsets: Sequence[int] = ()) -> None:
-        """Has each item's raw column put at its offset, or else at the start of its row."""
+        """Queues a copy of each item's raw column to its offset, or to the start of its row."""
         flat = batch.reshape(-1)
         target = flat if batch.dtype.hasobject else flat.view(np.uint8).data
         stride = len(target) // len(batch)
         offsets = offsets or [i * stride for i in range(len(column))]
         self._copies.append((column, target, offsets))
-        # Only expanding releases the GIL, and for short pieces threads would just trade it.
+        # Only decompression releases the GIL, and threads gain nothing on short pieces.
         if CompressedColumn in map(type, column) and len(column[0]) >= _THREADED_BYTES:
             self._bytes += sum(map(len, column))
 
@@ -63,5 +63,5 @@ class Work:
 
 
 def transposed(rows: Sequence[Sequence[Any]]) -> list[list[Any]]:
-    """`zip(*rows)` makes an iterator for each row, which keeps the garbage collector busy."""
+    """As `zip(*rows)`, whose iterator for each row would keep the garbage collector busy."""
     return [list(map(operator.itemgetter(column), rows)) for column in range(len(rows[0]))]

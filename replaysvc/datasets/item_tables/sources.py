@@ -21,7 +21,7 @@ from replaysvc.wire.tables import TableInfo
 
 
 class ItemSource(Protocol):
-    """`Sampler` is the simplest, and documents the methods."""
+    """A supply of one table's raw items. `wire.sampler.Sampler` documents the methods."""
 
     wait_reason: WaitReason
 
@@ -55,7 +55,7 @@ class Sharded:
         self._samplers = [Sampler(c, table, signature) for c in shards.connections]
         self._records: list[RawItem] = []
         self._apportioner = Apportioner(len(self._samplers))
-        # The draw in progress: what each shard still owes, the shares, and the whole's size.
+        # The draw in progress: what each shard still owes, the shares, and all shards' total size.
         self._owed = [0] * len(self._samplers)
         self._shares, self._size = np.zeros(len(self._samplers)), 0
 
@@ -118,7 +118,7 @@ class Sharded:
         return True
 
     def _table_at(self, watcher: Watcher, is_exact: bool = False) -> TableInfo | None:
-        """As a shard last showed it. None while that is unreachable, which then delays nobody."""
+        """The table as a shard last reported it. None, with no wait, while it is unreachable."""
         connection = watcher.connection
         if is_exact and connection.latest and not watcher.error:
             watcher.fetch(fresh_status=False)

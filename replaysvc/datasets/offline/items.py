@@ -25,7 +25,7 @@ _BLOCK_ROWS = 256
 
 
 class SavedItems:
-    """`progress` is told which part of a pass is done."""
+    """Reads a saved item table. `progress` is called with the fraction of a pass that is done."""
 
     def __init__(self, spool: Spool, name: str, progress: Callable[[float], None]) -> None:
         self._spool, self._name, self._progress = spool, name, progress
@@ -45,12 +45,12 @@ class SavedItems:
 
         blocks = self._blocks(order, size)
         if where:
-            # Those that pass are read again, since a batch is padded to its own longest item.
+            # Items that pass the filter are read again, as a batch is padded to its longest item.
             blocks = refilled((block[verdicts(where, read(block))] for block in blocks), size)
         return map(read, blocks)
 
     def as_steps(self, declaration: Table) -> SavedSteps:
-        """For an episode table."""
+        """Loads an episode table's items as steps, so that views can read them."""
         stored = EpisodeFormat(declaration)
         decoder, order = Decoder(stored.signature), np.arange(self._spool.size(self._name))
         blocks = self._blocks(order, 1 + _BLOCK_ROWS // stored.max_length)

@@ -43,7 +43,7 @@ class PassOptions(TypedDict, total=False):
 
 
 def only_fresh(spool: Spool, weights: str, max_lag: int, where: Filter | None) -> Filter:
-    """Adds a bound on the lag behind the weights that the checkpoint holds."""
+    """Extends `where` to drop samples over `max_lag` versions behind the checkpoint's weights."""
     table = WeightsTables(weights).head
     items = spool.items(table, range(spool.size(table)))
     heads = [head_in(chunk) for item in items for chunk in item.chunks.values()]
@@ -52,6 +52,7 @@ def only_fresh(spool: Spool, weights: str, max_lag: int, where: Filter | None) -
 
 
 def verdicts(where: Filter, sample: ReplaySample) -> Any:
+    """Calls the filter on a batch, and checks that it gave one boolean for each item."""
     count = len(sample.info.key)
     given = np.asarray(where(sample))
     if given.dtype != bool or given.shape != (count,):

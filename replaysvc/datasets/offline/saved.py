@@ -97,7 +97,7 @@ class SavedReplay:
     def __init__(self, path: str | os.PathLike[str], progress: Progress | None = None) -> None:
         self._progress = progress or (lambda subject, done: None)
         self._spool: Spool | None = None
-        # Of the step tables, and of those episode tables that have been read as steps.
+        # The steps of each step table, and of each episode table that has been read as steps.
         self._steps: dict[str, SavedSteps] = {}
         self._is_closed = False
         self.tables: dict[str, SavedTable] = {}
@@ -252,7 +252,7 @@ class SavedReplay:
         store, done = self._steps_of(name).store, 0
         for sample in listing.scan(store, viewer, batch_size, seed):
             yield sample
-            self._steps_of(name)  # raises if it has been closed meanwhile
+            self._steps_of(name)  # raises if the checkpoint has been closed meanwhile
             self._progress(name, (done := done + len(sample.info.key)) / len(store))
 
 
@@ -269,7 +269,7 @@ def statistics_of(saved: SavedReplay, table: str) -> Nest:
 
 
 def episodes_of(saved: SavedReplay, table: str) -> Iterator[StoredEpisode]:
-    """Of a step or episode table."""
+    """The episodes of a saved step table or episode table."""
     return saved._steps_of(table).episodes(functools.partial(saved._progress, table))
 
 

@@ -49,7 +49,7 @@ class SavedSteps(NamedTuple):
         return Contents(self.stored_bytes, len(np.unique(ring.episode[rows])), priorities)
 
     def episodes(self, progress: Callable[[float], None]) -> Iterator[StoredEpisode]:
-        """In the order in which they began. Only one of them is in memory."""
+        """Yields the episodes in the order in which they began, reading one at a time."""
         if not (ring := self.store.ring):
             return
         row, columns = ring.layout.row, nests.leaves(ring.layout.columns)

@@ -1,4 +1,4 @@
-"""One learner's draws from a copy of a step table, which its servers are told of."""
+"""Draws one learner's batches from a step table's copy, and counts them for its reports."""
 
 from __future__ import annotations
 

@@ -25,7 +25,8 @@ from replaysvc.wire.rpc.shards import require_same_items
 from replaysvc.wire.rpc.stream import Stream
 from replaysvc.wire.tables import TableInfo
 
-# The supervisor sends something each second. After this long, the follower asks for a new lease.
+# The supervisor delivers every second. After this long a silence, the follower asks for a new
+# mailbox. A lease is the loan of one mailbox to one follower.
 _MAILBOX_SECONDS = 5
 # A learner that has not sampled for this long leaves its share of a ratio to the others.
 _IDLE_SECONDS = 2.0
@@ -44,16 +45,16 @@ class Follower:
 
     Attributes that the copy sets:
 
-        samples: Drawn on this shard's account.
+        samples: How many drawn samples count against this shard's rate limit.
         wanted: The size of the latest batch, and when it was asked for.
-        sync: Counts the requests for all that the shard has.
+        sync: Incremented to ask for everything that the shard has so far.
 
     Attributes that the thread sets, before it notifies `changed`:
 
-        cursor: It changes under the store's lock, together with the steps.
+        cursor: The position in the shard's log. It changes with the steps, under the store's lock.
         allowed: Under a ratio, how far `samples` may go.
         outage: Why the shard is not being followed, if it is not.
-        failure: Likewise, where waiting is no remedy.
+        failure: An error that waiting will not mend, if there is one.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ class Follower:
         self.has_ended = self._is_closed = False
         self._declared, self._table, self._request = declared, declared.table, request
         self._replayer, self._changed = replayer, changed
-        # The last request that it has all for, and the copy's count of clears by then.
+        # The newest `sync` request that is fulfilled, and the copy's count of clears at that time.
         self._synced, self._clears = 0, replayer.clears
         self._backoff = Backoff()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -131,7 +132,7 @@ class Follower:
         self._changed.notify()
 
     def _follow(self) -> None:
-        """For one lease. It returns if the copy is closed, or was cleared by another shard."""
+        """Applies deliveries from one mailbox, until the copy is closed or another shard clears."""
         responses: list[bytes] = []
         acknowledged: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
@@ -188,7 +189,7 @@ class Follower:
                     mailbox.probe()
 
     def _lease(self) -> tuple[int, bytes]:
-        """Its id, and the request for one delivery."""
+        """Borrows a mailbox. Returns the lease's id, and the request that fetches one delivery."""
         with self._replayer.lock:
             if self._clears != self._replayer.clears:
                 self.cursor, self._synced, self._clears = Cursor(), 0, self._replayer.clears
@@ -215,7 +216,7 @@ class Follower:
                 replayer.clear()
                 self._clears = replayer.clears
             replayer.apply(records, delivery.oldest)
-            # Copies, which do not keep the delivery in memory.
+            # Copy the cursor, since a reference would keep the whole delivery in memory.
             self.cursor = Cursor.FromString(delivery.cursor.SerializeToString())
         if delivery.missed and not self.missed:
             log.warning(

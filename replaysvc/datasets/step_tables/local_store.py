@@ -43,10 +43,10 @@ def read_part(part: Any) -> tuple[int, int] | None:
 
 
 class LocalStore:
-    """It is filled through `replayer`.
+    """Creates or resumes the `Store` of a step table's copy, and the `replayer` that fills it.
 
     Attributes:
-        options: Those given, with what a save has added to them.
+        options: The given options, completed by those of a resumed save.
         cursors: Where in each shard's log to begin.
     """
 
@@ -100,6 +100,6 @@ class LocalStore:
         ring = self.store.start(self._layout)
         saving.restore(ring, head, pages, saving.read_pages(folder, pages))
         self.replayer.seen = dict(saved["seen"])
-        # A shard that does not know its cursor sends all that it has, and `seen` sorts that out.
+        # A shard that does not know the cursor resends everything, and `seen` drops the repeats.
         for cursor, text in zip(self.cursors, saved["cursors"], strict=False):
             cursor.ParseFromString(bytes.fromhex(text))

@@ -15,7 +15,7 @@ from replaysvc.wire.tables import TableInfo, combined, with_counts
 
 
 class RateLimit:
-    """The counts are the followers', which exchange them with their shards."""
+    """A copy's view of the rate limit, from the counts that followers exchange with shards."""
 
     def __init__(self, declared: Declared, followers: Sequence[Follower], store: Store) -> None:
         self._declared, self._followers, self._store = declared, followers, store
@@ -42,7 +42,7 @@ class RateLimit:
         return WaitReason("other learners hold the rate limiter's credit", healthy=True)
 
     def steps_short(self, size: int) -> float:
-        """At least this many more must be added before a batch can be drawn."""
+        """A lower bound on the steps that must be added before a batch can be drawn."""
         tables, limiter = self._tables(), self._limiter
         short = limiter.min_size - max(sum(table.size for table in tables), len(self._store))
         if short > 0 or not limiter.has_ratio:
@@ -52,7 +52,7 @@ class RateLimit:
         return min(steps, *(table.inserts_allowed for table in tables))
 
     def ask_for(self, size: int) -> None:
-        """Shards give credit only to learners that have lately asked."""
+        """Tells the shards that a batch is wanted. Only learners that asked lately get credit."""
         now = time.monotonic()
         for follower in self._followers:
             (last_size, asked_at), follower.wanted = follower.wanted, (size, now)
@@ -60,7 +60,7 @@ class RateLimit:
                 follower.wake()
 
     def spend(self, size: int) -> None:
-        """Counts a batch on the shards' accounts. For one thread at a time."""
+        """Charges a batch to the shards' rate limits. One thread at a time may call it."""
         if not self.has_ratio:  # the shards take turns, in proportion to their inserts
             min(self._followers, key=lambda x: x.samples / (1 + x.counts.inserts)).samples += size
             return

@@ -59,7 +59,7 @@ class TableBuffer(Buffer):
 
     @functools.cached_property
     def _copy(self) -> TableCopy:
-        """Made when it is first read, so that an actor fetches nothing."""
+        """The client's copy of the table, made on first read so that an actor fetches nothing."""
         return copy_of(self._shards, self._table, self._options)
 
     @functools.cached_property
@@ -129,7 +129,7 @@ class TableBuffer(Buffer):
         return ServerTables(make_plan(self._shards, {self._table.name: None}, options))
 
     def _close_reader(self) -> None:
-        """A closed buffer can still be sampled, and is then reported anew."""
+        """Ends the learner's reports. Sampling after `close` starts a new reader."""
         if reader := vars(self).pop("_reader", None):
             reader.close()
 
@@ -147,7 +147,7 @@ class TableBuffer(Buffer):
 
     def _head(self) -> saving.Head:
         document, arrays = super()._head()
-        # The open episodes of `add` are the server's.
+        # Leave out the state of `add`, whose open episodes are in the server's table.
         left_out = self._adder.arrays()
         own = {name: array for name, array in arrays.items() if name not in left_out}
         return saving.Head({**document, "copy": self._copy.document()}, own)
@@ -156,7 +156,7 @@ class TableBuffer(Buffer):
 def reopen(
     shards: Shards, table: str, adding: Any, options: Any, name: str | None, state: Any
 ) -> TableBuffer:
-    """Pickles name this function, so it stays where it is."""
+    """Rebuilds a pickled `TableBuffer`. Pickles refer to this function by name, so keep it."""
     adder = DefaultAdder(**adding)
     buffer = TableBuffer(shards, shards.table(table), None, adder, CopyOptions(), name)
     # Set afterwards, so that an actor makes no copy.

@@ -30,14 +30,14 @@ from replaysvc.wire.rpc.retry import POLL_SECONDS, Wait, WaitReason
 from replaysvc.wire.rpc.shards import Shards
 from replaysvc.wire.tables import TableInfo
 
-# tf.data draws on threads of its own, so which thread waits cannot be told.
+# A hint for timeouts. tf.data draws on its own threads, so a self-deadlock cannot be detected.
 _ONLY_WRITER = ". Only this process adds: if one thread does both, ask can_sample first"
 _copies: lifecycle.Registry[TableCopy] = lifecycle.Registry()
 _making = threading.RLock()
 
 
 def copy_of(shards: Shards, table: TableInfo, options: CopyOptions = CopyOptions()) -> TableCopy:  # noqa: B008
-    """The client's one copy. The first call makes it."""
+    """The client's only copy of a step table, which the first call creates."""
     with _making:
         copy: TableCopy | None = shards.copies.get(table.name)
         if copy is None or copy.table.declaration != table.declaration:
@@ -59,10 +59,10 @@ def copies_of(shards: Shards, name: str) -> list[TableCopy]:
 
 
 class TableCopy:
-    """It follows the servers while a client or a reader refers to it. Threads may share it.
+    """A local store that follows a step table while anything refers to it. Threads may share it.
 
     Attributes:
-        viewers: Of the readers that are open.
+        viewers: The viewers of the open readers.
         wait_reason: Why a caller last had to wait.
     """
 
@@ -74,10 +74,10 @@ class TableCopy:
         self.store, self.options = local.store, local.options
         self._peers, self._changed = peers_of(table.name), Notifier()
         self._spending = threading.Lock()
-        # The process's count of changes when the followers were last asked to sync.
+        # `Peers.changes` (this process's flushes and edits) when followers were last asked to sync.
         self._changes, self._is_current = self._peers.changes, False
         self._has_steps, self._has_passed_ratio = bool(options.resume), False
-        # How many steps this thread's adders had taken when they were last known to have landed.
+        # How many steps this thread's adders had recorded when the copy last waited for them.
         self._settled_steps = 0
         declared, (rank, world) = Declared(table), local.part
         self._followers: list[Follower] = []
@@ -96,7 +96,7 @@ class TableCopy:
             )
         self._limit = RateLimit(declared, self._followers, self.store)
         for follower in self._followers:
-            # First, so that Ctrl-C cannot leave a thread which fills a copy that nobody has.
+            # Registered before the start, so that Ctrl-C cannot leave the thread running for ever.
             weakref.finalize(self, follower.close).atexit = False
             follower.start()
         _copies.add(self)
@@ -152,7 +152,7 @@ class TableCopy:
         self._is_current = requests == self._sync_requests()
 
     def can_draw(self, needs: Sequence[Needs], size: int) -> bool:
-        """Exact for the steps that this thread has added, even if they are still on their way."""
+        """Whether a batch can be drawn, counting this thread's added steps that are in flight."""
         self.note_sampling()
         self._limit.ask_for(size)
         self.catch_up()
@@ -168,7 +168,7 @@ class TableCopy:
     def draw(
         self, viewer: Viewer, size: int, random: np.random.Generator, is_closed: Callable[[], bool]
     ) -> ReplaySample:
-        """Waits until it may. Raises StopIteration once `is_closed`."""
+        """Draws once steps and the rate limit allow. Raises StopIteration once `is_closed`."""
         wait = Wait(f"no batch from {self._label}", self._timeout)
         while True:
             self.catch_up(is_closed)
@@ -187,7 +187,7 @@ class TableCopy:
         random: np.random.Generator,
         is_closed: Callable[[], bool] = bool,
     ) -> ReplaySample | None:
-        """Lets a thread's own steps land if it must. None stands for the one that last sampled."""
+        """Tries to draw, and again once `thread`'s steps arrive. None means the last to sample."""
         if sample := self.try_drawing(viewer, size, random):
             return sample
         if not (own := self._own_senders(thread or self._peers.sampling_thread)):
@@ -198,14 +198,14 @@ class TableCopy:
         return self.try_drawing(viewer, size, random, may_pass=self._are_only_writers(own))
 
     def note_sampling(self) -> None:
-        """Then the calling thread's adders do not wait for its own samples."""
+        """Marks the calling thread as the sampler, so that its adders never wait for the ratio."""
         if self._limit.has_ratio:
             self._peers.note_sampling(self)
 
     def try_drawing(
         self, viewer: Viewer, size: int, random: np.random.Generator, may_pass: bool = False
     ) -> ReplaySample | None:
-        """`may_pass` says that nobody else could end a wait for the ratio."""
+        """A batch, or None at once. `may_pass` ignores the ratio, when no other writer exists."""
         self._limit.ask_for(size)
         if self._changes != self._peers.changes:
             self._ask_to_sync()
@@ -248,7 +248,7 @@ class TableCopy:
         return outages[0] if all(outages) and outages[0] else reason
 
     def shut_down(self, timeout: float) -> None:
-        """Lets the servers count its last samples."""
+        """Stops the followers, and waits briefly for them to report the last samples."""
         for follower in self._followers:
             follower.close()
         self._changed.wait_for(lambda: all(x.has_ended for x in self._followers), min(timeout, 1.0))
@@ -258,7 +258,7 @@ class TableCopy:
 
     def _ask_to_sync(self) -> None:
         changes = self._peers.changes
-        # A server has taken a change since the last look, so some shard is back.
+        # This process changed the table since the last sync, so some shard must be back up.
         is_back = changes != self._changes and all(x.outage for x in self._followers)
         for follower in self._followers:
             if is_back:
@@ -268,7 +268,7 @@ class TableCopy:
         self._is_current, self._changes = False, changes
 
     def _why_behind(self, requests: list[int], every_shard: bool) -> WaitReason | None:
-        """A shard that is away is passed over, once the copy has anything to sample."""
+        """Why the copy is not in sync, or None. Once it has steps, it skips unreachable shards."""
         pairs = zip(self._followers, requests, strict=True)
         behind = [follower for follower, request in pairs if not follower.has_synced(request)]
         self._has_steps |= len(behind) < len(requests)
@@ -301,11 +301,12 @@ class TableCopy:
         return [sender for sender in senders if sender.thread == thread]
 
     def _are_only_writers(self, senders: list[Sender]) -> bool:
-        """Of the shards that answer, since writers leave the others."""
+        """Whether these senders are the only writers to the shards that are reachable."""
         counts = [follower.counts.writers for follower in self._followers if not follower.outage]
         return bool(counts) and len(senders) >= max(1, sum(counts))
 
     def _settle(self, senders: list[Sender], is_closed: Callable[[], bool] = bool) -> None:
+        """Has these senders deliver their steps, and waits until the copy has fetched them."""
         self._settled_steps = sum(sender.steps for sender in senders)
         if not all(follower.outage for follower in self._followers):
             for sender in senders:

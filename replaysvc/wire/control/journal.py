@@ -30,7 +30,7 @@ from replaysvc.wire.rpc.retry import (
 )
 from replaysvc.wire.rpc.server_info import fetch_insert_counts
 
-# Writers bound what they leave in the queue, so it need not.
+# The journal's queue has no real size limit, since writers limit what they leave in it.
 TABLES = {
     JOURNAL_TABLE: Table(
         signature=messages.MESSAGE_SIGNATURE, max_size=1 << 30, sampler="fifo", max_times_sampled=1

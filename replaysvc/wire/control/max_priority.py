@@ -16,15 +16,15 @@ from replaysvc.wire.rpc.retry import LONGEST_ATTEMPT_SECONDS
 from replaysvc.wire.rpc.server_info import ServerInfo
 from replaysvc.wire.rpc.watcher import Watcher
 
-# By address and table: the largest that this process has set, which its own adders use at once,
-# and the status's `cleared_at` at that time. A later `clear`, by any process, makes it void.
+# By address and table: the largest priority that this process has set, which its adders use at
+# once, and the status's `cleared_at` at that time. A later `clear`, by any process, voids it.
 _set_here: dict[tuple[str, str], tuple[float, float]] = {}
 # When this process last cleared each table, by `time.monotonic`.
 _cleared_here: dict[tuple[str, str], float] = {}
 
 
 def known(connection: Connection, table: str) -> float:
-    """As far as this process knows; at least 1."""
+    """The table's largest priority as far as this process knows; at least 1."""
     status = _status(connection)
     return max(1.0, status.max_priorities.get(table, 0.0), _own(connection, table, status))
 

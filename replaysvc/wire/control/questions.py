@@ -46,7 +46,7 @@ def ask(shards: Shards, table: str = "", items: int = 0) -> list[Answer]:
 
 
 def ask_one(connection: Connection, question: Question) -> Answer:
-    """One attempt. It closes the connection."""
+    """Posts a question and polls for its answer, in one attempt. It closes the connection."""
 
     def exchange(channel: Channel) -> Answer:
         message = ClientMessage(question=question).SerializeToString()

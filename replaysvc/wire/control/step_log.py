@@ -22,7 +22,7 @@ from replaysvc.wire.rpc.server_info import ServerInfo, fetch_insert_counts
 
 
 def insert_request(tables: Sequence[str], *record: bytes) -> tuple[bytes, int]:
-    """An entry is a line of JSON with the tables' names, and a record. Also gives its key."""
+    """The request that queues a record, after a JSON line of table names; and the item's key."""
     key, entry = secrets.randbits(64), b"".join([json.dumps(tables).encode(), b"\n", *record])
     return messages.raw_request(messages.STEPS_TABLE, entry, key), key
 

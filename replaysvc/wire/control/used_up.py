@@ -17,7 +17,7 @@ from replaysvc.wire.rpc.retry import FAIR_CHANCE_SECONDS
 
 
 class UsedUpReporter:
-    """Nobody waits for the sync, or repeats a report: a lost one can only bring items back."""
+    """Reports in the background, with no sync or retry: a lost report only brings items back."""
 
     def __init__(self, connection: Connection, table: str) -> None:
         self._connection, self._table = connection.another(), table
@@ -27,6 +27,7 @@ class UsedUpReporter:
         self._thread.start()
 
     def add(self, keys: list[int], sent_after: int) -> None:
+        """Queues keys. `sent_after` is the journal's entry count before they were sampled."""
         self._waiting.append((keys, sent_after))
 
     def close(self) -> None:

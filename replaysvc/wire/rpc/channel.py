@@ -69,7 +69,7 @@ def _read_pem(name: str, path: str | None) -> bytes | None:
 
 
 class Channel:
-    """Calls take and return bytes."""
+    """A gRPC channel whose calls take and return serialized bytes."""
 
     def __init__(
         self, address: str, tls: Tls | None = None, options: Sequence[tuple[str, int]] = ()
@@ -78,7 +78,7 @@ class Channel:
         self.address = address
         self.traffic = Traffic()
         self.has_answered = False
-        self.went_silent = False  # and was closed for it
+        self.went_silent = False  # True if it was closed because no bytes moved
         options = [*_OPTIONS, *self.traffic.options, *options]
         if tls is None:
             self._channel = grpc.insecure_channel(address, options)
@@ -116,6 +116,7 @@ class Channel:
             return call.ask(request)
 
     def translate(self, error: Any) -> ReplayError:
+        """A gRPC error as ours: `ReplayError` if the server refused, and else `Unreachable`."""
         error.__traceback__ = None  # gRPC's errors hold themselves, and so the callers' frames
         if self.went_silent:
             return Unreachable(NO_ANSWER)

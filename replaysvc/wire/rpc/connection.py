@@ -53,7 +53,7 @@ class Connection:
         return Connection, (self.address, self.tls)
 
     def another(self) -> Connection:
-        """One with its own socket, so that short calls do not wait behind its long ones."""
+        """A new connection to the same server, so that short calls do not wait behind long ones."""
         other = Connection(self.address, self.tls)
         other.latest, other._connect_seconds = self.latest, self._connect_seconds
         return other
@@ -76,6 +76,7 @@ class Connection:
         return math.ldexp(seconds, min(self.abandoned_transfers, 10))
 
     def attempt(self, action: Callable[[Channel], _Result]) -> _Result:
+        """Runs `action` once on the channel. If that raises Unreachable, the channel is dropped."""
         with self._lock:
             channel = self._channel = self._channel or Channel(self.address, self.tls)
         try:
@@ -86,7 +87,7 @@ class Connection:
                     self._channel = None
             channel.close()
             if fault := self._tls_fault(error):
-                # Waiting mends no first attempt, but in a run a certificate may be being renewed.
+                # Fatal on a first connection. Later, a certificate may just be being renewed.
                 raise (Unreachable if self.latest else ReplayError)(fault) from None
             raise
 
@@ -125,7 +126,7 @@ class Connection:
         self.wait_reason = reason
 
     def change_table(self, method: str, request: bytes) -> None:
-        """For a call that is harmless to repeat."""
+        """Makes a call that changes a table and is safe to repeat. It may wait behind a save."""
         self.watched(
             lambda channel: channel.call(method, request, None),
             len(request),
@@ -138,7 +139,7 @@ class Connection:
         self.watched(lambda channel: messages.post(channel, messages.REQUEST_TABLE, message, None))
 
     def fetch_info(self, timeout: float | None = None, *, fresh_status: bool = False) -> ServerInfo:
-        """The status is read once for each engine, unless `fresh_status` is set.
+        """Fetches the server's tables. The status is read once an engine, unless `fresh_status`.
 
         `timeout` replaces `silence_limit`.
         """

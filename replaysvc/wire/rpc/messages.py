@@ -48,7 +48,7 @@ def message_request(table: str, message: bytes, key: int = 0) -> bytes:
 
 
 def raw_request(table: str, content: bytes, key: int = 0, length: int = 1) -> bytes:
-    """Reverb never looks at an item's content, so bulky ones need not be in Snappy."""
+    """An insert request for raw `content`. Reverb never reads that, so it need not be Snappy."""
     request = reverb_pb2.InsertRequest()
     chunk = request.chunks.add(chunk_key=secrets.randbits(64), data_tensors_len=1)
     chunk.sequence_range.end = length - 1
@@ -64,7 +64,7 @@ def raw_request(table: str, content: bytes, key: int = 0, length: int = 1) -> by
 
 
 def raw_contents(response: bytes) -> list[bytes]:
-    """Of the items in a sample response. One that holds something else gives an empty one."""
+    """The raw content of each item in a sample response; empty for an item with no tensor."""
     return [content for _, content in _entries_in(response)]
 
 

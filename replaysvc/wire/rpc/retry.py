@@ -19,7 +19,7 @@ ATTEMPT_SECONDS, LONGEST_ATTEMPT_SECONDS = 2.0, 20.0
 TABLE_LOCK_SECONDS = 10.0
 # Even a wait whose time is up gives one attempt this long.
 FAIR_CHANCE_SECONDS = 0.5
-# How often a wait checks its deadline, and what it cannot be woken for.
+# How often a wait checks its deadline, and any condition that cannot wake it.
 POLL_SECONDS = 0.05
 # How often a client asks for a server's state in the background. The status is renewed as often.
 REFRESH_SECONDS = 1.0
@@ -78,9 +78,10 @@ class Backoff:
 
 
 class Wait:
-    """One wait. Without a timeout, only an unhealthy reason ends it."""
+    """The deadline of one wait. With no timeout, only a lasting unhealthy reason ends it."""
 
     def __init__(self, missing: str, timeout: float | None) -> None:
+        """`missing` begins each message, such as "no answer from host:port"."""
         self.missing = missing
         self._timeout = timeout
         self._started = self._last_healthy = time.monotonic()

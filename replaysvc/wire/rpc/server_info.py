@@ -50,7 +50,7 @@ def identity_of(info: reverb_pb2.ServerInfoResponse) -> int:
 
 
 def fetch_insert_counts(channel: Channel, server: ServerInfo) -> dict[str, int]:
-    """By table. Raises Unreachable unless the same engine answers, since each counts from zero."""
+    """Inserts by table. Raises Unreachable if the engine restarted, as its counts start again."""
     info = parse_answer(reverb_pb2.ServerInfoResponse, channel.call("ServerInfo", b"", None))
     if identity_of(info) != server.identity:
         raise Unreachable("it restarted")

@@ -59,7 +59,7 @@ class Shards:
 
     @property
     def identities(self) -> set[int]:
-        """Of the engines as last seen. Unlike an address, an identity has only one spelling."""
+        """The engines' identities as last seen. Unlike an address, each has only one spelling."""
         return {each.latest.identity for each in self.connections if each.latest}
 
     def fetch_info(self, fresh_status: bool = False) -> list[ServerInfo]:

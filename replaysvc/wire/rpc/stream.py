@@ -50,7 +50,7 @@ class Stream:
         self._requests: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
         self.channel = Channel(connection.address, connection.tls, options)
         try:
-            # Asked after the call has begun, so that it is the engine which the call reached.
+            # Start the call before fetching the info, so that both reach the same engine.
             requests = itertools.chain.from_iterable(iter(self._requests.get, None))
             self._call = self.channel.stream(method, requests)
             self.server = connection.fetch_info_on(self.channel, fresh_status=True)

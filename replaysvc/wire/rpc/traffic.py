@@ -81,7 +81,7 @@ class TrafficWatch:
 
 @functools.lru_cache(maxsize=1)
 def _descriptors_by_tag(period: float) -> dict[int | None, int]:
-    """All the channels of a process share one search in each period."""
+    """Maps tags to sockets. `period` is only the cache's key, so channels share one search."""
     try:
         return {_tag_of(int(name)): int(name) for name in os.listdir("/proc/self/fd")}
     except OSError:  # the process is out of files
