@@ -164,10 +164,10 @@ class BaseAdder:
                 self._destination.refuse_after_fork()
                 self._recording.abandon(chosen)
 
-    def _try_packing(self, spec: Row, values: Row, counts: Any) -> None:
+    def _try_packing(self, spec: Row, values: Row, chosen: Any) -> None:
         """Raises for values that would be refused, so that those never decide the spec."""
         packer = Packer(Layout(spec), self._batch)
-        packer.ignore(~np.asarray(counts))
+        packer.ignore(~np.asarray(chosen))
         for pack, value in zip(packer.pack, values, strict=True):
             if value is not None or not self._batch:  # a vector's discounts may be left out
                 pack(value, [])

@@ -45,13 +45,13 @@ class Episodes:
     of its `add`. A vector is counted in each `add`, which is cheaper than untangling its blocks.
     """
 
-    def __init__(self, buffer: Stage) -> None:
-        self._buffer, ring = buffer, buffer.ring
+    def __init__(self, stage: Stage) -> None:
+        self._stage, ring = stage, stage.ring
         self._columns: list[int] = nests.leaves(ring.spec.numbered().reward)
         kinds = [(ring.leaves[x].shape, ring.leaves[x].dtype.kind in "biuf") for x in self._columns]
         self._is_number = kinds == [((), True)]
-        self._counted = _Counted(buffer.cursor.newest, 0.0, EpisodeTotals())
-        self._vector_so_far = np.zeros(buffer.num_envs)
+        self._counted = _Counted(stage.cursor.newest, 0.0, EpisodeTotals())
+        self._vector_so_far = np.zeros(stage.num_envs)
 
     def totals(self) -> EpisodeTotals:
         while True:
@@ -66,21 +66,21 @@ class Episodes:
 
     def give_up(self, chosen: Flags | bool) -> None:
         """Forgets these environments' episodes in progress."""
-        if self._buffer.ring.batch:
+        if self._stage.ring.batch:
             self._vector_so_far[chosen] = 0
         else:
             self._counted = self._advanced(self._counted)._replace(so_far=0.0)
 
     def add_vector_step(self, rows: Ints) -> None:
         """Adds a committed step's rewards, which are in these rows of the ring, to the returns."""
-        self._vector_so_far += self._rewards(self._buffer.ring, rows)
+        self._vector_so_far += self._rewards(self._stage.ring, rows)
 
     def end_in_vector(self, last: Flags, lengths: Ints) -> None:
         returns, self._vector_so_far[last] = self._vector_so_far[last].tolist(), 0
         self._counted = _Counted(0, 0.0, self._counted.totals.with_ended(returns, lengths.tolist()))
 
     def _advanced(self, old: _Counted) -> _Counted:
-        newest, ring = self._buffer.cursor.newest, self._buffer.ring
+        newest, ring = self._stage.cursor.newest, self._stage.ring
         if ring.batch or newest <= old.newest:
             return old
         rows = np.arange(old.newest, newest + 1) & (ring.capacity - 1)

@@ -23,7 +23,7 @@ def dataset_on(plan: ReadPlan, device: str | None, scale_images: bool) -> Any:
 def stage(dataset: Any, device: str | None, scale_images: bool, *, read_ahead: bool = False) -> Any:
     """Copies batches to `device` and scales images there. `read_ahead` keeps one batch ready."""
     if device is None:
-        return _unhurried(dataset.map(_image_scaler())) if scale_images else dataset
+        return _without_own_buffers(dataset.map(_image_scaler())) if scale_images else dataset
     device_type = _type_of(device)
     dataset = dataset.apply(tf.data.experimental.copy_to_device(device))
     with tf.device(device):
@@ -34,7 +34,7 @@ def stage(dataset: Any, device: str | None, scale_images: bool, *, read_ahead: b
             dataset = dataset.apply(map_on_gpu(_image_scaler()))
         elif scale_images:
             dataset = dataset.map(_image_scaler())
-        return _unhurried(dataset.prefetch(1) if read_ahead else dataset)
+        return _without_own_buffers(dataset.prefetch(1) if read_ahead else dataset)
 
 
 def distribute(
@@ -85,7 +85,7 @@ def _input_layout_kept(strategy: Any) -> Iterator[None]:
         strategy.extended._input_workers_devices = layout
 
 
-def _unhurried(dataset: Any) -> Any:
+def _without_own_buffers(dataset: Any) -> Any:
     """Stops tf.data from adding buffers of its own, which would take items from a queue."""
     options = tf.data.Options()
     options.autotune.enabled = False
