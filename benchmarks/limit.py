@@ -7,7 +7,7 @@ import replaysvc
 from benchmarks import workloads
 from benchmarks.workloads import Stopwatch
 from replaysvc.adders.adder import Adder
-from replaysvc.adders.destination import ServerTables
+from replaysvc.adders.destination import ServerDestination
 from replaysvc.adders.options import Options, WritePlan
 from replaysvc.wire import writer
 from replaysvc.wire.generated.reverb_pb2 import InsertResponse, SampleRequest
@@ -52,7 +52,7 @@ def _build_requests(address, work):
     plan = WritePlan(
         Shards(address), {work.table("ours"): None}, Options(), 0, writer_class=Recorder
     )
-    with Adder(ServerTables(plan)) as adder:
+    with Adder(ServerDestination(plan)) as adder:
         wanted = _STEPS.get((work.data, work.kind), _ATARI_STEPS)
         steps = workloads.play([adder], work, lambda done: done < wanted)
     return steps, requests

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from typing_extensions import Self, Unpack
 
 from replaysvc.adders import Adder, VectorAdder, acme, insert
-from replaysvc.adders.destination import ServerTables
+from replaysvc.adders.destination import ServerDestination
 from replaysvc.adders.options import AdderOptions, make_plan, require_name
 from replaysvc.adders.staging.priorities import Priority, priorities_by_table
 from replaysvc.batches.iterator import Batches
@@ -177,7 +177,7 @@ class Client:
             autoreset_mode: How they start their next episode, in Gymnasium's terms.
         """
         plan = make_plan(self._shards, priorities_by_table(table, priority), options)
-        return VectorAdder(ServerTables(plan), num_envs, autoreset_mode)
+        return VectorAdder(ServerDestination(plan), num_envs, autoreset_mode)
 
     def insert(
         self,

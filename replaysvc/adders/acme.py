@@ -9,7 +9,7 @@ from typing import Any, TypedDict, TypeVar
 from typing_extensions import Unpack
 
 from replaysvc.adders.adder import Adder
-from replaysvc.adders.destination import ServerTables
+from replaysvc.adders.destination import ServerDestination
 from replaysvc.adders.options import AdderOptions, FlowOptions, WritePlan, make_plan
 from replaysvc.adders.staging.priorities import STEPS_TAKE_NO_PRIORITY, Priority
 from replaysvc.adders.tables import target_for
@@ -93,7 +93,7 @@ class NStepTransitionAdder(Adder):
         **options: Unpack[AdderOptions],
     ) -> None:
         kind = _kind(model.NStep, steps=n_step, discount=discount, short_starts=short_starts)
-        super().__init__(ServerTables(_plan(client, priority_fns, options), kind))
+        super().__init__(ServerDestination(_plan(client, priority_fns, options), kind))
         self.n_step = n_step
 
     @classmethod
@@ -149,7 +149,7 @@ class SequenceAdder(Adder):
             first_row_only=first_row_only,
             pad_start=pad_start,
         )
-        super().__init__(ServerTables(_plan(client, priority_fns, options), kind))
+        super().__init__(ServerDestination(_plan(client, priority_fns, options), kind))
 
     @classmethod
     def signature(
@@ -191,7 +191,7 @@ class EpisodeAdder(Adder):
             "max_in_flight_items": max_in_flight_items,
         }
         kind = _kind(model.Episode, max_length=max_sequence_length, mask=mask)
-        super().__init__(ServerTables(_plan(client, priority_fns, every, padding_fn), kind))
+        super().__init__(ServerDestination(_plan(client, priority_fns, every, padding_fn), kind))
 
     @classmethod
     def signature(
@@ -210,7 +210,7 @@ def adder_for(shards: Shards, priorities: Mapping[str, Priority], options: Any) 
             raise SpecError(STEPS_TAKE_NO_PRIORITY.format(table.name))
     if isinstance(kind, model.Steps) or any(other != kind for other in others):
         require_known(options, AdderOptions.__annotations__)
-        return Adder(ServerTables(make_plan(shards, priorities, options)))
+        return Adder(ServerDestination(make_plan(shards, priorities, options)))
     options = {"priority_fns": priorities, **options}
     if isinstance(kind, model.NStep):
         return NStepTransitionAdder(shards, kind.steps, kind.discount, **options)

@@ -22,7 +22,7 @@ from replaysvc.specs.nests import Nest
 from replaysvc.watching import reports
 
 
-class ServerTables:
+class ServerDestination:
     """Implements `Destination`. It asks the server nothing until the first step.
 
     `kind` is the kind of item that an Acme constructor asks for. None follows the tables.

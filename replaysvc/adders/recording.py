@@ -10,7 +10,7 @@ from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Nest
 from replaysvc.steps.block import Layout
-from replaysvc.steps.calls import ManyEnvironments, OneEnvironment
+from replaysvc.steps.calls import SingleEnvWriter, VectorEnvWriter
 from replaysvc.steps.writer import StepWriter, Tick
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class AdderStats:
 
 def step_writer(layout: Layout, batch: tuple[int, ...], mode: str, strict: bool) -> StepWriter:
     return (
-        ManyEnvironments(layout, batch, mode, strict) if batch else OneEnvironment(layout, strict)
+        VectorEnvWriter(layout, batch, mode, strict) if batch else SingleEnvWriter(layout, strict)
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ Array: TypeAlias = np.ndarray[Any, Any]
 
 # Blocks are worked on as float64, so a long episode of images is taken in parts.
 _BLOCK_ELEMENTS = 1 << 19
+_BATCH_ITEMS, _BATCH_ELEMENTS = 1024, 1 << 21
 
 
 class Summary(NamedTuple):
@@ -156,6 +158,15 @@ class FieldSurvey:
             None if leaf.dtype == nests.STRING else Accumulator(_step_shape(leaf, is_timed))
             for _, leaf, is_timed in self._fields
         ]
+
+    @property
+    def batch_size(self) -> int:
+        """For `add`. Items of open length go one at a time, so that no padding is counted."""
+        leaves = nests.leaves(self._spec)
+        if any(leaf.is_open for leaf in leaves):
+            return 1
+        elements = sum(math.prod(leaf.fixed_shape) * (leaf.max_length or 1) for leaf in leaves)
+        return min(_BATCH_ITEMS, 1 + _BATCH_ELEMENTS // (1 + elements))
 
     def add(self, batch: Nest) -> None:
         real, acted = self._real_rows(batch)

@@ -34,7 +34,7 @@ from replaysvc.steps.block import Layout
 from replaysvc.steps.calls import AutoresetMode
 from replaysvc.steps.disk import DamagedFile
 from replaysvc.steps.encoding import MalformedBlock
-from replaysvc.steps.log import Edit
+from replaysvc.steps.log_records import Edit
 from replaysvc.views import View, Window
 
 if TYPE_CHECKING:

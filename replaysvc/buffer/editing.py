@@ -15,7 +15,7 @@ from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.messages import likely_fix
 from replaysvc.specs.nests import Leaf, Nest
-from replaysvc.steps.log import Edit
+from replaysvc.steps.log_records import Edit
 
 
 def checked_update(row: Row, keys: Any, reward: Nest, discount: Nest, extras: Nest) -> Edit:

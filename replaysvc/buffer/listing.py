@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -19,8 +18,6 @@ from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.trajectories.windows import Ints
-
-_SURVEY_STEPS, _SURVEY_ELEMENTS = 4096, 1 << 21
 
 
 class Episode(NamedTuple):
@@ -111,8 +108,7 @@ def scan(
 
 
 def statistics(store: Store, viewer: Viewer) -> Nest:
-    survey, leaves = FieldSurvey(viewer.item, None), nests.leaves(viewer.item)
-    elements = sum(math.prod(leaf.fixed_shape) * (leaf.max_length or 1) for leaf in leaves)
-    for sample in scan(store, viewer, min(_SURVEY_STEPS, 1 + _SURVEY_ELEMENTS // (1 + elements))):
+    survey = FieldSurvey(viewer.item, None)
+    for sample in scan(store, viewer, survey.batch_size):
         survey.add(sample.data)
     return survey.result()

@@ -1,7 +1,8 @@
 """The files that hold a step table's log, in `journal/` and in each checkpoint.
 
-Each is a record file: a `Head` in JSON, and then the records of `steps/log`. Only the newest file
-of a running server grows, so a checkpoint shares the others with the journal, as hard links.
+Each is a record file: a `Head` in JSON, and then the records of `steps/log_records`. Only the
+newest file of a running server grows, so a checkpoint shares the others with the journal, as hard
+links.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ import pydantic
 from replaysvc.config.model import Config, Table
 from replaysvc.errors import ReplayError
 from replaysvc.steps.disk import FileProgress, naming_read_errors, sync
-from replaysvc.steps.log import Header, Record
+from replaysvc.steps.log_records import Header, Record
 from replaysvc.steps.records import Format, RecordReader
 
 FORMAT = Format("steps", 1)

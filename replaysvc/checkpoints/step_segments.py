@@ -26,7 +26,7 @@ from replaysvc.specs.nests import Leaf
 from replaysvc.steps import encoding
 from replaysvc.steps.block import Layout, last_steps, random_first_number
 from replaysvc.steps.from_rows import block_of_rows
-from replaysvc.steps.log import Header, Kind, Record
+from replaysvc.steps.log_records import Header, Kind, Record
 from replaysvc.wire.codec.decode import Decoder, arrays_of
 from replaysvc.wire.codec.keys import counts_of
 

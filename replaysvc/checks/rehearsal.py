@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from replaysvc.adders.adder import Adder
-from replaysvc.adders.destination import ServerTables
+from replaysvc.adders.destination import ServerDestination
 from replaysvc.adders.options import Options, WritePlan
 from replaysvc.config.model import Table
 from replaysvc.wire.held_weights import HeldWeights
@@ -21,7 +21,7 @@ def rehearsal_adder(tables: Mapping[str, Table], strict: bool = True) -> Adder:
     plan = WritePlan(
         _Declarations(tables), dict.fromkeys(tables), options, 0, writer_class=_Discarder
     )
-    return Adder(ServerTables(plan))
+    return Adder(ServerDestination(plan))
 
 
 class _Declarations(Shards):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc.buffer import listing
-from replaysvc.buffer.replaying import Replayer
+from replaysvc.buffer.log_applier import LogApplier
 from replaysvc.buffer.store import Settings, Store
 from replaysvc.config import items
 from replaysvc.config.memory import format_bytes
@@ -19,7 +19,7 @@ from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
 from replaysvc.steps.block import Layout
-from replaysvc.steps.log import records_in
+from replaysvc.steps.log_records import records_in
 from replaysvc.views import View
 from replaysvc.wire.codec import peek
 from replaysvc.wire.codec.decode import Decoder
@@ -109,9 +109,9 @@ class RecentItems:
         shards = [(records_in(answer.records), answer.oldest) for answer in answers]
         headers = [record.header for records, _ in shards for record in records]
         self._steps = Store(Settings(1 + sum(header.steps for header in headers)))
-        replayer = Replayer(self._steps, Layout(items.row_of(self.table.declaration)))
+        applier = LogApplier(self._steps, Layout(items.row_of(self.table.declaration)))
         for records, oldest in sorted(shards, key=lambda x: x[0][-1].header.time if x[0] else 0):
-            replayer.apply(records, oldest)
+            applier.apply(records, oldest)
         newest = max((header.time for header in headers), default=None)
         self.age_seconds = None if newest is None else max(0, time.time() - newest / 1000)
 

@@ -19,7 +19,7 @@ from replaysvc.datasets.step_tables.table_copy import copies_of
 from replaysvc.errors import ReplayTimeout, SpecError
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.arrays import as_array
-from replaysvc.steps.log import Header, Kind, encode_deletion, encode_update
+from replaysvc.steps.log_records import Header, Kind, encode_deletion, encode_update
 from replaysvc.wire.control import step_log
 from replaysvc.wire.control.clear import clear_table
 from replaysvc.wire.mutator import MAX_PENDING_UPDATES, Mutation, Mutator
@@ -82,8 +82,9 @@ class Updates:
         self._raise_errors()
 
     def shut_down(self, timeout: float) -> None:
+        wait = Wait("", timeout)
         for mutator in self._mutators:
-            mutator.shut_down(timeout)
+            mutator.shut_down(max(0.0, wait.remaining))
 
     def close(self) -> None:
         for mutator in self._mutators:

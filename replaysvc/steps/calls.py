@@ -71,7 +71,7 @@ def refuse(is_wrong: Flags, message: str) -> None:
         raise SpecError(f"environments {np.flatnonzero(is_wrong)[:10].tolist()}: {message}")
 
 
-class OneEnvironment(StepWriter):
+class SingleEnvWriter(StepWriter):
     def __init__(self, layout: Layout, strict: bool = False) -> None:
         super().__init__(layout, (), ENDED, strict)
         self._terminated = self.packer.discounts(np.array(True))
@@ -145,7 +145,7 @@ class OneEnvironment(StepWriter):
         return Tick(step, outcome, events, outcome, ENDED if ends else PLAYING, steps + 1)
 
 
-class ManyEnvironments(StepWriter):
+class VectorEnvWriter(StepWriter):
     """A tick's phase is an array by environment: `_all_playing` itself while all are playing."""
 
     def __init__(

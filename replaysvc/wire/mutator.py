@@ -242,7 +242,7 @@ class Mutator:
             journal.submit(sending, JournalEntry(delete=request))
         for mutation, submitted_at in mutations:
             if mutation.priorities is not None:
-                self._maximums.note(table, float(mutation.priorities.max()), submitted_at)
+                self._maximums.note(table, float(mutation.priorities.max(initial=0)), submitted_at)
 
     def _finish(self, keys: int) -> None:
         self._done = max(self._done, keys)

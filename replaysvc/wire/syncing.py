@@ -8,7 +8,7 @@ import contextlib
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 from replaysvc.errors import ReplayError
 from replaysvc.notifier import Notifier
@@ -16,7 +16,7 @@ from replaysvc.wire.control import journal, step_log
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.generated.steps_pb2 import LogState
 from replaysvc.wire.inflight import EncodedBlock, InFlight
-from replaysvc.wire.rpc.messages import JOURNAL_TABLE
+from replaysvc.wire.rpc.messages import JOURNAL_TABLE, PART_BYTES, in_parts
 from replaysvc.wire.rpc.retry import POLL_SECONDS, REFRESH_SECONDS, WaitReason
 from replaysvc.wire.rpc.server_info import fetch_insert_counts
 from replaysvc.wire.rpc.stream import Stream
@@ -25,8 +25,6 @@ from replaysvc.wire.rpc.stream import Stream
 OnSynced = Callable[[EncodedBlock | None, LogState | None], None]
 
 _ENTRY_BYTES, _ENTRY_ITEMS = 16 << 20, 8192
-# An entry is copied several times on its way to the disk, so a long one travels in parts.
-_PART_BYTES = 1 << 20
 # A step writer keeps blocks until they are synced, so above this many bytes it asks at once.
 _KEPT_BYTES = 8 << 20
 
@@ -123,13 +121,13 @@ class JournalSyncer(Syncer):
             self._marks.popleft()
         chunks = {key: chunk for block in blocks for key, chunk in block.chunks.items()}
         pieces = [*chunks.values(), *(block.request for block in blocks)]
-        channel, count = self._stream.channel, -(-sum(map(len, pieces)) // _PART_BYTES)
+        channel, count = self._stream.channel, -(-sum(map(len, pieces)) // PART_BYTES)
         writer, sent_after, parts_id = self._writer_id, self._marks[0][1], secrets.randbits(64)
         entries = (
             JournalEntry(
                 items=part, writer=writer, sent_after=sent_after, parts=count, parts_id=parts_id
             )
-            for part in _in_parts(pieces)
+            for part in in_parts(pieces)
         )
         journal.append(channel, entries, self._fetch_counts, self._explain, self._sleep)
         self._report(blocks[-1], None)
@@ -174,16 +172,3 @@ class LogSyncer(Syncer):
         writers = max(counts.writers for counts in state.tables.values())
         self._pause = 0.0 if newest else min(2 * self._pause + 0.001, max(0.02, writers / 500))
         self._has_work.wait_for(lambda: unsynced, self._pause)
-
-
-def _in_parts(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Regroups the pieces' bytes into parts of `_PART_BYTES`. The last may be shorter."""
-    part = bytearray()
-    for piece in pieces:
-        rest = memoryview(piece)
-        while len(part) + len(rest) > _PART_BYTES:
-            room = _PART_BYTES - len(part)
-            yield b"".join([part, rest[:room]])
-            part, rest = bytearray(), rest[room:]
-        part += rest
-    yield bytes(part)

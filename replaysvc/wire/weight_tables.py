@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from replaysvc.config.machine import keep_freed_memory
 from replaysvc.config.model import RESERVED_PREFIX, Table
 from replaysvc.errors import ReplayError
-from replaysvc.wire.codec import encode, schema
+from replaysvc.wire.codec import encode
 from replaysvc.wire.codec.weights import MAX_ENCODED_BYTES
 from replaysvc.wire.generated.reverb_pb2 import Chunk as StoredChunk
 from replaysvc.wire.generated.reverb_pb2 import (
@@ -40,8 +40,6 @@ from replaysvc.wire.rpc.channel import Call, Channel, parse_answer
 NEWEST_ONLY = Table(
     signature=messages.MESSAGE_SIGNATURE, max_size=1, sampler="max_heap", remover="min_heap"
 )
-# Small enough to stay in the processor's cache while gRPC and protobuf copy it.
-_CHUNK_BYTES = 1 << 20
 # The tables are never empty once the supervisor has begun to serve.
 _SAMPLE_MILLISECONDS = 2000
 
@@ -133,33 +131,14 @@ Chunk = tuple[int, int, bytes]
 
 def make_chunks(parts: Iterable[NDArray[np.uint8]]) -> list[Chunk]:
     """Copies the parts, so their owner may change them once this returns."""
-    return [_chunk(b"".join(pieces)) for pieces in _in_pieces(parts)]
-
-
-def _in_pieces(parts: Iterable[NDArray[np.uint8]]) -> Iterator[list[memoryview]]:
-    pieces, room = [], _CHUNK_BYTES
-    for part in parts:
-        while len(part):
-            piece, part = part[:room], part[room:]
-            pieces.append(piece.data)
-            if not (room := room - len(piece)):
-                yield pieces
-                pieces, room = [], _CHUNK_BYTES
-    if pieces:
-        yield pieces
+    return list(map(_chunk, messages.in_parts(part.data for part in parts)))
 
 
 def _chunk(content: bytes) -> Chunk:
     """Encodes a chunk without compression, as weights hardly shrink."""
     request, size = InsertRequest(), len(content)
-    chunk = request.chunks.add(chunk_key=secrets.randbits(64), data_tensors_len=1)
-    chunk.sequence_range.end = size - 1
-    chunk.data.tensors.add(
-        dtype=schema.dtype_code(messages.MESSAGE_SIGNATURE.dtype),
-        tensor_shape=schema.encode_shape([size]).SerializeToString(),
-        tensor_content=encode.literal_prefix(size) + content,
-    )
-    return chunk.chunk_key, size, request.SerializeToString()
+    key = messages.add_chunk(request, encode.literal_prefix(size) + content, size)
+    return key, size, request.SerializeToString()
 
 
 def _item(table: str, chunks: list[Chunk], version: int, key: int) -> bytes:

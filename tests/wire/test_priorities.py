@@ -264,6 +264,13 @@ def test_a_mixture_has_its_shares_in_every_batch_and_updates_find_their_table(re
     assert [sample(replay, name).info.priority.max() for name in mixture] == [9, 4]
 
 
+def test_an_update_of_nothing_but_padding_is_no_error(replay):
+    fill(replay, "online", range(2))
+    replay.update_priorities("online", np.zeros(3, np.uint64), [5.0] * 3)
+    replay.flush()
+    assert sample(replay, "online").info.priority.max() == 1
+
+
 def test_tables_of_different_specs_do_not_mix(replay):
     with pytest.raises(
         SpecError, match=r"'other' cannot be mixed with 'online': action is float32"

@@ -30,7 +30,7 @@ from replaysvc.wire.inflight import EncodedBlock
 _MAX_LIVE_CHUNKS = 4096
 
 
-class BlockEncoder:
+class ChunkEncoder:
     """Remembers shared chunks from one block to the next, so that each row is compressed once."""
 
     def __init__(

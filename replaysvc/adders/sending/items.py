@@ -18,8 +18,8 @@ from replaysvc import lifecycle
 from replaysvc.adders.options import WritePlan
 from replaysvc.adders.recording import AdderStats
 from replaysvc.adders.sending.block_priorities import BlockPriorities
-from replaysvc.adders.sending.blocks import BlockMaker
 from replaysvc.adders.sending.flow_control import ServerLoad, block_rows, flow_for
+from replaysvc.adders.sending.item_blocks import BlockMaker
 from replaysvc.adders.sending.sender import GRACE_SECONDS, STEP_NOT_TAKEN, Sender
 from replaysvc.adders.sending.tails import Tails
 from replaysvc.adders.staging.item_makers import ItemMaker

@@ -18,7 +18,7 @@ from replaysvc.config.items import Row
 from replaysvc.errors import ReplayError, log
 from replaysvc.specs import nests
 from replaysvc.steps import encoding
-from replaysvc.steps.log import Header, Kind
+from replaysvc.steps.log_records import Header, Kind
 from replaysvc.steps.writer import Events, Tick
 from replaysvc.wire.control import step_log
 from replaysvc.wire.generated.steps_pb2 import LogCounts

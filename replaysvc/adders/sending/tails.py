@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.adders.sending.blocks import BlockMaker
+from replaysvc.adders.sending.item_blocks import BlockMaker
 from replaysvc.adders.staging.item_makers import ItemMaker, StagedItems
 from replaysvc.adders.staging.stage import Cursor, Stage
 from replaysvc.errors import log

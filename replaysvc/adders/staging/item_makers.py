@@ -23,7 +23,7 @@ class StagedItems(NamedTuple):
     start: Ints  # a step index
     length: Ints
     ends_episode: Flags
-    lead: Any = 0  # the rows of padding before `start`
+    lead: Ints  # the rows of padding before `start`
 
 
 class ItemMaker:
@@ -79,7 +79,7 @@ class ItemMaker:
         run = steps - np.atleast_1d(run_start)[steps >> ENV_SHIFT]
         owner, nth = numbered(self.count(t, run, np.ones(len(steps), bool)))
         is_new = nth >= self.count(t, run, np.zeros(len(steps), bool))[owner]
-        return StagedItems._make(each if each is None else each[is_new] for each in items)
+        return StagedItems._make(each[is_new] for each in items)
 
     def items(self, ring: StagingRing, steps: Ints, run_start: Any) -> StagedItems:
         """The items that the rows with these step indices completed."""

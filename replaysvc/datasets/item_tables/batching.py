@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from replaysvc.columns import ItemError, NestDecoder, column_for
 from replaysvc.columns.array_pool import ArrayPool
 from replaysvc.config import items
-from replaysvc.datasets.item_tables.filling import Work, transposed
+from replaysvc.datasets.item_tables.filling import BatchFiller, transposed
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
@@ -20,7 +20,7 @@ from replaysvc.specs.samples import INFO_SPEC, ReplaySample, SampleInfo
 from replaysvc.wire.codec.decode import Decoder, Raw, RawItem
 
 
-class _Assembly(Work):
+class _Assembly(BatchFiller):
     """One batch in the making. Implements `columns.Assembly`."""
 
     def __init__(

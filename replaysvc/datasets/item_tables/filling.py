@@ -17,7 +17,7 @@ from replaysvc.wire.codec.decode import Raw
 _THREADED_BYTES = 24 << 10
 
 
-class Work:
+class BatchFiller:
     """The deferred copies and later steps that fill a batch. Threads each run a range of items."""
 
     def __init__(self, keys: Sequence[int]) -> None:

@@ -39,14 +39,14 @@ def open_source(shards: Shards, table: TableInfo, signature: Nest) -> ItemSource
     keep_freed_memory()
     if len(shards.connections) == 1:
         return Sampler(shards.connections[0], table, signature)
-    return Sharded(shards, table, signature)
+    return ShardedSource(shards, table, signature)
 
 
 def _as_part_of_whole(records: list[RawItem], share: float, size: int) -> list[RawItem]:
     return [(key, chance * share, size, *rest) for key, chance, _, *rest in records]  # type: ignore[misc]
 
 
-class Sharded:
+class ShardedSource:
     """Draws from the shards that can give samples, in proportion to what they hold."""
 
     def __init__(self, shards: Shards, table: TableInfo, signature: Nest) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,7 +29,6 @@ from replaysvc.datasets.policy_lag import stores_no_versions
 from replaysvc.datasets.sample_format import SampleFormat
 from replaysvc.errors import ReplayError, SpecError, log
 from replaysvc.progress import Progress
-from replaysvc.specs import nests
 from replaysvc.specs.messages import likely_fix
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import Data, ReplaySample
@@ -42,9 +40,6 @@ from replaysvc.wire.weight_tables import WeightsTables
 
 if TYPE_CHECKING:
     import tensorflow as tf
-
-# Statistics are gathered from batches of at most so many items and elements.
-_SURVEY_ITEMS, _SURVEY_ELEMENTS = 256, 1 << 21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -259,11 +254,8 @@ class SavedReplay:
 def statistics_of(saved: SavedReplay, table: str) -> Nest:
     """As `SavedReplay.statistics`, even where padding would be counted."""
     spec = saved._format(table, 1, None, {}).item
-    survey, leaves = FieldSurvey(spec, saved.tables[table].declaration), nests.leaves(spec)
-    elements = sum(math.prod(leaf.fixed_shape) * (leaf.max_length or 1) for leaf in leaves)
-    size = max(1, min(_SURVEY_ITEMS, _SURVEY_ELEMENTS // (elements + 1)))
-    # Items of open length go one at a time, so that no padding is counted.
-    for sample in saved.batches(table, 1 if any(leaf.is_open for leaf in leaves) else size):
+    survey = FieldSurvey(spec, saved.tables[table].declaration)
+    for sample in saved.batches(table, survey.batch_size):
         survey.add(sample.data)
     return survey.result()
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from replaysvc.buffer import listing
 from replaysvc.buffer.buffer import Buffer
-from replaysvc.buffer.replaying import Replayer
+from replaysvc.buffer.log_applier import LogApplier
 from replaysvc.buffer.store import Settings, Store
 from replaysvc.checkpoints import step_segments
 from replaysvc.checkpoints.log_files import SavedLog
@@ -23,7 +23,7 @@ from replaysvc.config.model import Table
 from replaysvc.specs import nests
 from replaysvc.steps.block import Layout
 from replaysvc.steps.disk import FileProgress
-from replaysvc.steps.log import Record
+from replaysvc.steps.log_records import Record
 
 
 class StoredEpisode(NamedTuple):
@@ -105,5 +105,5 @@ def _replayed(table: Table, records: Iterable[Record], oldest: int, most_steps: 
         size += len(record.payload)
         return record
 
-    Replayer(store, Layout(items.row_of(table))).apply(map(measured, records), oldest)
+    LogApplier(store, Layout(items.row_of(table))).apply(map(measured, records), oldest)
     return SavedSteps(store, size, inserts=len(store))

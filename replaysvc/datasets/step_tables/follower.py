@@ -9,10 +9,10 @@ import secrets
 import threading
 import time
 
-from replaysvc.buffer.replaying import Replayer
+from replaysvc.buffer.log_applier import LogApplier
 from replaysvc.errors import ReplayError, log
 from replaysvc.notifier import Notifier
-from replaysvc.steps.log import records_in
+from replaysvc.steps.log_records import records_in
 from replaysvc.wire.control.questions import ask_one
 from replaysvc.wire.generated.reverb_pb2 import SampleRequest
 from replaysvc.wire.generated.steps_pb2 import Cursor, Delivery, Follow, FollowerState, LogCounts
@@ -62,7 +62,7 @@ class Follower:
         connection: Connection,
         declared: Declared,
         request: Follow,
-        replayer: Replayer,
+        applier: LogApplier,
         changed: Notifier,
     ) -> None:
         self.connection, self.cursor, self.counts = connection, request.cursor, LogCounts()
@@ -72,9 +72,9 @@ class Follower:
         self.failure: ReplayError | None = None
         self.has_ended = self._is_closed = False
         self._declared, self._table, self._request = declared, declared.table, request
-        self._replayer, self._changed = replayer, changed
+        self._applier, self._changed = applier, changed
         # The newest `sync` request that is fulfilled, and the copy's count of clears at that time.
-        self._synced, self._clears = 0, replayer.clears
+        self._synced, self._clears = 0, applier.clears
         self._backoff = Backoff()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -90,7 +90,7 @@ class Follower:
         threading.Thread(target=self._run, name="replaysvc-follower", daemon=True).start()
 
     def has_synced(self, request: int) -> bool:
-        return self._synced >= request and self._clears == self._replayer.clears
+        return self._synced >= request and self._clears == self._applier.clears
 
     def wake(self) -> None:
         self._wakeups.put(None)
@@ -153,7 +153,7 @@ class Follower:
             lease, request = self._lease()
             mailbox.send(request)
             sent, deliveries, heard_at = FollowerState(), 0, time.monotonic()
-            while self._clears == self._replayer.clears:
+            while self._clears == self._applier.clears:
                 size, asked_at = self.wanted
                 wanted = size * (time.monotonic() - asked_at < _IDLE_SECONDS)
                 state = FollowerState(
@@ -190,9 +190,9 @@ class Follower:
 
     def _lease(self) -> tuple[int, bytes]:
         """Borrows a mailbox. Returns the lease's id, and the request that fetches one delivery."""
-        with self._replayer.lock:
-            if self._clears != self._replayer.clears:
-                self.cursor, self._synced, self._clears = Cursor(), 0, self._replayer.clears
+        with self._applier.lock:
+            if self._clears != self._applier.clears:
+                self.cursor, self._synced, self._clears = Cursor(), 0, self._applier.clears
         question = Question(id=secrets.randbits(63) + 1, follow=self._request)
         question.follow.cursor.CopyFrom(self.cursor)
         question.follow.samples = self.counted_samples
@@ -208,14 +208,14 @@ class Follower:
     def _apply(self, delivery: Delivery, lease: int) -> None:
         if delivery.lease != lease:
             raise Unreachable("it has lent the mailbox to another learner")
-        replayer, records = self._replayer, records_in(delivery.records)
-        with replayer.lock:
-            if self._clears != replayer.clears:
+        applier, records = self._applier, records_in(delivery.records)
+        with applier.lock:
+            if self._clears != applier.clears:
                 return
             if delivery.was_cleared and self.cursor.log not in (0, delivery.cursor.log):
-                replayer.clear()
-                self._clears = replayer.clears
-            replayer.apply(records, delivery.oldest)
+                applier.clear()
+                self._clears = applier.clears
+            applier.apply(records, delivery.oldest)
             # Copy the cursor, since a reference would keep the whole delivery in memory.
             self.cursor = Cursor.FromString(delivery.cursor.SerializeToString())
         if delivery.missed and not self.missed:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from replaysvc.buffer import saving
 from replaysvc.buffer.buffer import read_settings, reading_errors
-from replaysvc.buffer.replaying import Replayer
+from replaysvc.buffer.log_applier import LogApplier
 from replaysvc.buffer.store import Store
 from replaysvc.config import documents, items, limits
 from replaysvc.config.model import Prioritized
@@ -43,7 +43,7 @@ def read_part(part: Any) -> tuple[int, int] | None:
 
 
 class LocalStore:
-    """Creates or resumes the `Store` of a step table's copy, and the `replayer` that fills it.
+    """Creates or resumes the `Store` of a step table's copy, and the `applier` that fills it.
 
     Attributes:
         options: The given options, completed by those of a resumed save.
@@ -65,7 +65,7 @@ class LocalStore:
         return {
             "part": self.part,
             "cursors": [cursor.SerializeToString().hex() for cursor in cursors],
-            "seen": list(self.replayer.seen.items()),
+            "seen": list(self.applier.seen.items()),
         }
 
     def _start(self, max_size: int | None, part: Sequence[int]) -> None:
@@ -76,7 +76,7 @@ class LocalStore:
             share = math.ceil(self._table.max_size * len(self.cursors) / part[1])
             max_size = min(share, limits.MAX_INT32)
         self.store = Store(read_settings(max_size, exponent, options.compress, options.path))
-        self.replayer = Replayer(self.store, self._layout, self.part)
+        self.applier = LogApplier(self.store, self._layout, self.part)
 
     def _resume(self, folder: Path, label: str) -> None:
         head, pages = saving.read_head(folder)
@@ -99,7 +99,7 @@ class LocalStore:
         self._start(settings["max_size"], saved["part"])
         ring = self.store.start(self._layout)
         saving.restore(ring, head, pages, saving.read_pages(folder, pages))
-        self.replayer.seen = dict(saved["seen"])
+        self.applier.seen = dict(saved["seen"])
         # A shard that does not know the cursor resends everything, and `seen` drops the repeats.
         for cursor, text in zip(self.cursors, saved["cursors"], strict=False):
             cursor.ParseFromString(bytes.fromhex(text))

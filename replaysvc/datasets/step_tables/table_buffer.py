@@ -12,7 +12,7 @@ import numpy as np
 from typing_extensions import Self
 
 from replaysvc.adders.adder import Adder
-from replaysvc.adders.destination import ServerTables
+from replaysvc.adders.destination import ServerDestination
 from replaysvc.adders.options import AdderOptions, make_plan
 from replaysvc.adders.vector import VectorAdder
 from replaysvc.buffer import saving
@@ -124,9 +124,9 @@ class TableBuffer(Buffer):
     def __repr__(self) -> str:
         return f"<replaysvc.Buffer of {self._table.name!r} at {self._shards.name}>"
 
-    def _server_table(self, strict: bool) -> ServerTables:
+    def _server_table(self, strict: bool) -> ServerDestination:
         options = AdderOptions(strict=strict, name=self._name)
-        return ServerTables(make_plan(self._shards, {self._table.name: None}, options))
+        return ServerDestination(make_plan(self._shards, {self._table.name: None}, options))
 
     def _close_reader(self) -> None:
         """Ends the learner's reports. Sampling after `close` starts a new reader."""

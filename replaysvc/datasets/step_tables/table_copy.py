@@ -92,7 +92,7 @@ class TableCopy:
                 world=world,
             )
             self._followers.append(
-                Follower(connection.another(), declared, request, local.replayer, self._changed)
+                Follower(connection.another(), declared, request, local.applier, self._changed)
             )
         self._limit = RateLimit(declared, self._followers, self.store)
         for follower in self._followers:

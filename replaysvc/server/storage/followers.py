@@ -17,7 +17,7 @@ from replaysvc.notifier import Notifier
 from replaysvc.server.storage.draining import Inbox
 from replaysvc.server.storage.log_storage import Position
 from replaysvc.server.storage.step_log import StepLog, Written
-from replaysvc.steps import log as records
+from replaysvc.steps import log_records as records
 from replaysvc.wire.actors import MISSING_SECONDS
 from replaysvc.wire.generated.steps_pb2 import Cursor, Delivery, Follow, FollowerState, LogCounts
 from replaysvc.wire.generated.watching_pb2 import Answer

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from replaysvc.checkpoints import log_files
 from replaysvc.checkpoints.log_files import Head, SavedLog
 from replaysvc.steps.disk import FileProgress, sync
-from replaysvc.steps.log import Header, Record
+from replaysvc.steps.log_records import Header, Record
 from replaysvc.steps.records import PREFIX_BYTES, RecordWriter
 
 # A search for a record reads at most about this much, and a file is at least this large.

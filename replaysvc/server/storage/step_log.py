@@ -20,11 +20,11 @@ from replaysvc.config import items
 from replaysvc.config.model import Config
 from replaysvc.server.storage import log_storage
 from replaysvc.server.storage.log_storage import LogStorage, Position, Stretch
-from replaysvc.steps import encoding, log
+from replaysvc.steps import encoding, log_records
 from replaysvc.steps.block import Layout, last_steps, spans_of
 from replaysvc.steps.disk import FileProgress
 from replaysvc.steps.encoding import MalformedBlock
-from replaysvc.steps.log import Edit, Header, Kind, Record
+from replaysvc.steps.log_records import Edit, Header, Kind, Record
 from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.generated.steps_pb2 import LogCounts
 from replaysvc.wire.tables import declared_table
@@ -144,10 +144,10 @@ class StepLog:
         if header.kind == Kind.STEPS:
             starts = self._checked_starts(record)
         elif header.kind == Kind.UPDATE:
-            log.decode_edit(record, self._layout)
+            log_records.decode_edit(record, self._layout)
         elif header.kind == Kind.DELETE:
             self.write()  # `_deletion` looks the steps up in what is written
-            payload = memoryview(self._deletion(log.decode_edit(record, self._layout)))
+            payload = memoryview(self._deletion(log_records.decode_edit(record, self._layout)))
         elif header.kind == Kind.CLEAR:
             self.clear(is_for_followers=True)
             self._writers[header.writer] = _Writer(header.sequence, 0)
@@ -231,7 +231,7 @@ class StepLog:
         if header.inserts > extent.inserts:
             deleted = np.append(deleted, [[extent.inserts, header.inserts - extent.inserts]], 0)
         if record and header.kind == Kind.DELETE:
-            deleted = np.concatenate([deleted, log.deleted_spans(record)])
+            deleted = np.concatenate([deleted, log_records.deleted_spans(record)])
             deleted = deleted[deleted.sum(axis=1) > oldest]
         counts = header.ordinal + 1, max(inserts, extent.inserts), header.episodes, oldest, deleted
         self._extent = Extent(extent.log, extent.was_cleared, *counts)
@@ -254,7 +254,7 @@ class StepLog:
         offsets = [first - header.writer for first in block.spans[:, 0].tolist()]
         if len(block.last_rows) != self._layout.observation_count:
             raise MalformedBlock("its last rows have other columns than the observation's")
-        are_its_own = all(0 <= offset < log.NUMBERS_A_WRITER for offset in offsets)
+        are_its_own = all(0 <= offset < log_records.NUMBERS_A_WRITER for offset in offsets)
         if len(block.run) != header.steps or not are_its_own:
             raise MalformedBlock("its steps are not those that its header gives")
         if np.any(block.environment.view(np.uint64) >= header.environments):
@@ -268,7 +268,9 @@ class StepLog:
         """
         numbers, extent = (edit.keys >> np.uint64(1)).astype(np.int64), self._extent
         writers = np.array([x for x in self._writers if x < 1 << 62], np.int64)
-        is_wanted = np.searchsorted(np.sort(numbers), [writers, writers + log.NUMBERS_A_WRITER])
+        is_wanted = np.searchsorted(
+            np.sort(numbers), [writers, writers + log_records.NUMBERS_A_WRITER]
+        )
         wanted = set(writers[is_wanted[0] < is_wanted[1]].tolist())
         runs, places = [], []
         held = self.written.read(self.written.position_before(extent.oldest))
@@ -277,7 +279,7 @@ class StepLog:
                 runs.append(encoding.without_columns(record.payload))
                 places.append(np.arange(header.inserts, header.inserts + header.steps))
         if not runs:
-            return log.encode_deletion(edit.keys)
+            return log_records.encode_deletion(edit.keys)
         block, place = encoding.decode_runs(runs), np.concatenate(places)
         starts, stops = np.sort(extent.deleted[:, 0]), np.sort(extent.deleted.sum(axis=1))
         was_deleted = starts.searchsorted(place, "right") != stops.searchsorted(place, "right")
@@ -285,4 +287,6 @@ class StepLog:
         episodes = np.unique(block.run[is_held & np.isin(block.numbers, numbers)])
         newest = block.numbers[last_steps(block.run, len(block.previous))[episodes]]
         deleted = spans_of(place[is_held & np.isin(block.run, episodes)] + 1) - [1, 0]
-        return log.encode_deletion(np.union1d(edit.keys, (newest << 1).view(np.uint64)), deleted)
+        return log_records.encode_deletion(
+            np.union1d(edit.keys, (newest << 1).view(np.uint64)), deleted
+        )

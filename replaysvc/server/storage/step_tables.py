@@ -26,7 +26,7 @@ from replaysvc.server.storage.step_log import StepLog
 from replaysvc.server.watching.state import ServerState
 from replaysvc.steps.disk import FileProgress
 from replaysvc.steps.encoding import MalformedBlock
-from replaysvc.steps.log import Record
+from replaysvc.steps.log_records import Record
 from replaysvc.steps.records import write_file
 from replaysvc.wire.actors import MISSING_SECONDS
 from replaysvc.wire.generated.steps_pb2 import LogState

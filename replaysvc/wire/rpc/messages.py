@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 import cramjam
@@ -35,6 +35,8 @@ LOG_STATE_TABLE = f"{RESERVED_PREFIX}_logs"
 # Each learner that follows a step table is lent one, through which it gets that table's log.
 MAILBOXES = [f"{RESERVED_PREFIX}_{number}" for number in range(64)]
 MESSAGE_SIGNATURE = Leaf((None,), np.dtype("uint8"))
+# Long content travels in parts, which stay in the processor's cache while gRPC copies them.
+PART_BYTES = 1 << 20
 _Message = TypeVar("_Message", bound=Message)
 
 
@@ -50,6 +52,15 @@ def message_request(table: str, message: bytes, key: int = 0) -> bytes:
 def raw_request(table: str, content: bytes, key: int = 0, length: int = 1) -> bytes:
     """An insert request for raw `content`. Reverb never reads that, so it need not be Snappy."""
     request = reverb_pb2.InsertRequest()
+    chunk_key = add_chunk(request, content, length)
+    item = request.items.add(key=key or secrets.randbits(64), table=table, priority=1)
+    column = item.flat_trajectory.columns.add()
+    column.chunk_slices.add(chunk_key=chunk_key, length=length)
+    return request.SerializeToString()
+
+
+def add_chunk(request: reverb_pb2.InsertRequest, content: bytes, length: int) -> int:
+    """Adds a chunk that decodes to `length` bytes, and returns its key."""
     chunk = request.chunks.add(chunk_key=secrets.randbits(64), data_tensors_len=1)
     chunk.sequence_range.end = length - 1
     chunk.data.tensors.add(
@@ -57,10 +68,22 @@ def raw_request(table: str, content: bytes, key: int = 0, length: int = 1) -> by
         tensor_shape=schema.encode_shape([length]).SerializeToString(),
         tensor_content=content,
     )
-    item = request.items.add(key=key or secrets.randbits(64), table=table, priority=1)
-    column = item.flat_trajectory.columns.add()
-    column.chunk_slices.add(chunk_key=chunk.chunk_key, length=length)
-    return request.SerializeToString()
+    return chunk.chunk_key
+
+
+def in_parts(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
+    """The same bytes, in parts of `PART_BYTES`. The last may be shorter."""
+    part: list[memoryview] = []
+    room = PART_BYTES
+    for rest in map(memoryview, pieces):
+        while rest:
+            piece, rest = rest[:room], rest[room:]
+            part.append(piece)
+            if not (room := room - len(piece)):
+                yield b"".join(part)
+                part, room = [], PART_BYTES
+    if part:
+        yield b"".join(part)
 
 
 def raw_contents(response: bytes) -> list[bytes]:

@@ -18,7 +18,7 @@ from replaysvc.checkpoints import log_files
 from replaysvc.config import items
 from replaysvc.steps import encoding
 from replaysvc.steps.block import Block, Layout
-from replaysvc.steps.log import Header, Kind
+from replaysvc.steps.log_records import Header, Kind
 from replaysvc.wire.control import step_log
 from replaysvc.wire.rpc.connection import Connection
 from replaysvc.wire.rpc.retry import Wait

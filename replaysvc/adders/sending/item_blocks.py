@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replaysvc.adders.sending.block_priorities import BlockPriorities, PendingBlock
-from replaysvc.adders.sending.chunking import BlockEncoder
+from replaysvc.adders.sending.chunking import ChunkEncoder
 from replaysvc.adders.staging.item_makers import ItemMaker, StagedItems
 from replaysvc.adders.staging.ring import StagingRing
 from replaysvc.adders.staging.stage import Cursor, Stage, completed_steps
@@ -36,7 +36,7 @@ class BlockMaker:
         self._progress = _Progress(stage.cursor, PendingBlock(NO_BLOCK, {}))
         self._stage, self._makers, self._priorities = stage, stage.makers, priorities
         self._salt, self._delta = Keys().one(), delta
-        self._encoder: BlockEncoder | None = None
+        self._encoder: ChunkEncoder | None = None
         # Reentrant, since a signal handler may close the adder.
         self._lock = threading.RLock()
 
@@ -116,7 +116,7 @@ class BlockMaker:
         }
         # An interrupt could leave the encoder half updated, so it is kept only on success.
         encoder, self._encoder = self._encoder, None
-        encoder = encoder or BlockEncoder(ring, self._makers, self._salt, self._delta)
+        encoder = encoder or ChunkEncoder(ring, self._makers, self._salt, self._delta)
         block = encoder.next_block(ring, items, oldest_needed, previous.block)
         self._encoder, self.made_at = encoder, time.monotonic()
         return PendingBlock(block, unprioritized)

@@ -10,16 +10,16 @@ import numpy as np
 
 from replaysvc.buffer import editing
 from replaysvc.buffer.store import Store
-from replaysvc.steps import encoding, log
+from replaysvc.steps import encoding, log_records
 from replaysvc.steps.block import Layout, select
-from replaysvc.steps.log import Header, Kind, Record
+from replaysvc.steps.log_records import Header, Kind, Record
 
 # Blocks are decoded together, up to this size.
 _DECODED_BYTES = 16 << 20
 _MOST_WRITERS = 100_000
 
 
-class Replayer:
+class LogApplier:
     """Applies log records to a store. A block that comes again, from any shard, is skipped.
 
     Attributes:
@@ -75,10 +75,10 @@ class Replayer:
 
     def _change(self, record: Record) -> None:
         if record.header.kind != Kind.GONE:
-            editing.apply(self._store, log.decode_edit(record, self._layout))
+            editing.apply(self._store, log_records.decode_edit(record, self._layout))
         elif ring := self._store.settle():
             numbers, first = ring.open_episodes(), record.header.writer
-            is_own = (numbers >= first) & (numbers < first + log.NUMBERS_A_WRITER)
+            is_own = (numbers >= first) & (numbers < first + log_records.NUMBERS_A_WRITER)
             ring.end_episodes(numbers[:0], numbers[is_own])
 
     def _is_new(self, header: Header) -> bool:
