@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from typing_extensions import Self, Unpack
 
 from replaysvc.adders import Adder, VectorAdder, acme, insert
-from replaysvc.adders.destination import ServerTables
+from replaysvc.adders.destination import ServerDestination
 from replaysvc.adders.options import AdderOptions, make_plan, require_name
 from replaysvc.adders.staging.priorities import Priority, priorities_by_table
 from replaysvc.batches.iterator import Batches
@@ -39,7 +39,7 @@ from replaysvc.wire.control.checkpoint import save_checkpoint
 from replaysvc.wire.peers import peers_of
 from replaysvc.wire.rpc.channel import Tls
 from replaysvc.wire.rpc.shards import Shards
-from replaysvc.wire.tables import TableInfo, combined
+from replaysvc.wire.tables import TableInfo
 
 if TYPE_CHECKING:
     import jax
@@ -99,7 +99,7 @@ class Client:
         self._shards = shards
         self._updates = Updates(shards)
         self._weights: dict[str, Weights] = {}
-        self._iterators: dict[str, Batches[Any]] = {}  # of `sample`
+        self._iterators: dict[str, Batches[Any]] = {}  # those that `sample` keeps open
 
     @property
     def server_address(self) -> str:
@@ -109,11 +109,7 @@ class Client:
     def tables(self) -> dict[str, TableInfo]:
         """Each table's settings and counts, summed over the shards that answer."""
         self._report_samples()
-        servers = self._shards.fetch_info()
-        return {
-            name: combined([s.tables[name] for s in servers if name in s.tables])
-            for name in servers[0].tables
-        }
+        return self._shards.combined_tables()
 
     def actors(self) -> dict[str, ActorInfo]:
         """Who adds to the servers, by name. What other processes say is up to two seconds old."""
@@ -154,11 +150,13 @@ class Client:
 
         Args:
             table: A name, or several whose tables share an environment.
-            priority: Of new items: a number (1 by default), "max", a function of one item, a
+            priority: For new items: a number (1 by default), "max", a function of one item, a
                 `BlockPriority`, or a mapping with one of those for each table.
             **options: See `AdderOptions`. The keywords of the kind's own constructor work too.
         """
         require_known(options, _TableAdderOptions.__annotations__)
+        if priority is not None and "priority_fns" in options:
+            raise SpecError("priority_fns is Acme's name for priority: give only one of them")
         priorities = priorities_by_table(table, options.pop("priority_fns", priority))
         return acme.adder_for(self._shards, priorities, options)
 
@@ -179,7 +177,7 @@ class Client:
             autoreset_mode: How they start their next episode, in Gymnasium's terms.
         """
         plan = make_plan(self._shards, priorities_by_table(table, priority), options)
-        return VectorAdder(ServerTables(plan), num_envs, autoreset_mode)
+        return VectorAdder(ServerDestination(plan), num_envs, autoreset_mode)
 
     def insert(
         self,
@@ -215,15 +213,15 @@ class Client:
     ) -> TableBuffer:
         """A `Buffer` that the server keeps filled with a step table. What it adds goes there.
 
-        A client has one copy of a table, which its buffers and readers share. The first makes it.
+        A client's buffers and readers share one copy of a table. The first of them creates it.
 
         Args:
             table: Its name.
             seed: As for `Buffer`, as are `num_envs`, `autoreset_mode`, `compress` and `path`.
             part: (rank, world). It gets the environments of one of `world` learners.
-            max_size: Of the copy. By default the table's, over all shards, divided by `world`.
+            max_size: The copy's size. By default the table's, over all shards, divided by `world`.
             resume: The folder of an earlier `save`. Only what came since is fetched.
-            name: Its actor's if it adds, and its learner's if it samples. By default, "host:pid".
+            name: What `actors()` and `learners()` list it as. By default, "host:pid".
         """
         require_count(0 if seed is None else seed, "seed", least=0)
         adder, found = DefaultAdder(num_envs, autoreset_mode), self._shards.table(table)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ Array: TypeAlias = np.ndarray[Any, Any]
 
 # Blocks are worked on as float64, so a long episode of images is taken in parts.
 _BLOCK_ELEMENTS = 1 << 19
+_BATCH_ITEMS, _BATCH_ELEMENTS = 1024, 1 << 21
 
 
 class Summary(NamedTuple):
@@ -157,6 +159,15 @@ class FieldSurvey:
             for _, leaf, is_timed in self._fields
         ]
 
+    @property
+    def batch_size(self) -> int:
+        """For `add`. Items of open length go one at a time, so that no padding is counted."""
+        leaves = nests.leaves(self._spec)
+        if any(leaf.is_open for leaf in leaves):
+            return 1
+        elements = sum(math.prod(leaf.fixed_shape) * (leaf.max_length or 1) for leaf in leaves)
+        return min(_BATCH_ITEMS, 1 + _BATCH_ELEMENTS // (1 + elements))
+
     def add(self, batch: Nest) -> None:
         real, acted = self._real_rows(batch)
         parts = nests.parts_at_leaves(self._spec, batch)
@@ -172,7 +183,7 @@ class FieldSurvey:
                 column = column[rows]
             elif is_timed:
                 column = column.reshape(column.shape[0] * column.shape[1], *column.shape[2:])
-            elif acted is not None:  # of `first_row_only`
+            elif acted is not None:  # a `first_row_only` field
                 column = column[acted[np.arange(len(acted)), 0 if real is None else real.argmax(1)]]
             accumulator.add(column)
 
@@ -193,7 +204,7 @@ class FieldSurvey:
             return batch.extras["mask"], batch.extras["mask"] & ~batch.extras["is_last"]
         if not isinstance(self._kind, Sequence | Episode):
             return None, None
-        # A window's last row may end an episode. It counts only if it holds what filler cannot.
+        # A window's last row may end an episode, so it counts only if it is not all zero filler.
         is_used = np.zeros(len(batch.start_of_episode), bool)
         for values in nests.leaves((batch.action, batch.reward, batch.discount)):
             is_set = values[:, -1] != nests.zero_of(values.dtype)

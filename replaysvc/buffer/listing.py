@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -19,8 +18,6 @@ from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
 from replaysvc.specs.samples import ReplaySample
 from replaysvc.trajectories.windows import Ints
-
-_SURVEY_STEPS, _SURVEY_ELEMENTS = 4096, 1 << 21
 
 
 class Episode(NamedTuple):
@@ -82,10 +79,10 @@ def episodes(ring: Ring) -> list[Episode]:
 def scan(
     store: Store, viewer: Viewer, size: int, seed: int | None = None, newest: int | None = None
 ) -> Iterator[ReplaySample]:
-    """Each step that is there at the first batch, and still is at its own. `seed` shuffles them.
+    """Yields each step once, skipping those that are removed meanwhile. `seed` shuffles them.
 
-    An episode that goes on counts as truncated where it has come to. With `newest`, it gives only
-    that many, in the order of their arrival, and waits for such an episode.
+    An open episode counts as truncated at its newest step. With `newest`, it yields only that many
+    of the newest steps, in order of arrival, and leaves out those whose view is not yet complete.
     """
     random = np.random.default_rng(seed or 0)
     with store.lock:
@@ -111,8 +108,7 @@ def scan(
 
 
 def statistics(store: Store, viewer: Viewer) -> Nest:
-    survey, leaves = FieldSurvey(viewer.item, None), nests.leaves(viewer.item)
-    elements = sum(math.prod(leaf.fixed_shape) * (leaf.max_length or 1) for leaf in leaves)
-    for sample in scan(store, viewer, min(_SURVEY_STEPS, 1 + _SURVEY_ELEMENTS // (1 + elements))):
+    survey = FieldSurvey(viewer.item, None)
+    for sample in scan(store, viewer, survey.batch_size):
         survey.add(sample.data)
     return survey.result()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from replaysvc.adders.adder import Adder
-from replaysvc.adders.destination import ServerTables
+from replaysvc.adders.destination import ServerDestination
 from replaysvc.adders.options import Options, WritePlan
 from replaysvc.config.model import Table
 from replaysvc.wire.held_weights import HeldWeights
@@ -16,12 +16,12 @@ from replaysvc.wire.writer import Writer
 
 
 def rehearsal_adder(tables: Mapping[str, Table], strict: bool = True) -> Adder:
-    """The tables must share one environment."""
+    """An adder for tables that share one environment. It needs no server."""
     options = Options(strict=strict)
     plan = WritePlan(
         _Declarations(tables), dict.fromkeys(tables), options, 0, writer_class=_Discarder
     )
-    return Adder(ServerTables(plan))
+    return Adder(ServerDestination(plan))
 
 
 class _Declarations(Shards):

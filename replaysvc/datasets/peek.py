@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc.buffer import listing
-from replaysvc.buffer.replaying import Replayer
+from replaysvc.buffer.log_applier import LogApplier
 from replaysvc.buffer.store import Settings, Store
 from replaysvc.config import items
 from replaysvc.config.memory import format_bytes
@@ -19,7 +19,7 @@ from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest
 from replaysvc.steps.block import Layout
-from replaysvc.steps.log import records_in
+from replaysvc.steps.log_records import records_in
 from replaysvc.views import View
 from replaysvc.wire.codec import peek
 from replaysvc.wire.codec.decode import Decoder
@@ -27,7 +27,7 @@ from replaysvc.wire.control.questions import ask
 from replaysvc.wire.generated.watching_pb2 import Answer
 from replaysvc.wire.rpc.shards import Shards
 
-# A step can be shown once its view is whole, so many environments' newest steps may not be.
+# Extra steps to fetch for a view of several steps, which cannot start at the newest ones.
 _EXTRA_STEPS = 1 << 16
 _BATCH_BYTES = 8 << 20
 
@@ -37,7 +37,7 @@ class NoCopies(ReplayError):
 
 
 class RecentItems:
-    """Up to `count` items, or for a step table samples."""
+    """Up to `count` of a table's recent items; for a step table, samples of its recent steps."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class RecentItems:
         found = [copy for answer in ask(shards, name, count) for copy in answer.copies]
         found.sort(key=lambda copy: -copy.age_seconds)
         self._items = [item for copy in found for item in peek.stored_items(copy)][-count:]
-        # Of the newest copy.
+        # The age of the newest copy.
         self.age_seconds: float | None = found[-1].age_seconds if found else None
         if self._items:
             if self._viewer and table.declaration:
@@ -83,7 +83,7 @@ class RecentItems:
             )
 
     def newest(self) -> Nest:
-        """All of them as one batch's data."""
+        """The recent items as one batch's data."""
         found = list(self._batches(self._count))
         return found[0] if found else self._nothing()
 
@@ -109,9 +109,9 @@ class RecentItems:
         shards = [(records_in(answer.records), answer.oldest) for answer in answers]
         headers = [record.header for records, _ in shards for record in records]
         self._steps = Store(Settings(1 + sum(header.steps for header in headers)))
-        replayer = Replayer(self._steps, Layout(items.row_of(self.table.declaration)))
+        applier = LogApplier(self._steps, Layout(items.row_of(self.table.declaration)))
         for records, oldest in sorted(shards, key=lambda x: x[0][-1].header.time if x[0] else 0):
-            replayer.apply(records, oldest)
+            applier.apply(records, oldest)
         newest = max((header.time for header in headers), default=None)
         self.age_seconds = None if newest is None else max(0, time.time() - newest / 1000)
 

@@ -19,7 +19,7 @@ from replaysvc.datasets.step_tables.table_copy import copies_of
 from replaysvc.errors import ReplayTimeout, SpecError
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.arrays import as_array
-from replaysvc.steps.log import Header, Kind, encode_deletion, encode_update
+from replaysvc.steps.log_records import Header, Kind, encode_deletion, encode_update
 from replaysvc.wire.control import step_log
 from replaysvc.wire.control.clear import clear_table
 from replaysvc.wire.mutator import MAX_PENDING_UPDATES, Mutation, Mutator
@@ -32,7 +32,7 @@ from replaysvc.wire.tables import TableInfo
 
 
 class Updates:
-    """Keys are random, so a change goes to every table and shard named, and only its owner acts."""
+    """Sends each change to every shard of the named tables. Only the key's holder applies it."""
 
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
@@ -82,8 +82,9 @@ class Updates:
         self._raise_errors()
 
     def shut_down(self, timeout: float) -> None:
+        wait = Wait("", timeout)
         for mutator in self._mutators:
-            mutator.shut_down(timeout)
+            mutator.shut_down(max(0.0, wait.remaining))
 
     def close(self) -> None:
         for mutator in self._mutators:
@@ -106,7 +107,7 @@ class Updates:
             peers_of(table.name).changes += 1
 
     def _prioritize_copies(self, named: list[TableInfo], keys: Any, priorities: Any) -> None:
-        """In a mixture, a step table that samples uniformly is left alone."""
+        """Sets priorities in this process's copies of step tables. Uniform tables are skipped."""
         is_prioritized = [isinstance(table.sampler, Prioritized) for table in named]
         if all(table.has_steps for table in named) and not any(is_prioritized):
             raise SpecError(

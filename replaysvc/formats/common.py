@@ -13,6 +13,7 @@ import tree
 from replaysvc.config.items import Row
 from replaysvc.errors import ReplayError, SpecError
 from replaysvc.specs import nests
+from replaysvc.specs.messages import cause_of
 from replaysvc.specs.nests import Leaf, Nest
 
 LastStep: TypeAlias = Literal["auto", "keep", "drop"]
@@ -27,11 +28,11 @@ class Report:
     """What an import or an export did.
 
     Attributes:
-        episodes: How many were written.
-        steps: How many actions those have.
-        cut_episodes: In an export, those of which the table holds only a part.
+        episodes: How many episodes were written.
+        steps: How many actions those episodes have.
+        cut_episodes: In an export, how many episodes the table holds only a part of.
         notes: Whatever was left out or changed. Each is also logged as a warning.
-        bad_episodes: In an import with `skip_bad`, the numbers of those that were left out.
+        bad_episodes: In an import with `skip_bad`, the numbers of the episodes left out.
     """
 
     episodes: int
@@ -82,7 +83,7 @@ def parse_name(dataset: str) -> tuple[str, str]:
 
 @contextlib.contextmanager
 def explained(dataset: str, verb: str) -> Iterator[None]:
-    """The libraries meet a bad file or a full disk with errors of every type."""
+    """Turns any error into a ReplayError. The libraries raise all types, even for a full disk."""
     try:
         yield
     except ReplayError:
@@ -95,14 +96,8 @@ def explained(dataset: str, verb: str) -> Iterator[None]:
         raise ReplayError(f"cannot {verb} {dataset}: {cause_of(error)}") from error
 
 
-def cause_of(error: Exception) -> str:
-    if isinstance(error, ReplayError):
-        return str(error)
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
-
-
 def with_named_extras(row: Row) -> Row:
-    """The formats keep extras by name. The order of the leaves stays the same."""
+    """The row with its extras named, as the formats need. The leaves keep their order."""
     extras = row.extras
     if isinstance(extras, Mapping) or nests.is_named_tuple(extras):
         return row
@@ -122,7 +117,7 @@ def label(path: FieldPath) -> str:
 
 
 def plain(nest: Nest, *, tuples: bool) -> Nest:
-    """With dicts for named tuples, and for the other tuples too unless they are wanted."""
+    """The nest with dicts for named tuples, and for plain tuples too unless `tuples` is set."""
     entries = nests.children(nest)
     if entries is None:
         return nest
@@ -133,7 +128,3 @@ def plain(nest: Nest, *, tuples: bool) -> Nest:
 
 def blank_row(column: Any) -> Any:
     return np.full_like(column[:1], nests.zero_of(column.dtype))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""A dataset's episodes, given to adders. It does not matter here where an adder writes."""
+"""Feeds a dataset's episodes to adders, whether those write to a buffer or a table."""
 
 from __future__ import annotations
 
@@ -12,18 +12,10 @@ from replaysvc.adders import Adder
 from replaysvc.config.items import Row
 from replaysvc.errors import ReplayError, ReplayTimeout, SpecError
 from replaysvc.formats import padding
-from replaysvc.formats.common import (
-    FieldPath,
-    Source,
-    by_path,
-    cause_of,
-    counted,
-    explained,
-    label,
-    with_named_extras,
-)
+from replaysvc.formats.common import FieldPath, Source, by_path, explained, label, with_named_extras
 from replaysvc.progress import Progress
 from replaysvc.specs import nests
+from replaysvc.specs.messages import cause_of, counted
 
 _ERRORS = (SpecError, ReplayTimeout, ReplayError)
 
@@ -33,7 +25,7 @@ class Episodes:
 
     Attributes:
         declared: What an adder is given for each step.
-        found: The dataset's fields, to compare with those.
+        found: The dataset's fields, to compare with `declared`.
         lengths: By number, the steps of each episode that `add_to` would add.
         seen: The fields of all the episodes read so far, which may be more than `found`.
     """
@@ -121,7 +113,7 @@ def _episodes(dataset: str, source: Source) -> Iterator[tuple[int, Iterator[Row]
 
 @contextlib.contextmanager
 def _blamed_on_the_episode() -> Iterator[None]:
-    """The libraries meet a bad file with errors of every type."""
+    """Turns a library's error, of any type, into the SpecError that marks an episode as bad."""
     try:
         yield
     except (ReplayError, MemoryError):

@@ -18,17 +18,10 @@ from replaysvc.config.items import Row
 from replaysvc.datasets.offline.saved import SavedReplay, episodes_of, open_checkpoint
 from replaysvc.datasets.offline.steps import StoredEpisode
 from replaysvc.errors import SpecError, log
-from replaysvc.formats.common import (
-    Report,
-    blank_row,
-    counted,
-    explained,
-    parse_name,
-    with_named_extras,
-)
+from replaysvc.formats.common import Report, blank_row, explained, parse_name, with_named_extras
 from replaysvc.progress import Progress
 from replaysvc.specs import nests
-from replaysvc.specs.messages import likely_fix
+from replaysvc.specs.messages import counted, likely_fix
 
 _CUT_START = "whose start was evicted or lost"
 _CUT_END = "whose end had not arrived or was lost"
@@ -117,7 +110,7 @@ class _Tally:
 
 @contextlib.contextmanager
 def _appearing_whole(destination: Path) -> Iterator[Path]:
-    """A hidden folder on the same disk, which takes the name only if all goes well."""
+    """Yields a hidden folder on the same disk, and renames it to `destination` on success."""
     destination = destination.resolve()
     existing = next(parent for parent in destination.parents if parent.exists())
     with tempfile.TemporaryDirectory(prefix=".replaysvc-export-", dir=existing) as hidden:

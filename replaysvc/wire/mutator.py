@@ -67,7 +67,7 @@ class Mutator:
 
     def __init__(self, watcher: Watcher) -> None:
         self.connection = watcher.connection
-        self.failure: Unreachable | None = None  # of the last attempt
+        self.failure: Unreachable | None = None  # from the last attempt, if it failed
         self._down_since: float | None = None
         # Guards the queues. Reentrant, since a signal handler may update or flush.
         self._lock = threading.RLock()
@@ -242,7 +242,7 @@ class Mutator:
             journal.submit(sending, JournalEntry(delete=request))
         for mutation, submitted_at in mutations:
             if mutation.priorities is not None:
-                self._maximums.note(table, float(mutation.priorities.max()), submitted_at)
+                self._maximums.note(table, float(mutation.priorities.max(initial=0)), submitted_at)
 
     def _finish(self, keys: int) -> None:
         self._done = max(self._done, keys)

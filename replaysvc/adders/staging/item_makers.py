@@ -23,11 +23,11 @@ class StagedItems(NamedTuple):
     start: Ints  # a step index
     length: Ints
     ends_episode: Flags
-    lead: Any = 0  # the rows of padding before `start`
+    lead: Ints  # the rows of padding before `start`
 
 
 class ItemMaker:
-    """For a table of transitions, sequences or episodes, each of which some step completes."""
+    """Finds and builds the items of one table of transitions, sequences or episodes."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class ItemMaker:
         return self._first + (earlier + items) * self.period - 1 - position
 
     def prioritize(self, ring: StagingRing, items: StagedItems, encoded: Ints) -> None:
-        """Runs the function of one item. `encoded` is each environment's newest row in a block."""
+        """Runs the per-item priority function. `encoded` is each env's newest row in a block."""
         if self.prioritizer.item_function and len(items.step):
             each = self.builder.each(ring, items.start, items.length, items.lead)
             self.prioritizer.stage(items.step, each, encoded)
@@ -79,7 +79,7 @@ class ItemMaker:
         run = steps - np.atleast_1d(run_start)[steps >> ENV_SHIFT]
         owner, nth = numbered(self.count(t, run, np.ones(len(steps), bool)))
         is_new = nth >= self.count(t, run, np.zeros(len(steps), bool))[owner]
-        return StagedItems._make(each if each is None else each[is_new] for each in items)
+        return StagedItems._make(each[is_new] for each in items)
 
     def items(self, ring: StagingRing, steps: Ints, run_start: Any) -> StagedItems:
         """The items that the rows with these step indices completed."""

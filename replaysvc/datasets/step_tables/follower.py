@@ -9,10 +9,10 @@ import secrets
 import threading
 import time
 
-from replaysvc.buffer.replaying import Replayer
+from replaysvc.buffer.log_applier import LogApplier
 from replaysvc.errors import ReplayError, log
 from replaysvc.notifier import Notifier
-from replaysvc.steps.log import records_in
+from replaysvc.steps.log_records import records_in
 from replaysvc.wire.control.questions import ask_one
 from replaysvc.wire.generated.reverb_pb2 import SampleRequest
 from replaysvc.wire.generated.steps_pb2 import Cursor, Delivery, Follow, FollowerState, LogCounts
@@ -25,7 +25,8 @@ from replaysvc.wire.rpc.shards import require_same_items
 from replaysvc.wire.rpc.stream import Stream
 from replaysvc.wire.tables import TableInfo
 
-# The supervisor sends something each second. After this long, the follower asks for a new lease.
+# The supervisor delivers every second. After this long a silence, the follower asks for a new
+# mailbox. A lease is the loan of one mailbox to one follower.
 _MAILBOX_SECONDS = 5
 # A learner that has not sampled for this long leaves its share of a ratio to the others.
 _IDLE_SECONDS = 2.0
@@ -44,16 +45,16 @@ class Follower:
 
     Attributes that the copy sets:
 
-        samples: Drawn on this shard's account.
+        samples: How many drawn samples count against this shard's rate limit.
         wanted: The size of the latest batch, and when it was asked for.
-        sync: Counts the requests for all that the shard has.
+        sync: Incremented to ask for everything that the shard has so far.
 
     Attributes that the thread sets, before it notifies `changed`:
 
-        cursor: It changes under the store's lock, together with the steps.
+        cursor: The position in the shard's log. It changes with the steps, under the store's lock.
         allowed: Under a ratio, how far `samples` may go.
         outage: Why the shard is not being followed, if it is not.
-        failure: Likewise, where waiting is no remedy.
+        failure: An error that waiting will not mend, if there is one.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Follower:
         connection: Connection,
         declared: Declared,
         request: Follow,
-        replayer: Replayer,
+        applier: LogApplier,
         changed: Notifier,
     ) -> None:
         self.connection, self.cursor, self.counts = connection, request.cursor, LogCounts()
@@ -71,9 +72,9 @@ class Follower:
         self.failure: ReplayError | None = None
         self.has_ended = self._is_closed = False
         self._declared, self._table, self._request = declared, declared.table, request
-        self._replayer, self._changed = replayer, changed
-        # The last request that it has all for, and the copy's count of clears by then.
-        self._synced, self._clears = 0, replayer.clears
+        self._applier, self._changed = applier, changed
+        # The newest `sync` request that is fulfilled, and the copy's count of clears at that time.
+        self._synced, self._clears = 0, applier.clears
         self._backoff = Backoff()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -89,7 +90,7 @@ class Follower:
         threading.Thread(target=self._run, name="replaysvc-follower", daemon=True).start()
 
     def has_synced(self, request: int) -> bool:
-        return self._synced >= request and self._clears == self._replayer.clears
+        return self._synced >= request and self._clears == self._applier.clears
 
     def wake(self) -> None:
         self._wakeups.put(None)
@@ -131,7 +132,7 @@ class Follower:
         self._changed.notify()
 
     def _follow(self) -> None:
-        """For one lease. It returns if the copy is closed, or was cleared by another shard."""
+        """Applies deliveries from one mailbox, until the copy is closed or another shard clears."""
         responses: list[bytes] = []
         acknowledged: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
@@ -152,7 +153,7 @@ class Follower:
             lease, request = self._lease()
             mailbox.send(request)
             sent, deliveries, heard_at = FollowerState(), 0, time.monotonic()
-            while self._clears == self._replayer.clears:
+            while self._clears == self._applier.clears:
                 size, asked_at = self.wanted
                 wanted = size * (time.monotonic() - asked_at < _IDLE_SECONDS)
                 state = FollowerState(
@@ -188,10 +189,10 @@ class Follower:
                     mailbox.probe()
 
     def _lease(self) -> tuple[int, bytes]:
-        """Its id, and the request for one delivery."""
-        with self._replayer.lock:
-            if self._clears != self._replayer.clears:
-                self.cursor, self._synced, self._clears = Cursor(), 0, self._replayer.clears
+        """Borrows a mailbox. Returns the lease's id, and the request that fetches one delivery."""
+        with self._applier.lock:
+            if self._clears != self._applier.clears:
+                self.cursor, self._synced, self._clears = Cursor(), 0, self._applier.clears
         question = Question(id=secrets.randbits(63) + 1, follow=self._request)
         question.follow.cursor.CopyFrom(self.cursor)
         question.follow.samples = self.counted_samples
@@ -207,15 +208,15 @@ class Follower:
     def _apply(self, delivery: Delivery, lease: int) -> None:
         if delivery.lease != lease:
             raise Unreachable("it has lent the mailbox to another learner")
-        replayer, records = self._replayer, records_in(delivery.records)
-        with replayer.lock:
-            if self._clears != replayer.clears:
+        applier, records = self._applier, records_in(delivery.records)
+        with applier.lock:
+            if self._clears != applier.clears:
                 return
             if delivery.was_cleared and self.cursor.log not in (0, delivery.cursor.log):
-                replayer.clear()
-                self._clears = replayer.clears
-            replayer.apply(records, delivery.oldest)
-            # Copies, which do not keep the delivery in memory.
+                applier.clear()
+                self._clears = applier.clears
+            applier.apply(records, delivery.oldest)
+            # Copy the cursor, since a reference would keep the whole delivery in memory.
             self.cursor = Cursor.FromString(delivery.cursor.SerializeToString())
         if delivery.missed and not self.missed:
             log.warning(

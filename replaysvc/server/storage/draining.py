@@ -35,7 +35,7 @@ class Inbox:
 
 @contextlib.contextmanager
 def draining(engine: Engine, table: str, *jobs: Callable[[Inbox], None]) -> Iterator[None]:
-    """Runs each job on a thread. It must return once `Inbox.stop` is set."""
+    """Drains `table` into an inbox, and runs each job on a thread until `Inbox.stop` is set."""
     inbox = Inbox(engine)
 
     def receive(inbox: Inbox) -> None:
@@ -48,7 +48,7 @@ def draining(engine: Engine, table: str, *jobs: Callable[[Inbox], None]) -> Iter
         except Exception as error:
             # Nearly always the engine has died, and then the supervisor stops this first.
             if not inbox.stop.wait(1):
-                engine.fault = engine.fault or f"the journal stopped working: {error!r}"
+                engine.fault = engine.fault or f"the reader of {table!r} failed: {error!r}"
 
     threads = [threading.Thread(target=run, args=(x,), daemon=True) for x in (receive, *jobs)]
     for thread in threads:

@@ -20,22 +20,22 @@ from replaysvc.config import items
 from replaysvc.config.model import Config
 from replaysvc.server.storage import log_storage
 from replaysvc.server.storage.log_storage import LogStorage, Position, Stretch
-from replaysvc.steps import encoding, log
+from replaysvc.steps import encoding, log_records
 from replaysvc.steps.block import Layout, last_steps, spans_of
 from replaysvc.steps.disk import FileProgress
 from replaysvc.steps.encoding import MalformedBlock
-from replaysvc.steps.log import Edit, Header, Kind, Record
+from replaysvc.steps.log_records import Edit, Header, Kind, Record
 from replaysvc.trajectories.windows import Ints
 from replaysvc.wire.generated.steps_pb2 import LogCounts
 from replaysvc.wire.tables import declared_table
 
-# Closed writers are remembered too, in case their last records come again.
+# Writers to remember. Closed ones count too, in case their last records are sent again.
 _MOST_WRITERS = 100_000
 _NO_SPANS: Ints = np.zeros((0, 2), np.int64)
 
 
 class Extent(NamedTuple):
-    """How far a log has come. A new one replaces it at each change."""
+    """A log's id and counts. It is replaced at each change, so readers need no lock."""
 
     log: int
     was_cleared: bool = False
@@ -63,7 +63,7 @@ class Written(NamedTuple):
         return log_storage.read(self.stretches, start, self.extent.records)
 
     def position_before(self, step: int) -> Position:
-        """One from which `read` soon reaches this step of the table."""
+        """A position from which `read` soon reaches this step of the table."""
         if not self.stretches:
             return Position(self.extent.records)
         return Position(
@@ -89,14 +89,14 @@ class StepLog:
         self._extent = Extent(secrets.randbits(64))
         self.written = Written(self._extent, [])
         self._unwritten: list[Record] = []
-        # Where the log starts afresh, until a file says so.
+        # After a clear, the new log's start, until its first file is written.
         self._fresh_start: Extent | None = None
         self._writers: dict[int, _Writer] = {}
         self._environments = 0
-        # Of the writers that are open: the last tick at which each was heard from.
+        # For each open writer, the value of `_uptime` when it was last heard from.
         self._heard_at: dict[int, float] = {}
         self._uptime = 0.0
-        self._lock = threading.Lock()  # of the storage
+        self._lock = threading.Lock()  # guards `_storage`
 
     def restore(self, saved: SavedLog, progress: FileProgress) -> None:
         head = saved.head
@@ -124,7 +124,7 @@ class StepLog:
     def counts(self) -> LogCounts:
         extent, stretches = self.written
         first = stretches[0].first if stretches else Header(0, inserts=extent.oldest)
-        # As many began among the evicted steps of the oldest stretch as among any others.
+        # Episodes are estimated, as if they began evenly over the evicted and the held steps.
         share = extent.size / max(1, extent.inserts - first.inserts)
         episodes = max(min(1, extent.size), round((extent.episodes - first.episodes) * share))
         return LogCounts(
@@ -136,7 +136,7 @@ class StepLog:
         )
 
     def take(self, record: Record) -> None:
-        """Raises MalformedBlock, and then nothing has changed."""
+        """Checks and appends a record, unless it is a repeat. MalformedBlock changes nothing."""
         header, payload, starts = record.header, record.payload, 0
         writer = self._writers.get(header.writer)
         if writer and header.sequence <= writer.sequence:
@@ -144,10 +144,10 @@ class StepLog:
         if header.kind == Kind.STEPS:
             starts = self._checked_starts(record)
         elif header.kind == Kind.UPDATE:
-            log.decode_edit(record, self._layout)
+            log_records.decode_edit(record, self._layout)
         elif header.kind == Kind.DELETE:
-            self.write()  # since the steps are looked up there
-            payload = memoryview(self._deletion(log.decode_edit(record, self._layout)))
+            self.write()  # `_deletion` looks the steps up in what is written
+            payload = memoryview(self._deletion(log_records.decode_edit(record, self._layout)))
         elif header.kind == Kind.CLEAR:
             self.clear(is_for_followers=True)
             self._writers[header.writer] = _Writer(header.sequence, 0)
@@ -166,14 +166,14 @@ class StepLog:
         self._unwritten = []
 
     def close_missing_writers(self, seconds: float, limit: float, alive: Container[int]) -> None:
-        """Ends their episodes. `seconds` have passed in which they could have been heard."""
+        """Ends the episodes of writers silent for over `limit`, after `seconds` more of uptime."""
         self._uptime += seconds
         for writer, heard_at in list(self._heard_at.items()):
             if self._uptime - heard_at > limit and writer not in alive:
                 self._append(Header(Kind.GONE, is_last=True, writer=writer), memoryview(b""), 0)
 
     def write(self) -> None:
-        """Makes the records so far last. After an OSError it may be repeated."""
+        """Writes the pending records to the storage. After an OSError it may be repeated."""
         with self._lock:
             if not (self._unwritten or self._fresh_start):
                 return
@@ -225,13 +225,13 @@ class StepLog:
         self._count(self._unwritten[-1], header._replace(episodes=header.episodes + starts))
 
     def _count(self, record: Record | None, header: Header) -> None:
-        """For a new record, and for a stored one. Steps that damage has lost count as deleted."""
+        """Updates the counts for a new or a restored record. Lost steps count as deleted."""
         extent, inserts = self._extent, header.inserts + header.steps
         deleted, oldest = extent.deleted, max(extent.oldest, inserts - self.table.max_size)
         if header.inserts > extent.inserts:
             deleted = np.append(deleted, [[extent.inserts, header.inserts - extent.inserts]], 0)
         if record and header.kind == Kind.DELETE:
-            deleted = np.concatenate([deleted, log.deleted_spans(record)])
+            deleted = np.concatenate([deleted, log_records.deleted_spans(record)])
             deleted = deleted[deleted.sum(axis=1) > oldest]
         counts = header.ordinal + 1, max(inserts, extent.inserts), header.episodes, oldest, deleted
         self._extent = Extent(extent.log, extent.was_cleared, *counts)
@@ -254,7 +254,7 @@ class StepLog:
         offsets = [first - header.writer for first in block.spans[:, 0].tolist()]
         if len(block.last_rows) != self._layout.observation_count:
             raise MalformedBlock("its last rows have other columns than the observation's")
-        are_its_own = all(0 <= offset < log.NUMBERS_A_WRITER for offset in offsets)
+        are_its_own = all(0 <= offset < log_records.NUMBERS_A_WRITER for offset in offsets)
         if len(block.run) != header.steps or not are_its_own:
             raise MalformedBlock("its steps are not those that its header gives")
         if np.any(block.environment.view(np.uint64) >= header.environments):
@@ -262,13 +262,15 @@ class StepLog:
         return int(np.count_nonzero(block.starts_episode))
 
     def _deletion(self, edit: Edit) -> bytes:
-        """Also names each episode by its newest step, which a follower is the likeliest to hold.
+        """Encodes a deletion, adding each episode's newest step, which followers likely hold.
 
         The given keys stay, since a copy may hold steps that the log has evicted or lost.
         """
         numbers, extent = (edit.keys >> np.uint64(1)).astype(np.int64), self._extent
         writers = np.array([x for x in self._writers if x < 1 << 62], np.int64)
-        is_wanted = np.searchsorted(np.sort(numbers), [writers, writers + log.NUMBERS_A_WRITER])
+        is_wanted = np.searchsorted(
+            np.sort(numbers), [writers, writers + log_records.NUMBERS_A_WRITER]
+        )
         wanted = set(writers[is_wanted[0] < is_wanted[1]].tolist())
         runs, places = [], []
         held = self.written.read(self.written.position_before(extent.oldest))
@@ -277,7 +279,7 @@ class StepLog:
                 runs.append(encoding.without_columns(record.payload))
                 places.append(np.arange(header.inserts, header.inserts + header.steps))
         if not runs:
-            return log.encode_deletion(edit.keys)
+            return log_records.encode_deletion(edit.keys)
         block, place = encoding.decode_runs(runs), np.concatenate(places)
         starts, stops = np.sort(extent.deleted[:, 0]), np.sort(extent.deleted.sum(axis=1))
         was_deleted = starts.searchsorted(place, "right") != stops.searchsorted(place, "right")
@@ -285,4 +287,6 @@ class StepLog:
         episodes = np.unique(block.run[is_held & np.isin(block.numbers, numbers)])
         newest = block.numbers[last_steps(block.run, len(block.previous))[episodes]]
         deleted = spans_of(place[is_held & np.isin(block.run, episodes)] + 1) - [1, 0]
-        return log.encode_deletion(np.union1d(edit.keys, (newest << 1).view(np.uint64)), deleted)
+        return log_records.encode_deletion(
+            np.union1d(edit.keys, (newest << 1).view(np.uint64)), deleted
+        )

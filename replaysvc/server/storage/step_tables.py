@@ -26,7 +26,7 @@ from replaysvc.server.storage.step_log import StepLog
 from replaysvc.server.watching.state import ServerState
 from replaysvc.steps.disk import FileProgress
 from replaysvc.steps.encoding import MalformedBlock
-from replaysvc.steps.log import Record
+from replaysvc.steps.log_records import Record
 from replaysvc.steps.records import write_file
 from replaysvc.wire.actors import MISSING_SECONDS
 from replaysvc.wire.generated.steps_pb2 import LogState
@@ -38,7 +38,7 @@ _KEPT_REFUSALS = 64
 
 
 class StepLogs:
-    """They outlast engines, so only the first engine's checkpoint is restored into them."""
+    """The step tables' logs. They outlast engines, so they are restored only at the first start."""
 
     def __init__(
         self, config: Config, settings: Settings, store: DataDirectory, state: ServerState
@@ -51,7 +51,7 @@ class StepLogs:
             if table.steps
         }
         self.followers = Followers(self.tables, self._publish)
-        self._is_restored = False
+        self._losses: list[str] | None = None  # None until the logs are restored
         self._refusals: collections.deque[LogState.Refusal] = collections.deque(
             maxlen=_KEPT_REFUSALS
         )
@@ -62,15 +62,14 @@ class StepLogs:
     def restore(
         self, source: Checkpoint | None, discarded: Collection[str], progress: FileProgress
     ) -> list[str]:
-        """Returns why steps are missing."""
-        if self._is_restored:
-            return []
+        """Loads each table's log, on the first call only. Until an engine has served, it returns
+        why any steps are missing.
+        """
+        if self._losses is not None:
+            return self._losses
         losses, saved = [], dict(source.logs) if source else {}
-        old = (
-            step_segments.segment_tables(source.manifest.config)
-            if source and source.manifest
-            else {}
-        )
+        manifest = source.manifest if source else None
+        old = step_segments.segment_tables(manifest.config) if manifest else {}
         for name, log in self.tables.items():
             if name in discarded:
                 log.clear(is_for_followers=False)
@@ -84,17 +83,18 @@ class StepLogs:
         for name in {*discarded} - {*self.tables}:
             for path in log_files.files_in(self._folder, name) if self._folder else ():
                 path.unlink()
-        self._is_restored = True
+        self._losses = losses
         return losses
 
     def serving(self, engine: Engine) -> contextlib.AbstractContextManager[None]:
+        self._losses = []
         if not self.tables:
             return contextlib.nullcontext()
         self._synced, self._call = 0, None
         return draining(engine, messages.STEPS_TABLE, self._keep_committing, self.followers.serve)
 
     def _migrated(self, source: Checkpoint, name: str) -> dict[str, log_files.SavedLog]:
-        """The segments of release 0.2 as one file, which the log then takes over as any other."""
+        """Rewrites the segments of release 0.2 as one log file, to be restored like any other."""
         assert source.manifest
         events.info("migrating", f"rewriting the step table {name!r} as a log", table=name)
         config = source.manifest.config

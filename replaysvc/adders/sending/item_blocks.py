@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replaysvc.adders.sending.block_priorities import BlockPriorities, PendingBlock
-from replaysvc.adders.sending.chunking import BlockEncoder
+from replaysvc.adders.sending.chunking import ChunkEncoder
 from replaysvc.adders.staging.item_makers import ItemMaker, StagedItems
 from replaysvc.adders.staging.ring import StagingRing
 from replaysvc.adders.staging.stage import Cursor, Stage, completed_steps
@@ -29,26 +29,26 @@ class _Progress(NamedTuple):
 
 
 class BlockMaker:
-    """Any thread may call it. It passes each block on to `priorities`, which ignores repeats."""
+    """Encodes the stage's complete items as blocks for `priorities`. Any thread may call it."""
 
     def __init__(self, stage: Stage, priorities: BlockPriorities, delta: bool) -> None:
         self.made_at, self.recent = 0.0, RecentBlocks()
         self._progress = _Progress(stage.cursor, PendingBlock(NO_BLOCK, {}))
         self._stage, self._makers, self._priorities = stage, stage.makers, priorities
         self._salt, self._delta = Keys().one(), delta
-        self._encoder: BlockEncoder | None = None
+        self._encoder: ChunkEncoder | None = None
         # Reentrant, since a signal handler may close the adder.
         self._lock = threading.RLock()
 
     @property
     def complete_items(self) -> int:
-        """All that the stage has counted, in blocks or not."""
+        """How many items the stage has completed, whether or not they are in a block yet."""
         cursor, job = self._progress
         return job.block.total_items + self._stage.cursor.items - cursor.items
 
     @property
     def unsent_items(self) -> int:
-        """Those that are complete, and in no block yet."""
+        """How many items are complete and in no block yet."""
         return self._stage.cursor.items - self._progress.cursor.items
 
     @property
@@ -67,7 +67,7 @@ class BlockMaker:
         return int(rows.max()) + max((x.older_frames for x in self._stage.ring.leaves), default=0)
 
     def make(self) -> int:
-        """Submits all that is complete, and returns how many items that makes in all."""
+        """Submits the complete items as a block. Returns the total of items in all blocks."""
         with self._lock:
             self._stage.copy_waiting()
             before, cursor = self._progress, self._stage.cursor
@@ -80,7 +80,7 @@ class BlockMaker:
                 }
                 found = {maker: items for maker, items in found.items() if len(items.start)}
                 job = self._encode(ring, found, self._oldest_needed(cursor), job) if found else job
-            if self._progress is before:  # or else a signal handler has made this block meanwhile
+            if self._progress is before:  # skipped if a signal handler made this block meanwhile
                 self._progress = _Progress(cursor, job)
                 self._submit(job)
             return self._progress.job.block.total_items
@@ -116,7 +116,7 @@ class BlockMaker:
         }
         # An interrupt could leave the encoder half updated, so it is kept only on success.
         encoder, self._encoder = self._encoder, None
-        encoder = encoder or BlockEncoder(ring, self._makers, self._salt, self._delta)
+        encoder = encoder or ChunkEncoder(ring, self._makers, self._salt, self._delta)
         block = encoder.next_block(ring, items, oldest_needed, previous.block)
         self._encoder, self.made_at = encoder, time.monotonic()
         return PendingBlock(block, unprioritized)
