@@ -112,9 +112,10 @@ class Stage:
         if len(self._ticks) == 1:
             return
         with self._copying:
-            old, waiting = self.cursor, self._ticks[1:]
-            if not (size := len(waiting)):
+            if not (waiting := self._ticks[1:]):
                 return
+            # While ticks wait, only the holder of the lock moves the cursor.
+            old, size = self.cursor, len(waiting)
             steps, _, events, observations, phases, _ = zip(*waiting, strict=True)
             is_first, is_last = _are_none(steps), ~_are_none(events)
             after = np.arange(1, size + 1)

@@ -75,7 +75,8 @@ def in_parts(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
     """The same bytes, in parts of `PART_BYTES`. The last may be shorter."""
     part: list[memoryview] = []
     room = PART_BYTES
-    for rest in map(memoryview, pieces):
+    for whole in pieces:
+        rest = memoryview(whole)
         while rest:
             piece, rest = rest[:room], rest[room:]
             part.append(piece)
