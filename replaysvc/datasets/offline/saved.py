@@ -122,7 +122,8 @@ class SavedReplay:
             view: What a sample of a step table is. By default, a one-step `Transition`.
             **options: See `PassOptions`.
         """
-        samples = self._format(table, batch_size, view, options)
+        check_options(batch_size, options, PassOptions)
+        samples = self._format(table, view, options)
         seed, where = options.get("seed"), self._filter(table, options)
         if not samples.viewer:
             found = self._items(table).batches(samples.batcher, batch_size, seed, where)
@@ -146,7 +147,7 @@ class SavedReplay:
 
         open_batches = functools.partial(self.batches, table, batch_size, view=view, **options)
         open_batches()  # a mistake in the arguments is raised here, and not inside TensorFlow
-        samples = self._format(table, batch_size, view, options)
+        samples = self._format(table, view, options)
         size = batch_size if options.get("drop_remainder") else None
         return to_dataset(open_batches, samples.spec(size, samples.key_shape))
 
@@ -225,10 +226,7 @@ class SavedReplay:
             found = self._steps[name] = self._items(name).as_steps(declaration)
         return found
 
-    def _format(
-        self, name: str, batch_size: int, view: View[Any] | None, options: PassOptions
-    ) -> SampleFormat:
-        check_options(batch_size, options, PassOptions)
+    def _format(self, name: str, view: View[Any] | None, options: PassOptions) -> SampleFormat:
         if (table := self._table(name)).spec is None:
             raise SpecError(f"the table {name!r} of {self.path} has no signature and no items")
         return SampleFormat(table.declaration, table.spec, view, options)
@@ -253,7 +251,7 @@ class SavedReplay:
 
 def statistics_of(saved: SavedReplay, table: str) -> Nest:
     """As `SavedReplay.statistics`, even where padding would be counted."""
-    spec = saved._format(table, 1, None, {}).item
+    spec = saved._format(table, None, {}).item
     survey = FieldSurvey(spec, saved.tables[table].declaration)
     for sample in saved.batches(table, survey.batch_size):
         survey.add(sample.data)

@@ -5,6 +5,7 @@ import resource
 import signal
 import threading
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -18,7 +19,7 @@ TABLES = {"numbers": numbers()}
 
 
 def saved_keys(folder):
-    checkpoint = newest_checkpoint(folder)
+    checkpoint = newest_checkpoint(Path(folder))
     checkpoint.verify()
     return [item.key for item in checkpoint.items()]
 
