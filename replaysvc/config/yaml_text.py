@@ -113,7 +113,7 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, text: str) -> UnreadableYaml:
 
 
 def write(document: Any) -> str:
-    """YAML that `parse` reads back equal, with each leaf and list of numbers on one line."""
+    """YAML that `parse` reads back equal, with a short leaf or a list of numbers on one line."""
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 
 
@@ -124,10 +124,16 @@ class _Dumper(yaml.SafeDumper):
     def represent_data(self, data: Any) -> yaml.Node:
         node = super().represent_data(data)
         if isinstance(node, yaml.CollectionNode):
-            node.flow_style = not _holds_mapping(data)
+            node.flow_style = not (_holds_mapping(data) or _lists_bounds(data))
         elif isinstance(node, yaml.ScalarNode) and isinstance(data, str):
             node.style = None if _scalar_value(data) == data != _MERGE_KEY else '"'
         return node
+
+
+def _lists_bounds(data: Any) -> bool:
+    """Whether it is a leaf with a bound for each element, which is too long for one line."""
+    bounds = (data.get("minimum"), data.get("maximum")) if isinstance(data, dict) else ()
+    return any(isinstance(bound, list) for bound in bounds)
 
 
 def _holds_mapping(data: Any) -> bool:

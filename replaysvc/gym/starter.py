@@ -35,7 +35,7 @@ environment:
 
 tables:
   # Each step once. A learner chooses transitions, windows or hindsight goals as it reads.
-  replay:
+  steps:
     steps: {{}}
     max_size: {max_size:_}
     # sampler: {{prioritized: 0.6}}
@@ -92,8 +92,8 @@ def fields_text(fields: dict[str, nests.Nest]) -> str:
 
 def _fits(environment: Environment, max_size: int) -> bool:
     table = {"steps": {}, "max_size": max_size}
-    config = Config.model_validate({"environment": environment, "tables": {"replay": table}})
-    return memory.estimate_bytes(config.tables["replay"]) <= _MEMORY_BYTES
+    config = Config.model_validate({"environment": environment, "tables": {"steps": table}})
+    return memory.estimate_bytes(config.tables["steps"]) <= _MEMORY_BYTES
 
 
 def _with_short_bounds(leaf: Leaf) -> Leaf:

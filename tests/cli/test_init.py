@@ -52,7 +52,7 @@ def test_the_file_declares_the_environment(name, tmp_path):
         expected.action,
     )
     assert config.environment.reward == expected.reward
-    assert memory.estimate_bytes(config.tables["replay"]) <= 8 * 2**30
+    assert memory.estimate_bytes(config.tables["steps"]) <= 8 * 2**30
 
 
 @pytest.mark.parametrize(
@@ -96,8 +96,8 @@ def test_long_lists_of_bounds_become_the_widest(tmp_path):
 def test_the_commented_settings_work(tmp_path):
     text = re.sub(r"(?m)^( *)# ( *[a-z_]+:)", r"\1\2", starter_file("CartPole-v1"))
     tables = loaded(text, tmp_path).tables
-    assert list(tables) == ["replay", "transitions", "sequences", "rollouts"]
-    assert tables["replay"].rate_limit.samples_per_insert == 32
+    assert list(tables) == ["steps", "transitions", "sequences", "rollouts"]
+    assert tables["steps"].rate_limit.samples_per_insert == 32
     assert "log_prob" in tables["rollouts"].extras
 
 

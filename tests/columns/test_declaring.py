@@ -130,7 +130,7 @@ class Echo(gymnasium.Env):
 
 def test_an_environment_of_text_is_declared_checked_and_recorded():
     document = yaml.safe_load(starter_file(f"{__name__}:Echo"))
-    document["tables"]["replay"]["rate_limit"] = None
+    document["tables"]["steps"]["rate_limit"] = None
     config = Config(**document)
     findings = check_environment(config.tables, DmEnvironment(Echo()), 2, 10, 0)
     assert [finding.severity for finding in findings] == ["note"]
@@ -143,13 +143,13 @@ def test_an_environment_of_text_is_declared_checked_and_recorded():
                 for mode in ("NextStep", "SameStep")
             ),
         ):
-            replay.clear("replay")
-            env = replaysvc.gym.record(env, replay, "replay")
+            replay.clear("steps")
+            env = replaysvc.gym.record(env, replay, "steps")
             env.reset()
             for _ in range(3 if isinstance(env, gymnasium.Env) else 9):
                 env.step(env.action_space.sample())
             env.close()
-            with replay.batches("replay", 16) as batches:
+            with replay.batches("steps", 16) as batches:
                 data = next(batches).data
             assert all(data.action) and np.array_equal(data.action, data.next_observation["heard"])
             assert set(data.observation["mission"]) == {"répète".encode()}
