@@ -16,9 +16,10 @@ import numpy as np
 
 from replaysvc.batches.options import ReadOptions, check_options
 from replaysvc.checks.fakes import fake_sample
-from replaysvc.config import items, loading
+from replaysvc.config import loading
+from replaysvc.config.kinds import EndOfEpisode, Sequence
 from replaysvc.config.loading import ConfigSource
-from replaysvc.config.model import EndOfEpisode, Sequence, Table
+from replaysvc.config.model import Table
 from replaysvc.datasets.sample_format import SampleFormat
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
@@ -118,7 +119,7 @@ def _batch_spec(
     tables = loading.config_from(config).tables
     if table not in tables:
         raise SpecError(f"there is no table {table!r}: {likely_fix(table, tables)}")
-    spec = items.item_spec(tables[table])
+    spec = tables[table].item_spec
     if spec is None:
         raise SpecError(f"the table {table!r} is unchecked, so its items have no known type")
     options = ReadOptions(reuse=reuse, pad_to=pad_to, mask=mask, pad_lists=pad_lists)

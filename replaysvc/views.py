@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Generic, Literal
 
-from replaysvc.config import model, values
+from replaysvc.config import kinds, values
 from replaysvc.errors import SpecError
 from replaysvc.specs.arguments import require_count
 from replaysvc.specs.arrays import Array
@@ -40,7 +40,7 @@ class NStep(View[Transition]):
         steps, discount = self.steps, self.discount
         # A view may be made for each batch, so the usual values skip the model's slower check.
         if not (type(steps) is int and type(discount) is float and 0 <= discount <= 1 <= steps):
-            model.NStep(steps=steps, discount=discount)
+            kinds.NStep(steps=steps, discount=discount)
 
 
 @dataclasses.dataclass(frozen=True)

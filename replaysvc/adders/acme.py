@@ -13,7 +13,7 @@ from replaysvc.adders.destination import ServerDestination
 from replaysvc.adders.options import AdderOptions, FlowOptions, WritePlan, make_plan
 from replaysvc.adders.staging.priorities import STEPS_TAKE_NO_PRIORITY, Priority
 from replaysvc.adders.tables import target_for
-from replaysvc.config import items, model
+from replaysvc.config import items, kinds
 from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
@@ -23,7 +23,7 @@ from replaysvc.trajectories.builders import PaddingFn
 from replaysvc.wire.rpc.shards import Server, Shards, shards_of
 
 DEFAULT_PRIORITY_TABLE = "priority_table"
-_Kind = TypeVar("_Kind", model.NStep, model.Sequence, model.Episode)
+_Kind = TypeVar("_Kind", kinds.NStep, kinds.Sequence, kinds.Episode)
 
 
 class EndBehavior(enum.Enum):
@@ -92,14 +92,14 @@ class NStepTransitionAdder(Adder):
         short_starts: bool | None = None,
         **options: Unpack[AdderOptions],
     ) -> None:
-        kind = _kind(model.NStep, steps=n_step, discount=discount, short_starts=short_starts)
+        kind = _kind(kinds.NStep, steps=n_step, discount=discount, short_starts=short_starts)
         super().__init__(ServerDestination(_plan(client, priority_fns, options), kind))
         self.n_step = n_step
 
     @classmethod
     def signature(cls, environment_spec: Any, extras_spec: Nest = ()) -> Nest:
         """The `tf.TensorSpec`s for a `reverb.Table` of these items."""
-        return _signature(model.NStep(steps=1, discount=1.0), environment_spec, extras_spec, None)
+        return _signature(kinds.NStep(steps=1, discount=1.0), environment_spec, extras_spec, None)
 
 
 class SequenceAdder(Adder):
@@ -139,7 +139,7 @@ class SequenceAdder(Adder):
         # replaysvc chooses the chunks itself, always checks, and takes its client's timeout.
         del chunk_length, validate_items, get_signature_timeout_ms
         kind = _kind(
-            model.Sequence,
+            kinds.Sequence,
             length=sequence_length,
             period=period,
             end_of_episode=_ending(
@@ -157,7 +157,7 @@ class SequenceAdder(Adder):
     ) -> Nest:
         """The `tf.TensorSpec`s for a `reverb.Table` of these items."""
         return _signature(
-            model.Episode(max_length=2), environment_spec, extras_spec, sequence_length
+            kinds.Episode(max_length=2), environment_spec, extras_spec, sequence_length
         )
 
 
@@ -190,7 +190,7 @@ class EpisodeAdder(Adder):
             "delta_encoded": delta_encoded,
             "max_in_flight_items": max_in_flight_items,
         }
-        kind = _kind(model.Episode, max_length=max_sequence_length, mask=mask)
+        kind = _kind(kinds.Episode, max_length=max_sequence_length, mask=mask)
         super().__init__(ServerDestination(_plan(client, priority_fns, every, padding_fn), kind))
 
     @classmethod
@@ -208,13 +208,13 @@ def adder_for(shards: Shards, priorities: Mapping[str, Priority], options: Any) 
     for table in tables:
         if table.has_steps and priorities[table.name] not in (None, "max"):
             raise SpecError(STEPS_TAKE_NO_PRIORITY.format(table.name))
-    if isinstance(kind, model.Steps) or any(other != kind for other in others):
+    if isinstance(kind, kinds.Steps) or any(other != kind for other in others):
         require_known(options, AdderOptions.__annotations__)
         return Adder(ServerDestination(make_plan(shards, priorities, options)))
     options = {"priority_fns": priorities, **options}
-    if isinstance(kind, model.NStep):
+    if isinstance(kind, kinds.NStep):
         return NStepTransitionAdder(shards, kind.steps, kind.discount, **options)
-    if isinstance(kind, model.Sequence):
+    if isinstance(kind, kinds.Sequence):
         return SequenceAdder(shards, kind.length, kind.period, **options)
     return EpisodeAdder(shards, kind.max_length, **options)
 
@@ -241,7 +241,7 @@ def _ending(behavior: Any, pad: bool | None, stop: bool | None) -> str | None:
 
 
 def _signature(
-    kind: model.Kind, environment_spec: Any, extras_spec: Nest, length: int | None
+    kind: kinds.Kind, environment_spec: Any, extras_spec: Nest, length: int | None
 ) -> Nest:
     import tensorflow as tf
     import tree
@@ -253,7 +253,7 @@ def _signature(
     spec = items.spec_of(kind, Row(*map(leaves_in_place, [*parts, extras_spec])))
 
     def tensor_spec(path: tuple[Any, ...], leaf: nests.Leaf) -> Any:
-        shape = leaf.shape if isinstance(kind, model.NStep) else (length, *leaf.shape[1:])
+        shape = leaf.shape if isinstance(kind, kinds.NStep) else (length, *leaf.shape[1:])
         return tf.TensorSpec(shape, tf.as_dtype(leaf.dtype), name="/".join(map(str, path)))
 
     return tree.map_structure_with_path(tensor_spec, spec)

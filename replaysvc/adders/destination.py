@@ -16,7 +16,7 @@ from replaysvc.adders.staging.priorities import STEPS_TAKE_NO_PRIORITY, Priority
 from replaysvc.adders.watching.activity import AdderMeter
 from replaysvc.adders.watching.origins import Origin
 from replaysvc.config.items import Row
-from replaysvc.config.model import Kind
+from replaysvc.config.kinds import Kind
 from replaysvc.errors import SpecError
 from replaysvc.specs.nests import Nest
 from replaysvc.watching import reports

@@ -11,7 +11,7 @@ import tree
 from replaysvc.columns.checking import spec_of_values
 from replaysvc.config import items
 from replaysvc.config.items import Row
-from replaysvc.config.model import Episode, Kind, NStep, Sequence
+from replaysvc.config.kinds import Episode, Kind, NStep, Sequence
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arrays import as_array
@@ -61,7 +61,7 @@ def _same_setting(ours: Any, theirs: Any) -> bool:
 def declared_row(targets: list[Target]) -> Row | None:
     for table, _ in targets:
         if table.declaration and table.declaration.kind:
-            return items.row_of(table.declaration)
+            return table.declaration.row
     return None
 
 
@@ -102,7 +102,7 @@ def require_fit(target: Target, row: Row, is_padded: bool) -> None:
     """Raises SpecError unless items made of such rows are what the table holds."""
     expected, kind = target.table.spec, target.kind
     if table := target.table.has_steps and target.table.declaration:
-        require_same(items.row_of(table), row, f"table {target.table.name!r} holds other steps")
+        require_same(table.row, row, f"table {target.table.name!r} holds other steps")
     if expected is None or table:
         return
     if not isinstance(kind, NStep) and hasattr(expected, "start_of_episode"):

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from replaysvc.config.model import Episode, Sequence, Table
+from replaysvc.config.kinds import Episode, Sequence
+from replaysvc.config.model import Table
 from replaysvc.errors import SpecError
 from replaysvc.specs import arrays, nests
 from replaysvc.specs.nests import Leaf, Nest

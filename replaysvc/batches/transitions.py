@@ -22,7 +22,7 @@ import tree
 
 from replaysvc.batches.arrays import Arrays, arrays_for
 from replaysvc.config import items
-from replaysvc.config.model import NStep
+from replaysvc.config.kinds import NStep
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.arrays import Array

@@ -16,7 +16,7 @@ from replaysvc import views
 from replaysvc.buffer.ring import Ring
 from replaysvc.buffer.selectors import Needs
 from replaysvc.columns import NestDecoder
-from replaysvc.config import items, model
+from replaysvc.config import items, kinds
 from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
@@ -77,7 +77,7 @@ class Viewer(abc.ABC):
 
 class _Transitions(Viewer):
     def __init__(self, row: Row, view: views.NStep, pad_lists: bool) -> None:
-        kind, columns = model.NStep(steps=view.steps, discount=view.discount), row.numbered()
+        kind, columns = kinds.NStep(steps=view.steps, discount=view.discount), row.numbered()
         super().__init__(items.spec_of(kind, row), pad_lists)
         self.needs, self._returns = Needs(kind.steps), Returns(row, kind)
         self._observation, self._extras = map(nests.leaves, (columns.observation, columns.extras))

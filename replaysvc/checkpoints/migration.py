@@ -22,7 +22,8 @@ from replaysvc.checkpoints.item_index import TableItems
 from replaysvc.checkpoints.manifest import TableCounts
 from replaysvc.checkpoints.reading import CHUNKS, DONE, ITEMS, TABLES, Checkpoint
 from replaysvc.checkpoints.tfrecords import Frames
-from replaysvc.config.model import Config, Limiter, Prioritized, Table
+from replaysvc.config.model import Config, Table
+from replaysvc.config.sampling import Limiter, Prioritized
 from replaysvc.steps.disk import DamagedFile
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated.checkpoint_pb2 import ItemChunks

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc.checkpoints.spool import Spool
-from replaysvc.config import chunk_sizes, items
+from replaysvc.config import chunk_sizes
 from replaysvc.config.model import Config, Table
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf
@@ -44,7 +44,7 @@ def segment_tables(config: Config) -> dict[str, Table]:
 
 def as_log(spool: Spool, name: str, table: Table) -> Iterator[Record]:
     """Converts each segment to a log record, as if all came from one writer."""
-    layout = Layout(items.row_of(table))
+    layout = Layout(table.row)
     signature = _signature(table)
     record_type = _record_type(table)
     decoder, writer = Decoder(signature), random_first_number()
@@ -80,12 +80,12 @@ def as_log(spool: Spool, name: str, table: Table) -> Iterator[Record]:
 
 def _record_type(table: Table) -> np.dtype[Any]:
     """A field for each small column, named by its number, and then the flags."""
-    leaves = enumerate(nests.leaves(items.row_of(table)))
+    leaves = enumerate(nests.leaves(table.row))
     small = [(str(i), x.dtype, x.fixed_shape) for i, x in leaves if not chunk_sizes.is_large(x)]
     return np.dtype([*small, ("start_of_episode", bool), ("is_last", bool)])
 
 
 def _signature(table: Table) -> tuple[Leaf, ...]:
-    large = filter(chunk_sizes.is_large, nests.leaves(items.row_of(table)))
+    large = filter(chunk_sizes.is_large, nests.leaves(table.row))
     records = Leaf((None, _record_type(table).itemsize), np.dtype("uint8"))
     return *(leaf.frame.with_leading(None) for leaf in large), records, Leaf((), np.dtype("int32"))

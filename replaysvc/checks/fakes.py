@@ -10,8 +10,8 @@ import numpy as np
 import tree
 
 from replaysvc.checks.random_values import random_array
-from replaysvc.config.items import row_of
-from replaysvc.config.model import Episode, Table
+from replaysvc.config.kinds import Episode
+from replaysvc.config.model import Table
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Ragged, ReplaySample, SampleInfo, Step
@@ -100,7 +100,7 @@ def _with_episodes(data: Step, table: Table, lengths: Any, generator: np.random.
     extras = data.extras
     if isinstance(extras, Mapping):
         flags = {"mask": (rows >= lead) & (rows < lengths), "is_last": ends & (rows == lengths - 1)}
-        declared = row_of(table).extras
+        declared = table.row.extras
         own = declared if isinstance(declared, Mapping) else ()
         extras = {key: extras[key] if key in own else flags[key] for key in extras}
     return data._replace(start_of_episode=starts & (rows == lead), extras=extras)

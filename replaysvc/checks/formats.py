@@ -9,7 +9,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from replaysvc.checks.findings import Finding, Report
-from replaysvc.config import items, memory
+from replaysvc.config import memory
 from replaysvc.config.model import Table
 from replaysvc.server.events import printable
 from replaysvc.specs import nests
@@ -141,7 +141,7 @@ def _kind(table: Table) -> str:
 
 
 def _fields(table: Table) -> dict[str, str]:
-    spec = items.item_spec(table)
+    spec = table.item_spec
     labelled = () if spec is None else nests.labelled_leaves(spec)
     return {label or "the item": describe(leaf) for label, leaf in labelled}
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from replaysvc.config import items
-from replaysvc.config.model import Config, Episode, Limiter, Prioritized, RateLimit, Selector, Table
+from replaysvc.config.kinds import Episode
+from replaysvc.config.model import Config, Table
+from replaysvc.config.sampling import Limiter, Prioritized, RateLimit, Selector
 from replaysvc.specs import nests
 from replaysvc.specs.differences import nest_differences
 from replaysvc.specs.nests import Leaf, Nest
@@ -130,7 +131,7 @@ def compare_signature(name: str, signature: Nest | None, table: Table) -> list[C
     """
     if table.steps:
         return [Change(name, "kind", "a table of items", "steps", _EVERYONE)]
-    spec = items.stored_signature(table)
+    spec = table.stored_signature
     if signature is None or spec is None:
         return []
     return [
@@ -153,7 +154,7 @@ def compare_settings(name: str, settings: Settings, table: Table) -> list[Change
 
 
 def _item_changes(old: Table, new: Table) -> Iterator[_Finding]:
-    old_spec, new_spec = items.item_spec(old), items.item_spec(new)
+    old_spec, new_spec = old.item_spec, new.item_spec
     # A step table stores what it is given, and not the items that it gives.
     same_items = not (
         old.steps or new.steps or any(nest_differences(old_spec or (), new_spec or ()))
@@ -199,8 +200,8 @@ def _form(table: Table) -> str:
 def _inputs(table: Table) -> dict[str, Nest]:
     """What writers give the table, by name."""
     if table.kind and table.environment:
-        return items.row_of(table)._asdict()
-    return {} if table.signature == "unchecked" else {"signature": items.item_spec(table)}
+        return table.row._asdict()
+    return {} if table.signature == "unchecked" else {"signature": table.item_spec}
 
 
 def _common_leaves(old: Nest, new: Nest, label: str) -> Iterator[tuple[str, Leaf, Leaf]]:

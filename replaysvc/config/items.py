@@ -1,4 +1,4 @@
-"""The type of a table's items, derived from its declaration."""
+"""The type of a table's items, derived from its kind and from the type of a step."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc.config import limits
-from replaysvc.config.model import Episode, Kind, NStep, Sequence, Steps, Table
+from replaysvc.config.kinds import Episode, Kind, NStep, Sequence, Steps
 from replaysvc.specs import nests
-from replaysvc.specs.messages import Faults, FieldError, likely_fix
+from replaysvc.specs.messages import FieldError, likely_fix
 from replaysvc.specs.nests import Leaf, Nest
 from replaysvc.specs.samples import Step, Transition, step_class
 
@@ -36,25 +35,7 @@ class Row(NamedTuple):
         return columns
 
 
-def row_of(table: Table) -> Row:
-    """What the adders of a table that declares its kind record for each step."""
-    assert table.environment is not None
-    extras = () if table.extras is None else table.extras
-    return Row(**dict(table.environment), extras=_with_origin(extras) if table.origin else extras)
-
-
-def item_spec(table: Table) -> Nest | None:
-    """One item as a learner gets it, or None for an unchecked table."""
-    if table.kind:
-        return spec_of(table.kind, row_of(table))
-    if not table.origin:
-        return None if table.signature == "unchecked" else table.signature
-    if not isinstance(table.signature, Mapping):
-        raise FieldError("is kept under the key `extras`, so the signature must be a mapping")
-    return {**table.signature, "extras": _with_origin(table.signature.get("extras", ()))}
-
-
-def _with_origin(extras: Nest) -> dict[str, Any]:
+def with_origin(extras: Nest) -> dict[str, Any]:
     if not isinstance(extras, Mapping) and nests.children(extras) != []:
         raise FieldError("is kept in extras, so extras must be a mapping or absent")
     for key in ORIGIN:
@@ -157,35 +138,3 @@ def stored_spec(item: Nest) -> Nest:
         return Leaf(shape, leaf.dtype)
 
     return nests.map_leaves(stored, item)
-
-
-def stored_signature(table: Table) -> Nest | None:
-    """`stored_spec` of an item table's items, or None for an unchecked table."""
-    spec = item_spec(table)
-    return None if spec is None else stored_spec(spec)
-
-
-def checked_leaf_count(table: Table) -> int:
-    """Raises FieldError unless the table's parts make an item that is within the limits."""
-    faults = Faults()
-    with faults.under("origin"):
-        (row_of if table.kind else item_spec)(table)
-    faults.raise_any()
-    with faults.under(table.kind_key):
-        spec = item_spec(table)
-    faults.raise_any()
-    if spec is None:
-        return 0
-    leaves = nests.leaves(spec)
-    if not leaves:
-        faults.add("holds no leaf: declare one, or write `signature: unchecked`", "signature")
-    if len(leaves) > limits.MAX_LEAVES:
-        faults.add(f"an item has more than {limits.MAX_LEAVES} leaves: join some into one array")
-    rows = table.sequence.length if table.sequence else 1
-    size = sum(leaf.nbytes * (rows if leaf.is_open else 1) for leaf in leaves)
-    if table.steps:
-        size = 2 * sum(leaf.nbytes for leaf in nests.leaves(row_of(table)))
-    if size > limits.MAX_ITEM_BYTES:
-        faults.add(f"an item of {size:,} bytes is over the limit of 1 GiB", table.kind_key)
-    faults.raise_any()
-    return len(leaves)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from replaysvc.config import chunk_sizes, items
-from replaysvc.config.model import Episode, NStep, Sequence, Steps, Table
+from replaysvc.config import chunk_sizes
+from replaysvc.config.kinds import Episode, NStep, Sequence, Steps
+from replaysvc.config.model import Table
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
 
@@ -21,10 +22,10 @@ def estimate_bytes(table: Table) -> int:
     open dimension of a `signature` counts as 1, and an unchecked table counts only Reverb's
     overhead.
     """
-    spec, kind = items.item_spec(table), table.kind
+    spec, kind = table.item_spec, table.kind
     spec = None if spec is None else nests.map_leaves(lambda leaf: leaf.encoded, spec)
     if isinstance(kind, Steps):
-        return table.max_size * sum(leaf.frame.nbytes for leaf in nests.leaves(items.row_of(table)))
+        return table.max_size * sum(leaf.frame.nbytes for leaf in nests.leaves(table.row))
     if kind is None:
         item = _inline([] if spec is None else [leaf.nbytes for leaf in nests.leaves(spec)], 1)
     elif isinstance(kind, NStep):

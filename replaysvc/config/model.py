@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import math
-import sys
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Annotated, Any
 
 import numpy as np
 import pydantic
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import BeforeValidator, Field
 
-from replaysvc.config import fields, limits, values
+from replaysvc.config import fields, items, limits, values
 from replaysvc.config.fields import Model
+from replaysvc.config.kinds import Episode, Kind, NStep, Sequence, Steps
+from replaysvc.config.sampling import Limiter, Prioritized, RateLimit, Selector, SelectorField
+from replaysvc.specs import nests
 from replaysvc.specs.messages import Faults, FieldError, shown
-from replaysvc.specs.nests import Leaf
+from replaysvc.specs.nests import Leaf, Nest
 
 FORMAT_VERSION = 1
 RESERVED_PREFIX = "__replaysvc"
@@ -62,154 +63,6 @@ def _read_environment(source: Any) -> Any:
 _EnvironmentField = Annotated[Environment | None, BeforeValidator(_read_environment)]
 
 
-class NStep(Model):
-    """Transitions over up to `steps` steps."""
-
-    steps: fields.Count
-    discount: fields.Discount = Field(description="The agent's discount, from 0 to 1.")
-    short_starts: fields.Flag = Field(
-        default=True, description="Also write the shorter items at an episode's start."
-    )
-
-
-EndOfEpisode: TypeAlias = Literal["zero_pad", "truncate", "write", "continue"]
-_END_BEHAVIOURS = get_args(EndOfEpisode)
-_RETIRED = "Has no effect, and can go."
-_MASK = "Add the columns `mask` and `is_last` to extras."
-
-
-class Sequence(Model):
-    """Windows of `length` rows that start every `period` rows."""
-
-    length: fields.Count
-    period: fields.Count
-    end_of_episode: Annotated[
-        EndOfEpisode,
-        BeforeValidator(lambda value: values.choice(value, _END_BEHAVIOURS)),
-        WithJsonSchema(fields.choice_schema(_END_BEHAVIOURS)),
-    ] = "zero_pad"
-    mask: fields.Flag = Field(default=False, description=_MASK)
-    first_row_only: fields.Names = Field(
-        default=(), description="Keys of extras that are kept for a window's first row only."
-    )
-    pad_start: fields.Uses = Field(
-        default=0,
-        description="Rows of padding before each episode, for a burn-in. Turns on `mask`.",
-    )
-
-    @pydantic.model_validator(mode="after")
-    def _masks_a_padded_start(self) -> Sequence:
-        if self.pad_start >= self.length:
-            raise FieldError(
-                f"leaves no row for a step: keep it below {self.length}", ("pad_start",)
-            )
-        if self.pad_start and not self.mask:
-            if "mask" in self.model_fields_set:
-                raise FieldError("must be true beside pad_start, to show the padding", ("mask",))
-            object.__setattr__(self, "mask", True)  # the model is frozen
-        return self
-
-
-class Episode(Model):
-    """Whole episodes of up to `max_length` rows."""
-
-    max_length: fields.EpisodeRows
-    mask: fields.Flag = Field(default=False, description=_MASK)
-
-
-class Steps(Model):
-    """Each step once. Readers make transitions and windows of them."""
-
-    # Files and checkpoints of release 0.2 have these.
-    max_window: fields.EpisodeRows | None = Field(default=None, description=_RETIRED)
-    segment: fields.Count | None = Field(default=None, description=_RETIRED)
-
-
-Kind: TypeAlias = Steps | NStep | Sequence | Episode
-
-
-class Prioritized(Model):
-    """Chooses items in proportion to priority ** exponent."""
-
-    prioritized: fields.Exponent
-
-
-_NamedSelector: TypeAlias = Literal["uniform", "fifo", "lifo", "max_heap", "min_heap"]
-Selector: TypeAlias = _NamedSelector | Prioritized
-SELECTOR_NAMES: tuple[str, ...] = get_args(_NamedSelector)
-
-
-def _read_selector(value: Any) -> Any:
-    if isinstance(value, Prioritized):
-        return value
-    if isinstance(value, Mapping):
-        return Prioritized(**{str(key).lower(): part for key, part in value.items()})
-    name = values.choice(value, (*SELECTOR_NAMES, "prioritized"))
-    if name == "prioritized":
-        raise FieldError("needs its exponent: write {prioritized: 0.6}")
-    return name
-
-
-_SelectorField = Annotated[Selector, BeforeValidator(_read_selector), fields.described("Selector")]
-
-
-class Limiter(NamedTuple):
-    """Reverb's limiter: it keeps `inserts * samples_per_insert - samples` between two bounds."""
-
-    min_size: int = 1
-    samples_per_insert: float = 1.0
-    min_diff: float = -sys.float_info.max
-    max_diff: float = sys.float_info.max
-
-    @property
-    def has_ratio(self) -> bool:
-        return self.max_diff < sys.float_info.max or self.min_diff > -sys.float_info.max
-
-
-class RateLimit(Model):
-    """When sampling may start, and how it keeps pace with inserting."""
-
-    min_size: fields.Count = Field(default=1, description="Samples start at this many items.")
-    samples_per_insert: fields.Ratio | None = None
-    error_buffer: fields.Slack | None = Field(
-        default=None, description="Samples either side of the ratio, or the two bounds themselves."
-    )
-
-    @property
-    def limiter(self) -> Limiter:
-        ratio, buffer = self.samples_per_insert, self.error_buffer
-        if ratio is None:
-            return Limiter(self.min_size)
-        if isinstance(buffer, tuple):
-            return Limiter(self.min_size, ratio, *buffer)
-        centre = ratio * self.min_size
-        if buffer is None:
-            # At least a usual batch either way, so one thread can both add and sample.
-            buffer = max(centre / 10, 2 * ratio, 256)
-        return Limiter(self.min_size, ratio, centre - buffer, centre + buffer)
-
-    @pydantic.model_validator(mode="after")
-    def _lets_samples_through(self) -> RateLimit:
-        where = ("error_buffer",)
-        if self.samples_per_insert is None:
-            if self.error_buffer is not None:
-                raise FieldError("does nothing alone: add samples_per_insert, or remove it", where)
-            return self
-        min_size, ratio, low, high = self.limiter
-        least = max(1.0, ratio)
-        if math.isinf(ratio * min_size):
-            raise FieldError("is too large for min_size: lower it", ("samples_per_insert",))
-        # The tolerance lets the least buffer pass, whichever way its bounds were rounded.
-        if not high - low >= 2 * least * (1 - 1e-9):
-            is_pair = isinstance(self.error_buffer, tuple)
-            fix = f"set the bounds {2 * least:g} apart" if is_pair else f"use at least {least:g}"
-            raise FieldError(f"would block both inserts and samples: {fix}", where)
-        if low > ratio * min_size:
-            fix = f"lower the first bound to {ratio * min_size:g} or less"
-            raise FieldError(f"would block samples beyond min_size: {fix}", where)
-        return self
-
-
 class Table(Model):
     """One table. It takes `environment` and `extras` from the top level unless it has its own."""
 
@@ -221,8 +74,8 @@ class Table(Model):
         default=None, description="For items that other writers shape: their nest, or `unchecked`."
     )
     max_size: fields.Count = Field(description="The most items that it holds; for `steps`, steps.")
-    sampler: _SelectorField = "uniform"
-    remover: _SelectorField = "fifo"
+    sampler: SelectorField = "uniform"
+    remover: SelectorField = "fifo"
     rate_limit: RateLimit | None = None
     queue: fields.Flag = Field(
         default=False, description="First in, first out, each item once. Adders wait when full."
@@ -244,6 +97,31 @@ class Table(Model):
     def kind_key(self) -> str:
         """Which of `KIND_KEYS` the table has."""
         return next(key for key in KIND_KEYS if getattr(self, key) is not None)
+
+    @property
+    def row(self) -> items.Row:
+        """What adders record for each step. The table must have a `kind`."""
+        assert self.environment is not None
+        extras = () if self.extras is None else self.extras
+        extras = items.with_origin(extras) if self.origin else extras
+        return items.Row(**dict(self.environment), extras=extras)
+
+    @property
+    def item_spec(self) -> Nest | None:
+        """One item as a learner gets it, or None for an unchecked table."""
+        if self.kind:
+            return items.spec_of(self.kind, self.row)
+        if not self.origin:
+            return None if self.signature == "unchecked" else self.signature
+        if not isinstance(self.signature, Mapping):
+            raise FieldError("is kept under the key `extras`, so the signature must be a mapping")
+        return {**self.signature, "extras": items.with_origin(self.signature.get("extras", ()))}
+
+    @property
+    def stored_signature(self) -> Nest | None:
+        """One item as Reverb holds it, or None for an unchecked table."""
+        spec = self.item_spec
+        return None if spec is None else items.stored_spec(spec)
 
     @property
     def effective_sampler(self) -> Selector:
@@ -320,8 +198,6 @@ class Config(Model):
 
     @pydantic.model_validator(mode="after")
     def _complete_tables(self) -> Config:
-        from replaysvc.config.items import checked_leaf_count  # which builds on this module
-
         faults, leaves_left = Faults(), limits.MAX_LEAVES_OF_ALL_TABLES
         if len(self.weights) > limits.MAX_WEIGHTS:
             faults.add(f"may have at most {limits.MAX_WEIGHTS} names", "weights")
@@ -333,7 +209,7 @@ class Config(Model):
                 if values.name(name).startswith(RESERVED_PREFIX):
                     raise FieldError(f"names that start with {RESERVED_PREFIX} are reserved")
                 self.tables[name] = self._completed(table)
-                leaves_left -= checked_leaf_count(self.tables[name])
+                leaves_left -= _checked_leaf_count(self.tables[name])
             if leaves_left < 0:
                 most = f"{limits.MAX_LEAVES_OF_ALL_TABLES:,} leaves"
                 faults.add(f"have more than {most} in all: join some into one array", "tables")
@@ -361,3 +237,29 @@ class Config(Model):
     def to_document(self) -> dict[str, Any]:
         """Plain data that `Config.model_validate` reads back as an equal model."""
         return {"version": FORMAT_VERSION, **self.model_dump(exclude_defaults=True)}
+
+
+def _checked_leaf_count(table: Table) -> int:
+    """Raises FieldError unless the table's parts make an item that is within the limits."""
+    faults = Faults()
+    with faults.under("origin"):
+        stored = table.row if table.kind else table.item_spec
+    faults.raise_any()
+    with faults.under(table.kind_key):
+        spec = table.item_spec
+    faults.raise_any()
+    if spec is None:
+        return 0
+    leaves = nests.leaves(spec)
+    if not leaves:
+        faults.add("holds no leaf: declare one, or write `signature: unchecked`", "signature")
+    if len(leaves) > limits.MAX_LEAVES:
+        faults.add(f"an item has more than {limits.MAX_LEAVES} leaves: join some into one array")
+    rows = table.sequence.length if table.sequence else 1
+    size = sum(leaf.nbytes * (rows if leaf.is_open else 1) for leaf in leaves)
+    if table.steps:
+        size = 2 * sum(leaf.nbytes for leaf in nests.leaves(stored))
+    if size > limits.MAX_ITEM_BYTES:
+        faults.add(f"an item of {size:,} bytes is over the limit of 1 GiB", table.kind_key)
+    faults.raise_any()
+    return len(leaves)

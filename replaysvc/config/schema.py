@@ -8,7 +8,8 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from replaysvc.config import fields
 from replaysvc.config.loading import ANCHOR_PREFIX
-from replaysvc.config.model import FORMAT_VERSION, KIND_KEYS, SELECTOR_NAMES, Config
+from replaysvc.config.model import FORMAT_VERSION, KIND_KEYS, Config
+from replaysvc.config.sampling import SELECTOR_NAMES
 from replaysvc.specs import nests
 
 _PREFIX = "#/definitions/"

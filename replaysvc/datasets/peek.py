@@ -11,7 +11,6 @@ import numpy as np
 from replaysvc.buffer import listing
 from replaysvc.buffer.log_applier import LogApplier
 from replaysvc.buffer.store import Settings, Store
-from replaysvc.config import items
 from replaysvc.config.memory import format_bytes
 from replaysvc.datasets.item_tables.episodes import EpisodeFormat
 from replaysvc.datasets.sample_format import SampleFormat
@@ -109,7 +108,7 @@ class RecentItems:
         shards = [(records_in(answer.records), answer.oldest) for answer in answers]
         headers = [record.header for records, _ in shards for record in records]
         self._steps = Store(Settings(1 + sum(header.steps for header in headers)))
-        applier = LogApplier(self._steps, Layout(items.row_of(self.table.declaration)))
+        applier = LogApplier(self._steps, Layout(self.table.declaration.row))
         for records, oldest in sorted(shards, key=lambda x: x[0][-1].header.time if x[0] else 0):
             applier.apply(records, oldest)
         newest = max((header.time for header in headers), default=None)

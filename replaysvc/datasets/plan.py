@@ -17,8 +17,8 @@ from replaysvc.batches.iterator import DirectReader, Reader
 from replaysvc.batches.options import ReadOptions, check_options
 from replaysvc.buffer.selectors import Needs
 from replaysvc.buffer.viewers import viewer_for
-from replaysvc.config import items
-from replaysvc.config.model import Config, Episode, Sequence, Table
+from replaysvc.config.kinds import Episode, Sequence
+from replaysvc.config.model import Config, Table
 from replaysvc.datasets.item_tables.episodes import EpisodeSampler
 from replaysvc.datasets.item_tables.sources import open_source
 from replaysvc.datasets.policy_lag import FreshSampler, stores_no_versions
@@ -202,7 +202,7 @@ def can_sample(shards: Shards, name: str, count: int, view: View[Any] | None) ->
     if view is not None:
         table = copy.table if copy else shards.table(name)
         if table.declaration and table.has_steps:
-            viewer = viewer_for(items.row_of(table.declaration), view)
+            viewer = viewer_for(table.declaration.row, view)
             return copy_of(shards, table).can_draw([viewer.needs], count)
     if copy:
         return bool(copy.can_draw([viewer.needs for viewer in copy.viewers] or [Needs()], count))
@@ -235,7 +235,7 @@ def _checked_format(
         expect = expect.tables[table.name]
     if isinstance(expect, Table):
         declared = table.declaration and table.declaration.kind
-        expected = items.item_spec(expect)
+        expected = expect.item_spec
         if expected is not None and table.spec is not None:
             require_same(expected, table.spec, context)
         if declared and expect.kind and declared != expect.kind:

@@ -7,7 +7,6 @@ from typing import Any
 
 from replaysvc.batches.extras import ExtrasChoice
 from replaysvc.buffer.viewers import Viewer, viewer_for
-from replaysvc.config import items
 from replaysvc.config.model import Table
 from replaysvc.datasets.item_tables.batching import Batcher
 from replaysvc.errors import SpecError
@@ -35,7 +34,7 @@ class SampleFormat:
         pad_lists = options.get("pad_lists", False)
         self.viewer: Viewer | None = None
         if table and (table.steps or (table.episode and view is not None)):
-            self.viewer = viewer_for(items.row_of(table), view, pad_lists)
+            self.viewer = viewer_for(table.row, view, pad_lists)
         elif view is not None or options.get("reuse") is not None:
             raise SpecError(
                 "view and reuse are for a `steps` table, or for an `episode` table with a view. "

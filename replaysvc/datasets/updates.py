@@ -13,8 +13,7 @@ import numpy as np
 
 from replaysvc.batches.keys import as_keys, is_tracing, run_or_trace, with_priorities
 from replaysvc.buffer.editing import checked_update
-from replaysvc.config import items
-from replaysvc.config.model import Prioritized
+from replaysvc.config.sampling import Prioritized
 from replaysvc.datasets.step_tables.table_copy import copies_of
 from replaysvc.errors import ReplayTimeout, SpecError
 from replaysvc.lifecycle import refuse_after_fork
@@ -57,7 +56,7 @@ class Updates:
         (table,) = self._named([name])
         if not (table.declaration and table.has_steps):
             raise SpecError(f"update is for step tables, and {name!r} holds items, which are fixed")
-        edit = checked_update(items.row_of(table.declaration), keys, reward, discount, extras)
+        edit = checked_update(table.declaration.row, keys, reward, discount, extras)
         self._log(table, Kind.UPDATE, encode_update(edit))
 
     def clear(self, name: str) -> None:

@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable
 
 from replaysvc.client import connect
-from replaysvc.config.model import Config, Environment, NStep, RateLimit, Table
+from replaysvc.config.kinds import NStep
+from replaysvc.config.model import Config, Environment, Table
+from replaysvc.config.sampling import RateLimit
 from replaysvc.demo.actors import TABLE, Actors, play
 from replaysvc.demo.catch import Catch
 from replaysvc.demo.learner import Learner

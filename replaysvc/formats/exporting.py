@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 
 from replaysvc.columns import NestDecoder
-from replaysvc.config import items
 from replaysvc.config.items import Row
 from replaysvc.datasets.offline.saved import SavedReplay, episodes_of, open_checkpoint
 from replaysvc.datasets.offline.steps import StoredEpisode
@@ -73,7 +72,7 @@ def _row_of(saved: SavedReplay, name: str) -> Row:
     table = saved.tables[name].declaration
     if not (table and (table.steps or table.episode)):
         raise SpecError(f"table {name!r} holds no whole episodes: export a step or episode table")
-    row: Row = NestDecoder(items.row_of(table), pad_lists=True).spec
+    row: Row = NestDecoder(table.row, pad_lists=True).spec
     return row
 
 

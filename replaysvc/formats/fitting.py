@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 
 import numpy as np
 
-from replaysvc.config import model
+from replaysvc.config import kinds
 from replaysvc.config.items import Row
 from replaysvc.errors import SpecError
 from replaysvc.formats.common import FieldPath, by_path, label, with_named_extras
@@ -63,13 +63,13 @@ def _listed(entries: list[str], separator: str) -> str:
     return separator.join(entries[:_MOST_NAMED] + more)
 
 
-def check_lengths(kind: model.Kind, lengths: Ints) -> list[str]:
-    if isinstance(kind, model.Episode) and lengths.max() >= kind.max_length:
+def check_lengths(kind: kinds.Kind, lengths: Ints) -> list[str]:
+    if isinstance(kind, kinds.Episode) and lengths.max() >= kind.max_length:
         raise SpecError(
             f"its longest episode has {lengths.max():,} steps, so max_length must be at least "
             f"{lengths.max() + 1:,}, and it is {kind.max_length:,}"
         )
-    if not isinstance(kind, model.Sequence):
+    if not isinstance(kind, kinds.Sequence):
         return []
     notes = []
     if kind.period > kind.length:
@@ -83,10 +83,10 @@ def check_lengths(kind: model.Kind, lengths: Ints) -> list[str]:
 
 
 def check_room(
-    shards: Sequence[TableInfo], kind: model.Kind, lengths: Ints, force: bool
+    shards: Sequence[TableInfo], kind: kinds.Kind, lengths: Ints, force: bool
 ) -> list[str]:
     """Checks that no shard's table would evict or block. The shards get the episodes in turn."""
-    noun = "step" if isinstance(kind, model.Steps) else "item"
+    noun = "step" if isinstance(kind, kinds.Steps) else "item"
     needs = [_item_count(kind, lengths[i :: len(shards)]) for i in range(len(shards))]
     each = " on a shard" if len(shards) > 1 else ""
     problems = []
@@ -110,11 +110,11 @@ def check_room(
     return problems
 
 
-def _item_count(kind: model.Kind, lengths: Ints) -> int:
-    if isinstance(kind, model.Steps):
+def _item_count(kind: kinds.Kind, lengths: Ints) -> int:
+    if isinstance(kind, kinds.Steps):
         return int(lengths.sum())
     windowing = windowing_of(kind)
-    if isinstance(kind, model.Sequence) and windowing.crosses_episodes:
+    if isinstance(kind, kinds.Sequence) and windowing.crosses_episodes:
         rows = kind.pad_start + int(np.sum(lengths + 1))
         return max(0, (rows - kind.length) // kind.period + 1)
     total = 0

@@ -14,7 +14,7 @@ from replaysvc.buffer import listing
 from replaysvc.buffer.buffer import Buffer
 from replaysvc.checks.rehearsal import rehearsal_adder
 from replaysvc.client import Client
-from replaysvc.config.items import ORIGIN, Row, row_of
+from replaysvc.config.items import ORIGIN, Row
 from replaysvc.errors import ReplayError, SpecError, log
 from replaysvc.formats import fitting
 from replaysvc.formats.common import LastStep, Report, Source, by_path, explained
@@ -123,7 +123,7 @@ class _IntoTable:
 
     def row_for(self, source: Source, progress: Callable[[float], None]) -> Row:
         has_origins = {("extras", key) for key in ORIGIN} <= by_path(source.spec).keys()
-        return row_of(self._declaration) if self._declaration.origin and has_origins else self._row
+        return self._declaration.row if self._declaration.origin and has_origins else self._row
 
     def check_size(self, lengths: Ints, force: bool) -> list[str]:
         notes = fitting.check_lengths(self._kind, lengths)

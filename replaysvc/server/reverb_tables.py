@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from replaysvc.config.model import Config, Limiter, RateLimit, Table
+from replaysvc.config.model import Config, Table
+from replaysvc.config.sampling import Limiter, RateLimit
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.messages import Faults, FieldError

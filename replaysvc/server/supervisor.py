@@ -16,7 +16,8 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from replaysvc.checkpoints.data_directory import DataDirectory
-from replaysvc.config.model import Config, Prioritized, Table
+from replaysvc.config.model import Config, Table
+from replaysvc.config.sampling import Prioritized
 from replaysvc.errors import ReplayError
 from replaysvc.server import events, ports, refusals
 from replaysvc.server.control import announcements, messages

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from replaysvc.config import items
 from replaysvc.config.items import Row
-from replaysvc.config.model import Episode, NStep, Sequence
+from replaysvc.config.kinds import Episode, NStep, Sequence
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.config.model import Episode, NStep, Sequence
+from replaysvc.config.kinds import Episode, NStep, Sequence
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]

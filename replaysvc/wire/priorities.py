@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc.config.model import Prioritized
+from replaysvc.config.sampling import Prioritized
 from replaysvc.errors import SpecError, log
 from replaysvc.wire.control import max_priority
 from replaysvc.wire.rpc.connection import Connection

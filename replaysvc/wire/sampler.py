@@ -6,7 +6,7 @@ import math
 import queue
 import time
 
-from replaysvc.config.model import Episode, Sequence
+from replaysvc.config.kinds import Episode, Sequence
 from replaysvc.errors import ReplayError, log
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Nest

@@ -8,8 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from replaysvc.config import items
-from replaysvc.config.model import Limiter, Prioritized, Selector, Table
+from replaysvc.config.model import Table
+from replaysvc.config.sampling import Limiter, Prioritized, Selector
 from replaysvc.specs.nests import Nest
 from replaysvc.wire.codec import schema
 from replaysvc.wire.generated import reverb_pb2
@@ -56,7 +56,7 @@ class TableInfo:
     @functools.cached_property
     def spec(self) -> Nest | None:
         """One item as a learner gets it."""
-        return self.signature if self.declaration is None else items.item_spec(self.declaration)
+        return self.signature if self.declaration is None else self.declaration.item_spec
 
     @property
     def has_steps(self) -> bool:

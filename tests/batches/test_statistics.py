@@ -6,7 +6,6 @@ from hypothesis.extra.numpy import arrays
 
 from replaysvc import Config, SpecError
 from replaysvc.batches.statistics import Accumulator, FieldSurvey
-from replaysvc.config.items import item_spec
 from tests import model
 
 VALUES = st.floats(-1e3, 1e3) | st.sampled_from([np.nan, np.inf, -np.inf])
@@ -47,7 +46,7 @@ def test_no_filler_and_no_padding_counts_as_a_step(settings, length, first_row_o
     rng = np.random.default_rng(0)
     episodes = [model.Episode(rng, actions, terminal=actions % 2) for actions in (7, 1, 4)]
     items = model.sequences(episodes, **kind)
-    survey = FieldSurvey(item_spec(config.tables["t"]), config.tables["t"])
+    survey = FieldSurvey(config.tables["t"].item_spec, config.tables["t"])
     for item in items:
         survey.add(model.stack([item]))
     # No real action, reward or state of the model's is zero.

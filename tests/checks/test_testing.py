@@ -12,7 +12,6 @@ from dm_env import specs
 from hypothesis import given, settings
 
 from replaysvc import SpecError
-from replaysvc.config import items
 from replaysvc.config.loading import dump
 from replaysvc.config.model import Config
 from replaysvc.specs import nests
@@ -120,7 +119,7 @@ def test_a_failed_assertion_lists_every_difference():
 def test_a_learner_that_expects_another_spec_is_told_as_it_opens(filled, tmp_path):
     table, path = CONFIG.tables["transitions"], tmp_path / "replay.yaml"
     path.write_text(dump(CONFIG))
-    spec = nests.map_leaves(lambda x: specs.Array(x.shape, x.dtype), items.item_spec(table))
+    spec = nests.map_leaves(lambda x: specs.Array(x.shape, x.dtype), table.item_spec)
     for expect in (CONFIG, path, str(path), table, spec):
         filled.replay.batches("transitions", 2, expect=expect).close()
     path.write_text(dump(CONFIG).replace("int32", "int64"))

@@ -78,7 +78,7 @@ def test_swapped_fields_of_a_named_tuple_break_everyone():
 
 def test_a_bare_signature_is_compared_as_reverb_holds_it():
     table = edited({"environment.observation.frame_stack_axis": 0}).tables["sequences"]
-    signature = items.stored_spec(items.item_spec(table))
+    signature = items.stored_spec(table.item_spec)
     assert compare_signature("t", signature, table) == []
     assert compare_signature("t", None, table) == []
     [change] = compare_signature("t", signature._replace(reward=Leaf((8,), np.dtype(float))), table)

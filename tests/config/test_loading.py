@@ -6,9 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replaysvc import SpecError
-from replaysvc.config import items
 from replaysvc.config.loading import dump, load
-from replaysvc.config.model import Limiter, Prioritized
+from replaysvc.config.sampling import Limiter, Prioritized
 from replaysvc.specs import nests
 from tests.config.samples import edited, nest_documents
 
@@ -48,7 +47,7 @@ def replaced(old, new):
 def test_a_version_1_file_keeps_its_meaning():
     tables = load(VERSION_1).tables
     described = {
-        name: {label: str(leaf) for label, leaf in nests.labelled_leaves(items.item_spec(table))}
+        name: {label: str(leaf) for label, leaf in nests.labelled_leaves(table.item_spec)}
         for name, table in tables.items()
     }
     assert described["transitions"]["next_observation['joints'][0]"] == "bfloat16[3]"

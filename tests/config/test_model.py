@@ -8,7 +8,9 @@ import pytest
 from dm_env import specs
 
 from replaysvc import SpecError
-from replaysvc.config.model import Config, Environment, NStep, RateLimit, Sequence, Table
+from replaysvc.config.kinds import NStep, Sequence
+from replaysvc.config.model import Config, Environment, Table
+from replaysvc.config.sampling import RateLimit
 from tests.config.samples import edited
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from replaysvc.config import machine
-from replaysvc.config.model import Limiter, Prioritized
+from replaysvc.config.sampling import Limiter, Prioritized
 from replaysvc.errors import SpecError
 from replaysvc.server.settings import Settings
 from replaysvc.wire.generated.control_pb2 import Request, Status

@@ -10,7 +10,7 @@ import numpy as np
 from replaysvc.adders.staging.priorities import Prioritizer
 from replaysvc.adders.staging.ring import ENV_SHIFT, StagingRing
 from replaysvc.config.items import Row
-from replaysvc.config.model import Episode, Kind, Sequence, Steps
+from replaysvc.config.kinds import Episode, Kind, Sequence, Steps
 from replaysvc.trajectories.builders import PaddingFn, builder_for
 from replaysvc.trajectories.windows import Flags, Ints, numbered, windowing_of
 from replaysvc.wire.tables import TableInfo

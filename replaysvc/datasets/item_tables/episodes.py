@@ -40,7 +40,7 @@ class EpisodeFormat:
 
     def __init__(self, table: Table) -> None:
         assert table.episode
-        self.layout, self.signature = Layout(items.row_of(table)), items.stored_signature(table)
+        self.layout, self.signature = Layout(table.row), table.stored_signature
         self.max_length = table.episode.max_length
         *step, extras = self.layout.columns
         extras = items.with_mask(extras, MASK, IS_LAST) if table.episode.mask else extras

@@ -19,7 +19,6 @@ from replaysvc.buffer import listing, saving
 from replaysvc.buffer.viewers import Viewer
 from replaysvc.checkpoints.recovery import Recovered, open_newest
 from replaysvc.checkpoints.spool import Contents, Spool
-from replaysvc.config import items
 from replaysvc.config.model import Table
 from replaysvc.datasets.offline import steps
 from replaysvc.datasets.offline.items import SavedItems
@@ -209,7 +208,7 @@ class SavedReplay:
     def _add_steps(self, name: str, table: Table, saved: SavedSteps) -> None:
         counts = len(saved.store), table.max_size, saved.inserts, saved.samples
         self._steps[name] = saved
-        self.tables[name] = SavedTable(name, *counts, items.item_spec(table), table)
+        self.tables[name] = SavedTable(name, *counts, table.item_spec, table)
 
     def _open_spool(self) -> Spool:
         if self._is_closed or not self._spool:
@@ -266,7 +265,7 @@ def episodes_of(saved: SavedReplay, table: str) -> Iterator[StoredEpisode]:
 def _item_table(spool: Spool, record: TableCheckpoint, declaration: Table | None) -> SavedTable:
     name, limiter = record.table_name, record.rate_limiter
     if declaration and declaration.signature != "unchecked":
-        spec = items.item_spec(declaration)
+        spec = declaration.item_spec
     elif record.HasField("signature"):
         spec = schema.decode_signature(record.signature)
     else:

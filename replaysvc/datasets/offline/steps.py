@@ -17,7 +17,6 @@ from replaysvc.checkpoints import step_segments
 from replaysvc.checkpoints.log_files import SavedLog
 from replaysvc.checkpoints.spool import Contents, Spool
 from replaysvc.columns import NestDecoder
-from replaysvc.config import items
 from replaysvc.config.items import Row
 from replaysvc.config.model import Table
 from replaysvc.specs import nests
@@ -105,5 +104,5 @@ def _replayed(table: Table, records: Iterable[Record], oldest: int, most_steps: 
         size += len(record.payload)
         return record
 
-    LogApplier(store, Layout(items.row_of(table))).apply(map(measured, records), oldest)
+    LogApplier(store, Layout(table.row)).apply(map(measured, records), oldest)
     return SavedSteps(store, size, inserts=len(store))

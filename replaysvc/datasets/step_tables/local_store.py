@@ -14,7 +14,7 @@ from replaysvc.buffer.buffer import read_settings, reading_errors
 from replaysvc.buffer.log_applier import LogApplier
 from replaysvc.buffer.store import Store
 from replaysvc.config import documents, items, limits
-from replaysvc.config.model import Prioritized
+from replaysvc.config.sampling import Prioritized
 from replaysvc.errors import SpecError
 from replaysvc.specs.differences import require_same
 from replaysvc.steps.block import Layout
@@ -52,7 +52,7 @@ class LocalStore:
 
     def __init__(self, table: TableInfo, options: CopyOptions, shards: int, label: str) -> None:
         assert table.declaration
-        self._table, self._layout = table, Layout(items.row_of(table.declaration))
+        self._table, self._layout = table, Layout(table.declaration.row)
         self.options, self.cursors = options, [Cursor() for _ in range(shards)]
         if options.resume:
             with reading_errors(options.resume):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from replaysvc.buffer.store import Store
-from replaysvc.config.model import Limiter
+from replaysvc.config.sampling import Limiter
 from replaysvc.datasets.step_tables.follower import Declared, Follower
 from replaysvc.wire.rpc import retry
 from replaysvc.wire.rpc.retry import WaitReason

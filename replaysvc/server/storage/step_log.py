@@ -16,7 +16,6 @@ import numpy as np
 from replaysvc.checkpoints import log_files
 from replaysvc.checkpoints.log_files import Head, SavedLog
 from replaysvc.checkpoints.migration import balanced_samples
-from replaysvc.config import items
 from replaysvc.config.model import Config
 from replaysvc.server.storage import log_storage
 from replaysvc.server.storage.log_storage import LogStorage, Position, Stretch
@@ -83,7 +82,7 @@ class StepLog:
     def __init__(self, name: str, config: Config, folder: Path | None, is_synced: bool) -> None:
         self.name, self.table = name, declared_table(name, config.tables[name])
         self.samples = 0
-        self._config, self._layout = config, Layout(items.row_of(config.tables[name]))
+        self._config, self._layout = config, Layout(config.tables[name].row)
         self._storage = LogStorage(name, folder, is_synced, self.table.max_size)
         self._epoch = secrets.randbits(64)
         self._extent = Extent(secrets.randbits(64))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from replaysvc.config.model import Prioritized
+from replaysvc.config.sampling import Prioritized
 from replaysvc.wire.actors import ActorInfo, LearnerInfo
 from replaysvc.wire.generated.control_pb2 import Status
 from replaysvc.wire.tables import TableInfo

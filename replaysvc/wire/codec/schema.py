@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from replaysvc.config import items
-from replaysvc.config.model import Prioritized, Selector, Table
+from replaysvc.config.model import Table
+from replaysvc.config.sampling import Prioritized, Selector
 from replaysvc.errors import SpecError
 from replaysvc.specs import nests
 from replaysvc.specs.nests import Leaf, Nest
@@ -97,7 +97,7 @@ def parse(kind: type[_MessageT], content: bytes) -> _MessageT | None:
 
 def encode_table(name: str, table: Table) -> reverb_pb2.TableCheckpoint:
     """Reverb's checkpoint record for the table while it is empty."""
-    spec, limiter = items.stored_signature(table), table.limiter
+    spec, limiter = table.stored_signature, table.limiter
     return reverb_pb2.TableCheckpoint(
         table_name=name,
         sampler=_encode_selector(table.effective_sampler),

@@ -12,7 +12,6 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
-from replaysvc.config import items
 from replaysvc.errors import SpecError, log
 from replaysvc.lifecycle import refuse_after_fork
 from replaysvc.specs.differences import nest_differences
@@ -160,7 +159,7 @@ def require_same_items(known: TableInfo, server: ServerInfo, where: str = "befor
     found = server.table(known.name)
     problems = []
     if known.has_steps and found.has_steps:  # equal transitions can come of other stored steps
-        was, now = (items.row_of(t.declaration) for t in (known, found) if t.declaration)
+        was, now = (t.declaration.row for t in (known, found) if t.declaration)
         problems = [str(difference) for difference in nest_differences(was, now)]
     elif known.spec is not None and found.spec is not None:
         problems = [str(difference) for difference in nest_differences(known.spec, found.spec)]

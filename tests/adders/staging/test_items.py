@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import replaysvc
 from replaysvc.adders.sending import flow_control
-from replaysvc.config.model import Sequence
+from replaysvc.config.kinds import Sequence
 from replaysvc.trajectories import windows
 from tests import model
 from tests.harness import running_server

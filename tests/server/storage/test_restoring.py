@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 from replaysvc.checkpoints.reading import newest_checkpoint
-from replaysvc.config.model import Prioritized
+from replaysvc.config.sampling import Prioritized
 from replaysvc.wire.generated.control_pb2 import Request, Status
 from tests.harness import ServerProcess, eventually, numbers
 

@@ -15,7 +15,6 @@ import yaml
 import replaysvc
 from replaysvc import ReplayTimeout, SpecError, views
 from replaysvc.checkpoints import log_files
-from replaysvc.config import items
 from replaysvc.steps import encoding
 from replaysvc.steps.block import Block, Layout
 from replaysvc.steps.log_records import Header, Kind
@@ -318,7 +317,7 @@ def test_a_block_that_would_expand_past_the_limit_is_refused_before_it_does():
     columns = [steps.astype(int), steps.astype(int), steps, steps, np.zeros(0)]
     encoded = block_bytes(1, spans=np.array([[1, 1000]]), run=steps, columns=columns)
     with pytest.raises(SpecError, match=r"the limit is 1\.5 GiB"):
-        encoding.decode([encoded], Layout(items.row_of(wide)))
+        encoding.decode([encoded], Layout(wide.row))
 
 
 def check_three_environments(batches):
