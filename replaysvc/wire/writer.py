@@ -87,7 +87,7 @@ class Writer:
         self._histories: dict[Connection, AckHistory] = {}
         self._backoffs = [Backoff() for _ in shards.connections]
         self._wait_reason = retry.NO_ANSWER_YET
-        self._probe_at = self._wakes_at = self._down_since = math.inf
+        self._probe_at = self._wakes_at = self._down_since = self._stuck_since = math.inf
         self._status_at = time.monotonic() + REFRESH_SECONDS
         self._closed = False
         threading.Thread(target=self._run, name="replaysvc-writer", daemon=True).start()
@@ -216,7 +216,8 @@ class Writer:
             yield
             self._histories[connection].add(self.in_flight.delivered - before)
             self.is_limited = False
-            self._wait_reason, self._down_since = retry.NO_ANSWER_YET, math.inf
+            self._wait_reason = retry.NO_ANSWER_YET
+            self._down_since = self._stuck_since = math.inf
             self._expect_progress()
         self.progress.notify()
 
@@ -277,18 +278,22 @@ class Writer:
     def _probe(self, stream: Stream) -> None:
         with self._lock:
             waiting_bytes = self.in_flight.held_bytes
-        reason = None
-        if server := stream.probe(waiting_bytes):
+        reason, server = None, stream.probe(waiting_bytes)
+        has_untaken = self.in_flight.taken < self.in_flight.total_items
+        if server:
             # Reverb does not hold a step table's blocks back. Its sender keeps to the ratio.
             tables = (server.table(table.name) for table in self._tables if not table.has_steps)
             reason = next(filter(None, map(retry.why_no_inserts, tables)), None)
-            self.is_limited = (
-                bool(reason and reason.healthy)
-                and self.in_flight.taken < self.in_flight.total_items
-            )
+            self.is_limited = bool(reason and reason.healthy) and has_untaken
         if server or stream.link_reason:
             self._wait_reason = reason or stream.link_reason or retry.NO_ANSWER_YET
             self._down_since = math.inf
+        # If the server answers, and nothing explains why it takes no items, the stream is stuck.
+        is_stuck = server and has_untaken and not (reason or stream.link_reason)
+        self._stuck_since = min(self._stuck_since, time.monotonic()) if is_stuck else math.inf
+        if time.monotonic() - self._stuck_since > retry.TABLE_LOCK_SECONDS:
+            self._drop(stream)
+            raise Unreachable("it answers other calls, but takes no items on this one")
 
     def _check_servers(self, stream: Stream) -> None:
         """Follows the status, notices restarts of other shards, and returns to its own shard."""

@@ -19,6 +19,7 @@ import pytest
 import replaysvc
 from replaysvc import ReplayTimeout
 from replaysvc.wire.rpc import retry
+from replaysvc.wire.rpc.stream import Stream
 from tests.harness import eventually
 from tests.model import NUMBERED, ONE_STEP, drain, fill, leaf, queue, step_to
 
@@ -326,6 +327,34 @@ def test_a_slow_learner_has_two_batches_read_ahead_and_a_fast_one_more(replay):
             time.sleep(0.03)
         taken += 30
         assert read_ahead() <= 2
+
+
+def test_a_stream_that_takes_nothing_for_no_reason_is_replaced(replay, monkeypatch, caplog):
+    monkeypatch.setattr(retry, "TABLE_LOCK_SECONDS", 1.0)
+    send, streams = Stream.send_lazily, []
+
+    def send_unless_first(stream, requests):
+        streams.append(stream)
+        if stream is not streams[0]:
+            send(stream, requests)
+
+    monkeypatch.setattr(Stream, "send_lazily", send_unless_first)
+    with started(replay, "free") as adder:
+        for number in range(3):
+            adder.add(*step_to(number))
+    assert replay.tables()["free"].inserts == 3
+    assert "takes no items on this one" in caplog.text
+
+
+def test_a_stream_that_a_limiter_holds_back_is_kept(replay, monkeypatch):
+    monkeypatch.setattr(retry, "TABLE_LOCK_SECONDS", 0.3)
+    with started(replay, "queue") as adder:
+        for number in range(6):
+            adder.add(*step_to(number))
+        with pytest.raises(ReplayTimeout, match="the queue is full"):
+            adder.flush(2)
+        replay.sample("queue", 4)
+    assert adder.stats().items_resent == 0
 
 
 def test_an_adder_keeps_less_in_flight_for_a_server_that_makes_it_wait(server):

@@ -201,7 +201,8 @@ def test_it_can_be_read_when_empty_or_crowded_by_keyboard_and_on_a_phone(page, s
 
     page.driver.find_element("css selector", "option[value=whole]").click()
     page.driver.get(page.driver.current_url.replace("/#", "/?again#"))
-    assert page.run("return document.getElementById('range').value") == "whole"
+    # The new page may still be loading.
+    assert eventually(lambda: page.run("return document.getElementById('range').value")) == "whole"
 
 
 @pytest.mark.slow
