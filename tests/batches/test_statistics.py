@@ -64,7 +64,8 @@ def test_a_large_mean_costs_no_digits():
 def test_normalizing_suits_each_library_and_spares_a_constant():
     import jax
     import tensorflow as tf
-    import torch
+
+    torch = pytest.importorskip("torch")
 
     rows = np.uint8([[0, 7], [4, 7]])
     normalize = statistics_of(rows).normalize
