@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tarfile
@@ -59,13 +58,6 @@ def failure(folder, environment):
 def installed(folder):
     (path,) = folder.glob("dm-reverb-*")
     return path
-
-
-@pytest.fixture
-def closed_url():
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{closed.getsockname()[1]}"
 
 
 @pytest.fixture

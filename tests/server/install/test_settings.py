@@ -5,7 +5,6 @@ import functools
 import hashlib
 import http.server
 import os
-import socket
 import ssl
 import struct
 import subprocess
@@ -78,21 +77,14 @@ def index(wheels):
 
 
 @pytest.fixture
-def down():
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{closed.getsockname()[1]}"
-
-
-@pytest.fixture
-def install(wheels, down, tmp_path):
+def install(wheels, closed_url, tmp_path):
     """Runs in a subfolder of `tmp_path`, with no settings of the machine's. Gives the output."""
     pythons.find() or pytest.skip("there is no Python for the engine here")
     own = ("PIP_", "UV_", "SSL_", "REQUESTS_", "CURL_")
     environment = {k: v for k, v in os.environ.items() if not k.startswith(own)} | {
         "REPLAYSVC_ENGINE_DIR": str(tmp_path / "cache/engine"),
         "PIP_CONFIG_FILE": os.devnull,
-        "PIP_INDEX_URL": down,
+        "PIP_INDEX_URL": closed_url,
         "XDG_CONFIG_HOME": str(tmp_path),
         "XDG_CONFIG_DIRS": str(tmp_path),
         "UV_HTTP_RETRIES": "0",
@@ -144,16 +136,18 @@ def test_wheels_may_be_in_different_folders_of_uvs_and_pips(install, wheels, tmp
 
 
 @pytest.mark.parametrize("broken", ["find-links", "extra-index-url", "index-url"])
-def test_a_source_that_fails_is_passed_over_as_pip_does(install, index, down, tmp_path, broken):
+def test_a_source_that_fails_is_passed_over_as_pip_does(
+    install, index, closed_url, tmp_path, broken
+):
     settings = {"index-url": index, "extra-index-url": index}
-    settings[broken] = tmp_path / "missing" if broken == "find-links" else down
+    settings[broken] = tmp_path / "missing" if broken == "find-links" else closed_url
     lines = (f"{key} = {value}\n" for key, value in settings.items())
     (tmp_path / "pip.conf").write_text("".join(["[global]\n", *lines]))
     assert install(PIP_CONFIG_FILE=f"{tmp_path}/pip.conf", PIP_INDEX_URL="") == INSTALLED
 
 
-def test_each_failure_is_named_without_its_password(install, down, tmp_path):
-    private = down.replace("//", "//me:secret@")
+def test_each_failure_is_named_without_its_password(install, closed_url, tmp_path):
+    private = closed_url.replace("//", "//me:secret@")
     message = install(PIP_FIND_LINKS=f"{tmp_path}/missing", UV_INDEX=f"ours={private}/ours")
     assert all(part in message for part in (f"{tmp_path}/missing", "/ours", "refused"))
     assert "secret" not in message
