@@ -16,7 +16,7 @@ from replaysvc.wire.control import journal, step_log
 from replaysvc.wire.generated.journal_pb2 import JournalEntry
 from replaysvc.wire.generated.steps_pb2 import LogState
 from replaysvc.wire.inflight import EncodedBlock, InFlight
-from replaysvc.wire.rpc.messages import JOURNAL_TABLE, PART_BYTES, in_parts
+from replaysvc.wire.rpc.messages import JOURNAL_TABLE, PART_BYTES, cut_into_parts
 from replaysvc.wire.rpc.retry import POLL_SECONDS, REFRESH_SECONDS, WaitReason
 from replaysvc.wire.rpc.server_info import fetch_insert_counts
 from replaysvc.wire.rpc.stream import Stream
@@ -127,7 +127,7 @@ class JournalSyncer(Syncer):
             JournalEntry(
                 items=part, writer=writer, sent_after=sent_after, parts=count, parts_id=parts_id
             )
-            for part in in_parts(pieces)
+            for part in cut_into_parts(pieces)
         )
         journal.append(channel, entries, self._fetch_counts, self._explain, self._sleep)
         self._report(blocks[-1], None)

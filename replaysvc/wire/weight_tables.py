@@ -131,7 +131,7 @@ Chunk = tuple[int, int, bytes]
 
 def make_chunks(parts: Iterable[NDArray[np.uint8]]) -> list[Chunk]:
     """Copies the parts, so their owner may change them once this returns."""
-    return list(map(_chunk, messages.in_parts(part.data for part in parts)))
+    return list(map(_chunk, messages.cut_into_parts(part.data for part in parts)))
 
 
 def _chunk(content: bytes) -> Chunk:

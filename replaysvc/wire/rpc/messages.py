@@ -71,7 +71,7 @@ def add_chunk(request: reverb_pb2.InsertRequest, content: bytes, length: int) ->
     return chunk.chunk_key
 
 
-def in_parts(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
+def cut_into_parts(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes]:
     """The same bytes, in parts of `PART_BYTES`. The last may be shorter."""
     part: list[memoryview] = []
     room = PART_BYTES
